@@ -1,0 +1,27 @@
+"""Errors that users see as a message and not as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ChestlabError(ValueError):
+    """Something the user can put right. The message says what was found and what to do."""
+
+
+class ReportedByLeader(Exception):
+    """Ends one of several processes without repeating what rank 0 says."""
+
+
+def bullet_list(items: Iterable[str]) -> str:
+    return "".join(f"\n  - {item}" for item in items)
+
+
+def some_of(items: Iterable[str], most: int = 5) -> str:
+    names = list(items)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message; empty if no choice is close."""
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""

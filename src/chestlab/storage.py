@@ -1,0 +1,66 @@
+"""Writing files whole or not at all, and reading back what a version of chestlab stored."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from charset_normalizer import from_bytes
+
+from chestlab.errors import ChestlabError
+
+FORMAT = 1  # of run.json, metrics.json, model.json and audit.json
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
+    if version > FORMAT:
+        raise ChestlabError(f"{path} has format {version}, and this chestlab reads up to {FORMAT}. Upgrade chestlab.")
+    return content
+
+
+def read_text(path: Path) -> str:
+    """Read a file that a person saved, in whichever encoding."""
+    decoded = from_bytes(path.read_bytes()).best()
+    if decoded is None:
+        raise ChestlabError(f"{path} is not a text file. Save it as UTF-8.")
+    return str(decoded)
+
+
+def fingerprint(content: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
