@@ -1,0 +1,1 @@
+"""Checks of a data set, for before any GPU time is spent."""

@@ -1,0 +1,90 @@
+"""Running every check on a set."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.audit.findings import list_findings
+from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
+from chestlab.datamodules.duplicates import duplicate_sets, find_matches
+from chestlab.datamodules.groups import find_groups
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.storage import FORMAT
+
+
+@dataclass(frozen=True)
+class Audit:
+    content: dict[str, Any]  # audit.json
+    duplicate_rows: list[np.ndarray]  # the rows of each set in content["duplicates"]
+    matches: np.ndarray  # for each row, its duplicate's row in the second set, or -1
+
+
+def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
+    sets = duplicate_sets(images.thumbnails)
+    groups = find_groups(images, sets)
+    images = images.assign(group=groups.names)
+    rows = images.rows
+    paths, labels = rows["path"].to_numpy(), rows["label"].to_numpy()
+
+    repeated = np.flatnonzero(np.bincount(sets)[sets] > 1)
+    duplicates = [repeated[members] for members in pd.Series(repeated).groupby(sets[repeated]).indices.values()]
+    duplicates.sort(key=lambda members: (len(set(labels[members])) == 1, members[0]))  # conflicts first
+    matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
+    other_paths = against.rows["path"].to_numpy() if against else paths
+    given = rows[rows["split"] != ""]
+    crossing = given[given.groupby("group")["split"].transform("nunique") > 1]
+    sizes = rows["width"].astype(str) + "x" + rows["height"].astype(str)
+
+    content = {
+        "format": FORMAT,
+        "layout": images.table.layout,
+        "synthetic": images.table.synthetic,
+        "kept_together": groups.kept_together,
+        "counts": {
+            "images": len(rows),
+            "groups": rows["group"].nunique(),
+            "by_class": _count(rows["label"]),
+            "by_split": _count_by_class(rows, "split"),
+            "by_source": _count_by_class(rows, "source"),
+        },
+        "sizes": _count(sizes),
+        "modes": _count(rows["format"].astype(str) + " " + rows["mode"].astype(str)),
+        "unreadable": list(images.unreadable),
+        "unreadable_reasons": images.unreadable,
+        "duplicates": [paths[members].tolist() for members in duplicates],
+        "conflicting_labels": [paths[members].tolist() for members in duplicates if len(set(labels[members])) > 1],
+        "shared_with_second_set": [[paths[row], other_paths[matches[row]]] for row in np.flatnonzero(matches >= 0)],
+        "given_split_leaks": [members.tolist() for _, members in crossing.groupby("group")["path"]],
+        **_baselines(images),
+        "notices": images.table.notices + groups.notices,
+    }
+    if against and against.unreadable:
+        content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
+    return Audit(content | {"findings": list_findings(content)}, duplicates, matches)
+
+
+def _baselines(images: ImageSet) -> dict[str, Any]:
+    grouped, random = make_folds(images, images.rows["group"]), make_folds(images, images.rows["id"])
+    if grouped is None or random is None:
+        return {"leakage": None, "shortcuts": None}
+    return {
+        "leakage": {
+            "random": cross_validate(thumbnail_lookup, images, random),
+            "grouped": cross_validate(thumbnail_lookup, images, grouped),
+        },
+        "shortcuts": {
+            "chance": 1 / len(images.classes),
+            "border": cross_validate(border, images, grouped),
+            "file_properties": cross_validate(file_properties, images, grouped),
+        },
+    }
+
+
+def _count(values: pd.Series) -> dict[str, int]:
+    return values[values != ""].value_counts().to_dict()
+
+
+def _count_by_class(rows: pd.DataFrame, column: str) -> dict[str, dict[str, int]]:
+    return {name: _count(labels) for name, labels in rows[rows[column] != ""].groupby(column)["label"]}

@@ -1,0 +1,63 @@
+"""An audit's figures in plain words."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+_SHORTCUT_MARGIN = 0.15  # above chance
+_LEAK_MARGIN = 0.10  # between a random and a grouped split
+
+
+def list_findings(audit: dict[str, Any]) -> list[dict[str, str]]:
+    return [{"kind": kind, "text": text} for kind, text in [*_of_files(audit), *_of_labels(audit)]]
+
+
+def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if count := len(audit["unreadable"]):
+        yield "unreadable", f"{_many(count, 'file')} cannot be read. A run refuses to start until that is mended."
+    if count := len(audit["conflicting_labels"]):
+        yield "conflicting_labels", f"The same picture has different labels in {_many(count, 'case')}."
+    if count := len(audit["given_split_leaks"]):
+        yield (
+            "given_split_leaks",
+            f"The given split puts a patient or picture on two sides in {_many(count, 'case')}. "
+            "A run keeps the test set whole and leaves the other copies unused.",
+        )
+    if sets := audit["duplicates"]:
+        yield (
+            "duplicates",
+            f"{sum(map(len, sets))} images are exact or near copies, in {_many(len(sets), 'set')}. "
+            "A grouped split keeps each set on one side.",
+        )
+    if count := len(audit["shared_with_second_set"]):
+        yield "shared_with_second_set", f"The second set also holds {_many(count, 'image')} of this one."
+
+
+def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    counts, leakage, shortcuts = audit["counts"], audit["leakage"], audit["shortcuts"]
+    sources = counts["by_source"]
+    for name in counts["by_class"] if len(counts["by_class"]) > 1 else []:
+        own = [classes for classes in sources.values() if name in classes]
+        if own and len(own) < len(sources) and all(len(classes) == 1 for classes in own):
+            yield "source", f"{name} shares no source with another class, so a model can learn the source in its place."
+    if shortcuts is None:
+        return
+    chance = shortcuts["chance"]
+    noise = 3 * math.sqrt(chance * (1 - chance) / counts["groups"])  # small sets beat chance by luck
+    if leakage["random"] - leakage["grouped"] > _LEAK_MARGIN and leakage["random"] > chance + noise:
+        yield (
+            "leakage",
+            f"A random split leaks: looking up the nearest thumbnail scores {leakage['random']:.0%} on it, "
+            f"and {leakage['grouped']:.0%} on a grouped split. Figures from a random split are inflated.",
+        )
+    for kind, what in [("border", "The image border alone"), ("file_properties", "Size and file format alone")]:
+        if shortcuts[kind] > chance + max(_SHORTCUT_MARGIN, noise):
+            yield (
+                kind,
+                f"{what} can tell the class {shortcuts[kind]:.0%} of the time, against {chance:.0%} by chance. "
+                "A model can score that much without looking at the lungs.",
+            )
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

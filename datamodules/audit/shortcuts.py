@@ -1,0 +1,96 @@
+"""Ways to guess a label without looking at the lungs. Each takes training and test pictures, and returns labels."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.splits import deal
+
+Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
+
+_BORDER_PIXELS = 3
+_FOLDS = 5
+_MOST_FITTED = 1500  # images a class
+_MOST_SCORED = 500  # images a class and fold
+
+
+def thumbnail_lookup(train: ImageSet, test: ImageSet) -> np.ndarray:
+    """The label of the nearest training thumbnail. It cannot learn a disease, only recognise a patient or a source."""
+    known, asked = train.thumbnails.reshape(len(train), -1), _centred(test.thumbnails.reshape(len(test), -1))
+    nearest, distance = np.zeros(len(test), int), np.full(len(test), np.inf)
+    for start in range(0, len(known), 2048):
+        block = _centred(known[start : start + 2048])
+        distances = (block**2).sum(axis=1) - 2 * asked @ block.T
+        closer = distances.min(axis=1) < distance
+        nearest[closer], distance[closer] = start + distances.argmin(axis=1)[closer], distances.min(axis=1)[closer]
+    return train.rows["label"].to_numpy(str)[nearest]
+
+
+def border(train: ImageSet, test: ImageSet) -> np.ndarray:
+    """Logistic regression on the outer three pixels of the 32x32 thumbnail."""
+    train = _at_most(train, _MOST_FITTED)
+    frame = np.ones(train.cached_thumbnails.shape[1:], bool)
+    frame[_BORDER_PIXELS:-_BORDER_PIXELS, _BORDER_PIXELS:-_BORDER_PIXELS] = False
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, class_weight="balanced", max_iter=200))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough fit is proof enough
+        model.fit(train.thumbnails[:, frame].astype(np.float32), train.rows["label"].to_numpy(str))
+    return model.predict(test.thumbnails[:, frame].astype(np.float32))
+
+
+def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
+    """A random forest on width, height, file size, format and colour mode."""
+    train = _at_most(train, _MOST_FITTED)
+    rows = pd.concat([train.rows, test.rows], ignore_index=True)
+    sizes = np.array([(train.table.root / file).stat().st_size for file in rows["file"]])
+    numbers = [
+        rows["width"],
+        rows["height"],
+        rows["width"] / rows["height"],
+        sizes,
+        sizes / rows["width"] / rows["height"],
+    ]
+    features = np.column_stack([*numbers, pd.get_dummies(rows[["format", "mode"]])]).astype(float)
+    forest = RandomForestClassifier(50, min_samples_leaf=3, class_weight="balanced", random_state=0)
+    return forest.fit(features[: len(train)], train.rows["label"].to_numpy(str)).predict(features[len(train) :])
+
+
+BASELINES: dict[str, Baseline] = {
+    "thumbnail_lookup": thumbnail_lookup,
+    "border": border,
+    "file_properties": file_properties,
+}
+
+
+def make_folds(images: ImageSet, units: pd.Series) -> np.ndarray | None:
+    """None where a class has too few `units` to be in every fold."""
+    if len(images.classes) < 2 or units.groupby(images.rows["label"]).nunique().min() < _FOLDS:
+        return None
+    return deal(units, images.rows["label"], [1.0] * _FOLDS, np.random.default_rng(0))
+
+
+def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> float:
+    """Balanced accuracy over all folds, so that chance is one over the number of classes."""
+    labels, guesses = [], []
+    for fold in np.unique(folds):
+        test = _at_most(images.where(folds == fold), _MOST_SCORED)
+        labels.append(test.rows["label"].to_numpy(str))
+        guesses.append(baseline(images.where(folds != fold), test))
+    return float(balanced_accuracy_score(np.concatenate(labels), np.concatenate(guesses)))
+
+
+def _centred(pixels: np.ndarray) -> np.ndarray:
+    return pixels.astype(np.float32) - 128  # small numbers keep float32 distances exact
+
+
+def _at_most(images: ImageSet, per_class: int) -> ImageSet:
+    shuffled = images.rows.sample(frac=1, random_state=0)
+    return images.where(shuffled.groupby("label").cumcount().sort_index() < per_class)

@@ -1,0 +1,74 @@
+"""Augmentation of whole batches on their own device, with its own random draw for every sample."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from chestlab.settings import Probability, Settings
+
+
+class Augmentation(Settings):
+    """Call it on float images (B, 1, H, W) in [0, 1]. The defaults are TSRNet's: random crops and horizontal flips."""
+
+    min_crop_area: float = Field(0.7, gt=0, le=1)
+    rotation: float = Field(0, ge=0, le=180)  # degrees, either way
+    horizontal_flip: Probability = 0.5
+    vertical_flip: Probability = 0
+    brightness: Probability = 0
+    contrast: Probability = 0
+    blur: Probability = 0
+
+    def __call__(self, images: Tensor) -> Tensor:
+        images = self._move(images)
+        if self.brightness or self.contrast:
+            images = self._jitter(images)
+        return self._blur(images) if self.blur else images
+
+    def _move(self, images: Tensor) -> Tensor:
+        """Crop, flip and rotate in one resampling."""
+        area = _uniform(images, self.min_crop_area, 1)
+        # The aspect ratio lies between 3:4 and 4:3, and is held back as far as the crop needs to fit.
+        aspect = (_uniform(images, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()
+        width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
+        shift_x, shift_y = _uniform(images, -1, 1) * (1 - width), _uniform(images, -1, 1) * (1 - height)
+        width = torch.where(_uniform(images, 0, 1) < self.horizontal_flip, -width, width)
+        height = torch.where(_uniform(images, 0, 1) < self.vertical_flip, -height, height)
+        angle = _uniform(images, -1, 1) * math.radians(self.rotation)
+        cos, sin = angle.cos(), angle.sin()
+        matrix = torch.stack([width * cos, -height * sin, shift_x, width * sin, height * cos, shift_y], dim=1)
+        grid = F.affine_grid(matrix.view(-1, 2, 3), list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, padding_mode="zeros" if self.rotation else "border", align_corners=False)
+
+    def _jitter(self, images: Tensor) -> Tensor:
+        brightness = _uniform(images, 1 - self.brightness, 1 + self.brightness).view(-1, 1, 1, 1)
+        contrast = _uniform(images, 1 - self.contrast, 1 + self.contrast).view(-1, 1, 1, 1)
+        mean = images.mean(dim=(1, 2, 3), keepdim=True)
+        return torch.addcmul(mean * (1 - contrast) * brightness, images, contrast * brightness).clamp_(0, 1)
+
+    def _blur(self, images: Tensor) -> Tensor:
+        count, size = len(images), images.shape[-1]
+        radius = math.ceil(4 * size / 224)
+        sigma = _uniform(images, 0.1, 2) * size / 224  # MoCo v2's range, which is for 224 pixels
+        sigma = torch.where(_uniform(images, 0, 1) < self.blur, sigma, 1e-3)
+        offsets = torch.arange(-radius, radius + 1, device=images.device)
+        kernels = (-0.5 * (offsets / sigma[:, None]) ** 2).softmax(dim=1)
+        # With the samples as channels, one grouped convolution gives each its own kernel.
+        stack = F.pad(images.transpose(0, 1), [radius] * 4, mode="replicate")
+        stack = F.conv2d(stack, kernels.view(count, 1, 1, -1), groups=count)
+        return F.conv2d(stack, kernels.view(count, 1, -1, 1), groups=count).transpose(0, 1).clamp_(0, 1)
+
+
+class ContrastiveAugmentation(Augmentation):
+    """MoCo v2's strengths, less those that act on colour."""
+
+    min_crop_area: float = Field(0.2, gt=0, le=1)
+    brightness: Probability = 0.4
+    contrast: Probability = 0.4
+    blur: Probability = 0.5
+
+
+def _uniform(images: Tensor, low: float, high: float) -> Tensor:
+    return torch.empty(len(images), device=images.device).uniform_(low, high)

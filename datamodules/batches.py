@@ -1,0 +1,115 @@
+"""Serving decoded pictures to a Lightning Trainer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
+from chestlab.datamodules.batch import Batch
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.errors import ChestlabError
+
+
+class CachedDataset(Dataset[Batch]):
+    """Reads a whole batch from the memory map at once, which leaves worker processes nothing to do."""
+
+    def __init__(self, images: ImageSet, classes: Sequence[str]) -> None:
+        rows = images.rows
+        self._images = images
+        self._labels = torch.tensor(pd.Index(classes).get_indexer(rows["label"]))  # -1, NO_LABEL, where there is none
+        self._groups = torch.tensor(pd.factorize(rows.get("group", rows["id"]))[0])
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, position: int) -> Batch:
+        return self.__getitems__([position])
+
+    def __getitems__(self, positions: list[int]) -> Batch:
+        samples = torch.tensor(positions)
+        pixels = torch.from_numpy(self._images.pixels(np.array(positions))).unsqueeze(1)
+        return Batch(pixels, self._labels[samples], samples, self._groups[samples])
+
+
+def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:
+    if n_images < batch_size * devices:
+        raise ChestlabError(
+            f"An epoch would have no steps: there are {n_images} training images, and one step takes "
+            f"{batch_size * devices} (batch size {batch_size} on {devices} devices). Lower the batch size."
+        )
+
+
+class BatchDataModule(LightningDataModule):
+    """Batches of `parts`, which maps `train`, `val` and `test` to pictures.
+
+    Training batches are augmented once they are on the device. A LightningModule whose `views` attribute is 2 gets
+    two views of each image, and by default the stronger, contrastive augmentation.
+    """
+
+    def __init__(
+        self,
+        parts: dict[str, ImageSet],
+        classes: Sequence[str],
+        *,
+        batch_size: int = 32,
+        augmentation: Augmentation | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.parts = parts
+        self.classes = list(classes)
+        self.batch_size = batch_size
+        self.augmentation = augmentation
+        self.seed = seed
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        check_batch_fits(len(self.parts["train"]), self.batch_size, self.trainer.world_size if self.trainer else 1)
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        return self._loader("val") if "val" in self.parts else []
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._loader("test")
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        image = batch.image.float().div_(255)
+        if self.trainer is None or not self.trainer.training:
+            return batch._replace(image=image)
+        if getattr(self.trainer.lightning_module, "views", 1) == 2:
+            augment = self.augmentation or ContrastiveAugmentation()
+            return batch._replace(image=augment(image), second_view=augment(image))
+        return batch._replace(image=(self.augmentation or Augmentation())(image))
+
+    def _loader(self, part: str) -> DataLoader[Batch]:
+        dataset, training, trainer = CachedDataset(self.parts[part], self.classes), part == "train", self.trainer
+        # Used on one device too, because its order depends on (seed, epoch) alone. For evaluation it pads the ranks
+        # to equal length; the repeats are dropped again by `Batch.sample`.
+        sampler: DistributedSampler[int] = DistributedSampler(
+            dataset,
+            num_replicas=trainer.world_size if trainer else 1,
+            rank=trainer.global_rank if trainer else 0,
+            shuffle=training,
+            seed=self.seed,
+            drop_last=training,
+        )
+        return DataLoader(
+            dataset,
+            self.batch_size,
+            sampler=sampler,
+            collate_fn=_already_collated,  # type: ignore[arg-type]
+            drop_last=training,
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+            generator=torch.Generator(),  # so that starting an epoch draws nothing from the global generator
+        )
+
+
+def _already_collated(batch: Batch) -> Batch:
+    return batch

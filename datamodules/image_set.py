@@ -1,0 +1,105 @@
+"""A sample table joined with its decoded pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.cache import cache_folder, decode_once
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.samples import Sample, SampleTable, class_names
+from chestlab.errors import ChestlabError, bullet_list, did_you_mean
+from chestlab.storage import fingerprint
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """`rows` has a row per picture: the `Sample` fields, an opaque `id`, and its place in the cache, `cache_row`."""
+
+    table: SampleTable
+    rows: pd.DataFrame
+    cached_pixels: np.ndarray
+    cached_thumbnails: np.ndarray
+    unreadable: dict[str, str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(set(self.rows["label"].unique()) - {""})
+
+    @property
+    def thumbnails(self) -> np.ndarray:
+        return np.asarray(self.cached_thumbnails[self.rows["cache_row"].to_numpy()])
+
+    def pixels(self, positions: Any) -> np.ndarray:
+        """uint8 (n, size, size) of the rows at `positions`."""
+        return np.asarray(self.cached_pixels[self.rows["cache_row"].to_numpy()[positions]])
+
+    def where(self, keep: Any) -> Self:
+        return replace(self, rows=self.rows[np.asarray(keep, bool)].reset_index(drop=True))
+
+    def assign(self, **columns: Any) -> Self:
+        return replace(self, rows=self.rows.assign(**columns))
+
+    def fingerprint(self, *columns: str) -> str:
+        """Depends on the pictures' content and order and on `columns`, but on no file name."""
+        return fingerprint([self.rows[column].tolist() for column in ("id", *columns)])
+
+
+def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
+    """Keep the `wanted` classes; by default, all that the layout does not mark as optional."""
+    present = {sample.label for sample in table.samples}
+    notices = list(table.notices)
+    if wanted is None:
+        chosen = present - set(table.optional_classes)
+        for name in sorted(present - chosen):
+            option = ",".join(sorted(present))
+            notices.append(f"{name} is left out, as in the paper. To include it: --data.classes {option}")
+    else:
+        spelling = class_names([*present, *wanted])
+        chosen = {label for label in present if spelling[label] in {spelling[name] for name in wanted}}
+        for name in wanted:
+            if spelling[name] not in {spelling[label] for label in present}:
+                found = ", ".join(sorted(present))
+                raise ChestlabError(f"{table.root} has no class '{name}', only {found}.{did_you_mean(name, present)}")
+    return replace(table, samples=[sample for sample in table.samples if sample.label in chosen], notices=notices)
+
+
+def load_images(
+    table: SampleTable, preprocessing: Preprocessing, cache: Path | None = None, *, allow_unreadable: bool = False
+) -> ImageSet:
+    cache = cache_folder(cache)
+    if table.layout != "manifest" and cache.resolve().is_relative_to(table.root.resolve()):
+        raise ChestlabError(f"The cache {cache} would lie inside the data, {table.root}. Set CHESTLAB_CACHE elsewhere.")
+    files = [table.root / sample.path for sample in table.samples]
+    decoded = decode_once(files, preprocessing, cache)
+    unreadable = {table.samples[number].path: reason for number, reason in decoded.unreadable.items()}
+    if unreadable and not allow_unreadable:
+        listed = bullet_list(f"{path} {reason}" for path, reason in unreadable.items())
+        raise ChestlabError(f"Unreadable files in {table.root}; repair or remove them:{listed}")
+
+    samples = pd.DataFrame(table.samples, columns=list(Sample._fields)).assign(digest=decoded.digests)
+    rows = decoded.pictures.assign(cache_row=np.arange(len(decoded.pictures))).join(samples, on="file")
+    rows = _in_series_order(rows)
+    in_volume = rows["slice"] >= 0
+    suffix = ("#" + rows["slice"].astype(str)).where(in_volume, "")
+    content = "img-" + rows["digest"] + suffix.str.replace("#", "s")
+    copy_number = content.groupby(content).cumcount()
+    rows = rows.assign(
+        id=content + ("-" + (copy_number + 1).astype(str)).where(copy_number > 0, ""),
+        file=rows["path"],
+        path=rows["path"] + suffix,
+        series=rows["series"].mask(in_volume & (rows["series"] == ""), rows["digest"]),
+    )
+    return ImageSet(table, rows.drop(columns="digest"), decoded.pixels, decoded.thumbnails, unreadable)
+
+
+def _in_series_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """The names of DICOM files do not follow their slices' order."""
+    first_file = rows.groupby("series")["file"].transform("min").where(rows["series"] != "", rows["file"])
+    return rows.iloc[np.lexsort((rows["cache_row"], rows["position"], first_file))].reset_index(drop=True)

@@ -1,0 +1,75 @@
+"""One reader for training and prediction. A picture's content decides its format, not its extension."""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from PIL import UnidentifiedImageError
+
+from chestlab.datamodules.readers.picture import Picture, Preprocessing
+from chestlab.datamodules.readers.raster import read_raster
+from chestlab.datamodules.readers.volume import is_volume, read_volume
+from chestlab.errors import ChestlabError
+
+__all__ = ["Picture", "Preprocessing", "UnreadableError", "looks_like_image", "read_image", "read_pictures"]
+
+_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom", ".ima"}
+_RASTER_START = re.compile(rb"\x89PNG|\xff\xd8\xff|II\*\x00|MM\x00\*|BM.{4}\x00{4}", re.DOTALL)
+# "DICM" after the preamble or, in old files, a first tag of group 2 or 8
+_DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\x00[\x00-\x20]\x00", re.DOTALL)
+
+
+class UnreadableError(ChestlabError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}"
+
+
+def read_image(path: str | PathLike[str], preprocessing: Preprocessing | None = None) -> np.ndarray:
+    """The picture at its own size: float32 (H, W) in [0, 1], dense tissue bright.
+
+    CT in Hounsfield units goes through the lung window. Of a volume, the middle lung-bearing slice is returned.
+    """
+    one_slice = (preprocessing or Preprocessing()).model_copy(update={"slices_per_scan": 1})
+    return read_pictures(Path(path), one_slice)[0].pixels
+
+
+def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+    """One picture, or a volume's chosen slices."""
+    try:
+        start = _first_bytes(path)
+        if not start:
+            raise ChestlabError("is empty")
+        if _DICOM_START.match(start):
+            from chestlab.datamodules.readers.dicom import read_dicom
+
+            return read_dicom(path, preprocessing)
+        if is_volume(path):
+            return read_volume(path, preprocessing)
+        return [read_raster(path, preprocessing)]
+    except ChestlabError as error:
+        raise UnreadableError(path, str(error)) from error
+    except UnidentifiedImageError as error:
+        raise UnreadableError(path, "is not an image in a known format") from error
+    except Exception as error:  # decoders raise all kinds on damaged files
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+        raise UnreadableError(path, f"cannot be read: {cause}") from error
+
+
+def looks_like_image(path: Path) -> bool:
+    if path.suffix.lower() in _IMAGE_SUFFIXES or is_volume(path):
+        return True
+    try:
+        start = _first_bytes(path)
+    except OSError:
+        return True  # so that it is reported as unreadable, and not passed over
+    return bool(_DICOM_START.match(start) or _RASTER_START.match(start))
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(132)

@@ -1,0 +1,91 @@
+"""MetaImage and NIfTI volumes, and the choice of their lung-bearing slices."""
+
+import gzip
+import io
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, to_unit_range
+from chestlab.errors import ChestlabError
+
+VOLUME_SUFFIXES = (".mhd", ".mha", ".nii", ".nii.gz")
+
+
+def is_volume(path: Path) -> bool:
+    return path.name.lower().endswith(VOLUME_SUFFIXES)
+
+
+def voxel_file(path: Path) -> Path:
+    """The file that holds the pixels of `path`: itself, unless it is a MetaImage header."""
+    if path.suffix.lower() != ".mhd":
+        return path
+    with path.open("rb") as file:
+        named = re.search(rb"ElementDataFile\s*=\s*(.*\S)", file.read(65536))
+    if not named or named[1].upper() == b"LOCAL":
+        return path
+    voxels = path.parent / named[1].decode()
+    if not voxels.is_file():
+        raise ChestlabError(f"lacks its voxel file {voxels.name}; was the download interrupted?")
+    return voxels
+
+
+def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+    import SimpleITK
+
+    voxel_file(path)
+    file_format = "MetaImage" if path.suffix.lower() in (".mhd", ".mha") else "NIfTI"
+    reader = SimpleITK.ImageFileReader()
+    reader.SetFileName(str(path))
+    try:
+        reader.ReadImageInformation()
+        if reader.GetDimension() > 3 or reader.GetNumberOfComponents() > 1:
+            raise ChestlabError("has a time axis or several channels; expected one grey volume")
+        check_size(*reader.GetSize())
+        if file_format == "NIfTI":
+            _check_nifti_is_whole(path, reader)
+        image = reader.Execute()
+    except RuntimeError as error:
+        raise ChestlabError(f"is damaged or is not {file_format}") from error
+    if image.GetDimension() == 3 and image.GetSize()[2] > 1:
+        image = SimpleITK.DICOMOrient(image, "LPS")
+    voxels = SimpleITK.GetArrayViewFromImage(image).reshape(-1, image.GetHeight(), image.GetWidth())
+    extremes = np.array([voxels.min(), voxels.max()])
+
+    def scaled(index: int) -> np.ndarray:
+        # With the volume's extremes appended, every slice gets the same scale.
+        return to_unit_range(np.append(voxels[index], extremes), preprocessing)[:-2].reshape(voxels.shape[1:])
+
+    return [
+        Picture(scaled(index), file_format, str(voxels.dtype), slice=index)
+        for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
+    ]
+
+
+def choose_slices(read_slice: Callable[[int], np.ndarray], n_slices: int, wanted: int) -> list[int]:
+    """`wanted` evenly spaced slices of those that show at least a quarter of the largest lung area."""
+    if n_slices == 1:
+        return [0]
+    areas = np.array([_lung_area(read_slice(index)) for index in range(n_slices)])
+    bearing = np.flatnonzero(areas >= areas.max() / 4)
+    return [int(part[len(part) // 2]) for part in np.array_split(bearing, min(wanted, len(bearing)))]
+
+
+def _lung_area(pixels: np.ndarray) -> int:
+    """Dark pixels that tissue encloses."""
+    from scipy import ndimage
+
+    step = max(1, min(pixels.shape) // 128)
+    tissue = pixels[::step, ::step] > 0.55
+    return int(ndimage.binary_erosion(ndimage.binary_fill_holes(tissue) & ~tissue).sum())
+
+
+def _check_nifti_is_whole(path: Path, reader: Any) -> None:
+    """ITK fills the missing end of a cut-off NIfTI file with zeros, without a word."""
+    voxel_bytes = int(np.prod(reader.GetSize())) * int(reader.GetMetaData("bitpix")) // 8
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        if file.seek(0, io.SEEK_END) < float(reader.GetMetaData("vox_offset")) + voxel_bytes:
+            raise ChestlabError("is cut off; was the download interrupted?")

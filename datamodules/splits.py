@@ -1,0 +1,173 @@
+"""Dividing pictures into training, validation and test sets."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.samples import SPLITS
+from chestlab.errors import ChestlabError, some_of
+from chestlab.settings import Settings
+
+
+class Draw(Settings):
+    """A fixed number of images a class. A fifth of `train` becomes the validation set."""
+
+    train: int = Field(ge=5)
+    test: PositiveInt
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"train": self.train - self.train // 5, "val": self.train // 5, "test": self.test}
+
+
+class SplitSettings(Settings):
+    kind: Literal["grouped", "random"] = "grouped"
+    val: float = Field(0.2, gt=0, lt=1)
+    test: float = Field(0.2, gt=0, lt=1)
+    use_given: bool = True
+    draw: Draw | None = None
+    folds: int | None = Field(None, ge=3)
+    fold: NonNegativeInt = 0
+    seed: NonNegativeInt | None = None  # None: the run's seed
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.val + self.test >= 1:
+            raise ValueError("val and test leave nothing to train on")
+        if self.fold >= (self.folds or 1):
+            raise ValueError("fold counts from 0 and must be below folds")
+        return self
+
+    @property
+    def shares(self) -> dict[str, float]:
+        if self.draw:
+            return dict(self.draw.counts)
+        return {"train": 1 - self.val - self.test, "val": self.val, "test": self.test}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Pictures with a `group` and a `split`. Unless it is random, no group can be on two sides."""
+
+    images: ImageSet
+    kept_together: KeptTogether
+    given: bool
+    notices: list[str]
+
+    def __post_init__(self) -> None:
+        if self.kept_together != "nothing":
+            rows = self.images.rows
+            sides = rows[rows["split"].isin(SPLITS)].groupby("group")["split"].nunique()
+            if (sides > 1).any():
+                raise ChestlabError(f"These groups lie on two sides of the split: {some_of(sides.index[sides > 1])}.")
+
+    @property
+    def kind(self) -> str:
+        return "random" if self.kept_together == "nothing" else "grouped"
+
+    @property
+    def description(self) -> str:
+        if self.kind == "random":
+            return "random split (the papers' protocol; a patient can be on both sides)"
+        return f"{'given' if self.given else 'grouped'} split, keeping together {self.kept_together}"
+
+    def part(self, *names: str) -> ImageSet:
+        return self.images.where(self.images.rows["split"].isin(names))
+
+
+def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
+    if len(images.classes) < 2:
+        raise ChestlabError(
+            f"{images.table.root} has only one class, {some_of(images.classes)}. Training needs at least two."
+        )
+    random = np.random.default_rng(seed if settings.seed is None else settings.seed)
+    groups = groups or find_groups(images)
+    rows = images.rows.assign(group=groups.names)
+    is_random = settings.kind == "random"
+    notices = [] if is_random else list(groups.notices)
+    given = settings.use_given and not is_random and not settings.folds and bool((rows["split"] != "").any())
+    units = rows["id" if is_random else "group"]
+
+    if given:
+        sides = _keep_given(rows, settings.shares, random, notices)
+    elif settings.folds:
+        folds = deal(units, rows["label"], [1.0] * settings.folds, random)
+        sides = np.select(
+            [folds == settings.fold, folds == (settings.fold + 1) % settings.folds], ["test", "val"], "train"
+        )
+    else:
+        sides = np.array(SPLITS)[deal(units, rows["label"], list(settings.shares.values()), random)]
+    rows["split"] = sides
+    if settings.draw:
+        rows["split"] = _trim(rows, settings.draw, random)
+    _check_every_class_is_everywhere(rows, units, given)
+    images = images.assign(group=rows["group"], split=rows["split"])
+    return Split(images, "nothing" if is_random else groups.kept_together, given, notices)
+
+
+def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
+    """A part number for each row, such that a unit stays whole and each part gets about its share of each class."""
+    unit, label = pd.factorize(units)[0], pd.factorize(labels)[0]
+    counts = np.zeros((unit.max() + 1, label.max() + 1))
+    np.add.at(counts, (unit, label), 1)
+    wanted = np.outer(np.array(shares) / sum(shares), counts.sum(axis=0))
+
+    def attempt() -> tuple[float, np.ndarray]:
+        filled, part_of = np.zeros_like(wanted), np.empty(len(counts), int)
+        for one in random.permutation(len(counts)):
+            part_of[one] = part = (filled @ counts[one]).argmin()
+            filled[part] += counts[one] / wanted[part]
+        return np.abs(filled - 1).mean() + 100 * (filled == 0).sum(), part_of
+
+    # Few large units fall unevenly, so the most even of several deals is taken. Only the class counts decide.
+    attempts = np.clip(1000 // len(counts), 1, 20)
+    return min((attempt() for _ in range(attempts)), key=lambda result: result[0])[1][unit]
+
+
+def _keep_given(
+    rows: pd.DataFrame, shares: dict[str, float], random: np.random.Generator, notices: list[str]
+) -> np.ndarray:
+    """The given split with its test set whole: where a group crosses sides, its earlier side goes unused."""
+    rank = rows["split"].map({"": -1, "train": 0, "val": 1, "test": 2})
+    leaks = (rank >= 0) & (rank < rank.groupby(rows["group"]).transform("max"))
+    if leaks.any():
+        notices.append(
+            f"The given split leaks. Left unused, for sharing a patient or picture with the validation or test set: "
+            f"{leaks.sum()} images ({some_of(rows['path'][leaks], 3)})."
+        )
+    if (rank < 0).any():
+        notices.append(f"Left unused, as the given split does not list them: {(rank < 0).sum()} images.")
+    sides = rows["split"].mask(leaks | (rank < 0), "unused").to_numpy(object, copy=True)
+    missing = [name for name in ("val", "test") if name not in set(rows["split"])]
+    if missing and (pool := sides == "train").any():
+        notices.append(f"The given split has no {' or '.join(missing)} set, so one is taken from its training set.")
+        names = ["train", *missing]
+        parts = deal(rows["group"][pool], rows["label"][pool], [shares[name] for name in names], random)
+        sides[pool] = np.array(names)[parts]
+    return sides
+
+
+def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Series:
+    for label, count in rows["label"].value_counts().items():
+        if count < draw.train + draw.test:
+            raise ChestlabError(f"split.draw needs {draw.train + draw.test} images a class, but {label} has {count}.")
+    place = rows.iloc[random.permutation(len(rows))].groupby(["split", "label"]).cumcount().sort_index()
+    return rows["split"].where(place < rows["split"].map(draw.counts), "unused")
+
+
+def _check_every_class_is_everywhere(rows: pd.DataFrame, units: pd.Series, given: bool) -> None:
+    for label, members in rows.groupby("label"):
+        if missing := [name for name in SPLITS if name not in set(members["split"])]:
+            if given:
+                cause = "in the given split, once leaks are removed. To split afresh: --split.use_given false"
+            else:
+                cause = (
+                    f"because its {len(members)} images form only {units[members.index].nunique()} independent "
+                    f"groups (patients, folders within the class, or duplicates). Each side needs at least one."
+                )
+            raise ChestlabError(f"The class {label} has no {' or '.join(missing)} images {cause}")
