@@ -1,0 +1,44 @@
+"""Collecting tensors from all ranks. With one process, these change nothing."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def concatenate_ranks(tensor: Tensor) -> Tensor:
+    """Every rank's tensor of the same shape, joined in rank order. No gradient flows back."""
+    _, size = world()
+    if size == 1:
+        return tensor
+    parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(size)]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts)
+
+
+class SampleOutputs:
+    """Outputs of an evaluation epoch, returned with each sample once and in order, however the sampler padded them."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Tensor, ...]] = []
+
+    def add(self, samples: Tensor, *outputs: Tensor) -> None:
+        self._batches.append(tuple(tensor.detach().cpu() for tensor in (samples, *outputs)))
+
+    def collect(self) -> list[Tensor]:
+        """All ranks must call this together. It empties the collection."""
+        by_rank: list[Any] = [self._batches] * world()[1]
+        if len(by_rank) > 1:
+            dist.all_gather_object(by_rank, self._batches)
+        self._batches = []
+        batches = [batch for rank in by_rank for batch in rank]
+        samples, *outputs = (torch.cat(column) for column in zip(*batches, strict=True))
+        first = torch.from_numpy(np.unique(samples.numpy(), return_index=True)[1])
+        return [output[first] for output in outputs]

@@ -1,0 +1,136 @@
+"""Momentum contrast (He et al. 2020), as TSRNet uses it."""
+
+from collections import OrderedDict
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, PositiveInt
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+
+from chestlab.datamodules.batch import NO_LABEL, Batch
+from chestlab.errors import ChestlabError
+from chestlab.lightning_modules.gathering import SampleOutputs, concatenate_ranks, world
+from chestlab.lightning_modules.key_queue import KeyQueue
+from chestlab.lightning_modules.networks import Backbone
+from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
+from chestlab.settings import Probability, Settings
+
+
+class MoCoSettings(Settings):
+    queue_size: PositiveInt = 512
+    momentum: Probability = 0.999
+    temperature: PositiveFloat = 0.2
+    hidden: PositiveInt = 2048
+    outputs: PositiveInt = 128
+    bn_groups: int = Field(2, ge=1)  # parts of a device's batch with BatchNorm statistics of their own
+
+
+class MoCo(LightningModule):
+    """Pretrains `backbone`, in place, without labels.
+
+    The loss rises while the queue fills, and collapse looks the same. To tell them apart it logs `train/chance_loss`,
+    `train/spread` (near 1 when healthy, 0 when collapsed) and, where there are labels, `val/knn_accuracy`.
+    """
+
+    views = 2  # asks the data module for `Batch.second_view`
+
+    def __init__(
+        self, backbone: Backbone, settings: MoCoSettings | None = None, optimization: Optimization | None = None
+    ) -> None:
+        super().__init__()
+        self.settings = settings = settings or MoCoSettings()
+        self.optimization = optimization or ContrastiveOptimization()
+        projector = nn.Sequential(
+            nn.Linear(backbone.num_features, settings.hidden), nn.ReLU(), nn.Linear(settings.hidden, settings.outputs)
+        )
+        layers = OrderedDict(backbone=backbone, pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), projector=projector)
+        self.query_encoder = nn.Sequential(layers)
+        self.key_encoder = deepcopy(self.query_encoder).requires_grad_(False)
+        self.queue = KeyQueue(settings.queue_size, settings.outputs)
+        self._outputs = SampleOutputs()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The backbone's pooled features (B, C)."""
+        return self.query_encoder[:-1](images)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """The paper's equation 1, with queries and keys (B, D) of unit length and a queue (K, D)."""
+        if batch.second_view is None:
+            raise ChestlabError("MoCo needs two views of each image, but Batch.second_view is None.")
+        queries = self._encode(self.query_encoder, batch.image)
+        all_keys = self._encode_keys(batch.second_view)
+        keys = all_keys.chunk(world()[1])[world()[0]]
+        is_negative = self.queue.negatives_for(batch.sample)
+
+        with torch.autocast(self.device.type, enabled=False):
+            positive = (queries * keys).sum(dim=1, keepdim=True)  # (B, 1)
+            negative = (queries @ self.queue.keys.clone().T).masked_fill(~is_negative, -torch.inf)  # (B, K)
+            logits = torch.cat([positive, negative], dim=1) / self.settings.temperature
+            loss = -logits.log_softmax(dim=1)[:, 0].mean()
+
+        self.queue.push(all_keys, concatenate_ranks(batch.sample))
+        signs = {
+            "train/loss": loss,
+            "train/chance_loss": is_negative.sum(dim=1).float().log1p().mean(),
+            "train/spread": queries.detach().var(dim=0, correction=0).sum().sqrt(),
+        }
+        self.log_dict(signs, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(queries))
+        self.log("train/step_loss", loss, prog_bar=True)
+        return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Equation 7, once per optimizer step however many batches were accumulated."""
+        super().optimizer_step(*args, **kwargs)
+        with torch.no_grad():
+            keys: list[Tensor] = list(self.key_encoder.parameters())
+            torch._foreach_lerp_(keys, list(self.query_encoder.parameters()), 1 - self.settings.momentum)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._outputs.add(batch.sample, self(batch.image).float(), batch.label, batch.group)
+
+    def on_validation_epoch_end(self) -> None:
+        features, label, group = self._outputs.collect()
+        if (label != NO_LABEL).all() and len(group.unique()) > 1:
+            self.log("val/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)
+
+    def on_fit_start(self) -> None:
+        if any(isinstance(module, nn.SyncBatchNorm) for module in self.modules()):
+            raise ChestlabError("MoCo cannot use SyncBatchNorm: shared statistics would give each query's key away.")
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        return self.optimization.configure(self)
+
+    def _encode(self, encoder: nn.Module, images: Tensor) -> Tensor:
+        outputs = [encoder(part) for part in images.tensor_split(self._bn_groups(len(images)))]
+        return F.normalize(torch.cat(outputs).float(), dim=1)
+
+    @torch.no_grad()
+    def _encode_keys(self, views: Tensor) -> Tensor:
+        """The keys of all ranks, in their queries' order.
+
+        Queries share BatchNorm statistics with their neighbours in the batch, and keys with every n-th sample of it.
+        So the statistics cannot tell which key belongs to a query, on one device or on many.
+        """
+        (rank, size), everyone = world(), concatenate_ranks(views)
+        groups = size * self._bn_groups(len(views))
+        order = (torch.arange(len(everyone), device=views.device) % groups).argsort(stable=True)
+        keys = self._encode(self.key_encoder, everyone[order.chunk(size)[rank]])
+        return concatenate_ranks(keys)[order.argsort()]
+
+    def _bn_groups(self, batch_size: int) -> int:
+        return max(1, min(self.settings.bn_groups, batch_size // 2))
+
+
+def knn_accuracy(features: Tensor, label: Tensor, group: Tensor, neighbours: int = 5) -> float:
+    """How often the most similar samples of other groups vote for the right class."""
+    features, hits = F.normalize(features - features.mean(dim=0), dim=1), 0
+    for rows in torch.arange(len(label)).split(1024):
+        similarity = (features[rows] @ features.T).masked_fill(group[rows, None] == group, -torch.inf)
+        nearest = similarity.topk(min(neighbours, len(label)))
+        votes = (F.one_hot(label[nearest.indices]) * nearest.values.exp()[..., None]).sum(dim=1)
+        hits += int((votes.argmax(dim=1) == label[rows]).sum())
+    return hits / len(label)

@@ -1,0 +1,85 @@
+"""Feature extractors: any timm network, and RANet."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from timm.data import resolve_model_data_config
+from timm.models.resnet import ResNet
+from torch import Tensor, nn
+
+from chestlab.errors import ChestlabError
+from chestlab.lightning_modules.networks.attention import CBAM
+from chestlab.lightning_modules.networks.trunks import create_trunk
+
+RANET_PREFIX = "ranet:"
+
+
+class Backbone(nn.Module):
+    """Grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w)."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str, *, pretrained: bool = True, image_size: int = 224) -> None:
+        super().__init__()
+        self.trunk = create_trunk(name, pretrained, image_size)
+        statistics = resolve_model_data_config(self.trunk)
+        self.register_buffer("mean", torch.tensor(statistics["mean"]).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(statistics["std"]).view(1, -1, 1, 1))
+        try:
+            self.num_features = self._trace(image_size)
+        except (RuntimeError, AssertionError) as error:
+            raise ChestlabError(f"{name} cannot take {image_size}-pixel images: {error}") from error
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.trunk.forward_features(self.normalise(images))
+        if features.ndim == 3:  # a transformer's tokens
+            patches = features[:, getattr(self.trunk, "num_prefix_tokens", 0) :]
+            side = math.isqrt(patches.shape[1])
+            return patches[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        return features.permute(0, 3, 1, 2) if getattr(self.trunk, "output_fmt", "") == "NHWC" else features
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _trace(self, image_size: int) -> int:
+        """Count the features, and freeze what is left of the classifier: unused parameters would stall DDP."""
+        self.eval()
+        features = Backbone.forward(self, torch.zeros(1, 1, image_size, image_size))
+        features.sum().backward()
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter.grad is not None)
+            parameter.grad = None
+        self.train()
+        return features.shape[1]
+
+
+class RANet(Backbone):
+    """A ResNet with a CBAM after its stem and after its last stage, then a transposed convolution and a max-pool."""
+
+    def __init__(self, name: str = "resnet50.tv_in1k", *, pretrained: bool = True, image_size: int = 224) -> None:
+        super().__init__(name, pretrained=pretrained, image_size=image_size)
+        if not isinstance(self.trunk, ResNet):
+            raise ChestlabError(f"RANet is built on a ResNet, and {name} is not one.")
+        channels = self.num_features
+        self.stem_attention = CBAM(self.trunk.bn1.num_features)
+        self.final_attention = CBAM(channels)
+        # Per channel, each value is spread over 2x2 places, of which the pool takes one back: nearly the identity.
+        self.upsample = nn.ConvTranspose2d(channels, channels, kernel_size=2, stride=2, groups=channels, bias=False)
+        nn.init.normal_(self.upsample.weight, mean=1, std=0.01)
+
+    def forward(self, images: Tensor) -> Tensor:
+        resnet = self.trunk
+        x = resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(self.normalise(images)))))
+        x = self.stem_attention(x)
+        x = resnet.layer4(resnet.layer3(resnet.layer2(resnet.layer1(x))))
+        return F.max_pool2d(self.upsample(self.final_attention(x)), kernel_size=2)
+
+
+def create_backbone(name: str, *, pretrained: bool = True, image_size: int = 224) -> Backbone:
+    """`name` is a timm name, or `ranet:` and the timm name of a ResNet."""
+    kind = RANet if name.startswith(RANET_PREFIX) else Backbone
+    return kind(name.removeprefix(RANET_PREFIX), pretrained=pretrained, image_size=image_size)

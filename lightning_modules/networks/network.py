@@ -1,0 +1,64 @@
+"""One or more backbones side by side, joined by linear layers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from chestlab.lightning_modules.networks.attention import SqueezeExcite
+from chestlab.lightning_modules.networks.backbones import Backbone
+
+
+class Network(nn.Module):
+    """Images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`); with no classes, the features.
+
+    Each backbone's map passes an optional SE block and is averaged. The results are concatenated and pass the `hidden`
+    layers, whose output is what a classical head is fitted on.
+    """
+
+    def __init__(
+        self,
+        backbones: Sequence[Backbone],
+        num_classes: int,
+        *,
+        squeeze_excite: bool = False,
+        hidden: Sequence[int] = (),
+        dropout: float = 0.0,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        widths = [sum(backbone.num_features for backbone in backbones), *hidden]
+        self.num_features, self.frozen = widths[-1], frozen
+        self.backbones = nn.ModuleList(backbones)
+        self.attention = nn.ModuleList(
+            SqueezeExcite(backbone.num_features) if squeeze_excite else nn.Identity() for backbone in backbones
+        )
+        self.hidden = nn.Sequential()
+        for inputs, outputs in pairwise(widths):
+            self.hidden.extend(nn.Sequential(nn.Dropout(dropout), nn.Linear(inputs, outputs), nn.ReLU()))
+        self.output = (
+            nn.Sequential(nn.Dropout(dropout), nn.Linear(widths[-1], num_classes)) if num_classes else nn.Identity()
+        )
+        if frozen:
+            self.backbones.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen:
+            self.backbones.eval()  # or their BatchNorm statistics would still move
+        return self
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        return [backbone(images) for backbone in self.backbones]
+
+    def embed(self, maps: Sequence[Tensor]) -> Tensor:
+        pooled = [attend(one).mean(dim=(2, 3)) for attend, one in zip(self.attention, maps, strict=True)]
+        return self.hidden(torch.cat(pooled, dim=1))
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.embed(self.feature_maps(images))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.output(self.features(images))

@@ -1,0 +1,61 @@
+"""The optimizer and its schedule."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from chestlab.settings import Settings
+
+
+class Optimization(Settings):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: PositiveFloat = 1e-4
+    reference_batch: PositiveInt = 32  # the total batch size that `lr` is meant for
+    weight_decay: NonNegativeFloat = 1e-4
+    momentum: float = Field(0.9, ge=0, lt=1)  # SGD only
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup: float = Field(0.05, ge=0, lt=1)  # share of all steps
+
+    def scaled_to(self, total_batch: int) -> Self:
+        """SGD's rate grows with the batch size, and AdamW's with its square root."""
+        factor = (total_batch / self.reference_batch) ** (1 if self.name == "sgd" else 0.5)
+        return self.model_copy(update={"lr": self.lr * factor, "reference_batch": total_batch})
+
+    def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},  # biases and norm scales
+        ]
+        optimizer: Optimizer
+        if self.name == "sgd":
+            optimizer = SGD(groups, self.lr, self.momentum)
+        else:
+            # Lightning cannot clip the gradients of a fused optimizer.
+            optimizer = AdamW(groups, self.lr, fused=not module.trainer.gradient_clip_val)
+        total_steps = module.trainer.estimated_stepping_batches
+        scheduler = LambdaLR(optimizer, lambda step: self._rate_factor(step, total_steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _rate_factor(self, step: int, total_steps: float) -> float:
+        if not 0 < total_steps < math.inf:  # a Trainer without an end
+            return 1.0
+        warmup_steps = int(self.warmup * total_steps)
+        if step < warmup_steps:
+            return (step + 1) / (warmup_steps + 1)
+        if self.schedule == "constant":
+            return 1.0
+        return (1 + math.cos(math.pi * (step - warmup_steps) / (total_steps - warmup_steps))) / 2
+
+
+class ContrastiveOptimization(Optimization):
+    """MoCo v2's."""
+
+    name: Literal["adamw", "sgd"] = "sgd"
+    lr: PositiveFloat = 0.03
+    reference_batch: PositiveInt = 256
