@@ -1,0 +1,1 @@
+"""The command line, stages, run folder, evaluation, report and tracking."""

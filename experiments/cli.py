@@ -1,0 +1,126 @@
+"""The command line. It imports nothing heavy, so that help and typing errors come at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from chestlab import __version__
+from chestlab.errors import ChestlabError, ReportedByLeader
+from chestlab.experiments import commands
+from chestlab.experiments.config.documents import shipped
+
+_SETTINGS_HELP = (
+    "Any other setting: --its.dotted.key VALUE, as in --stages.finetune.epochs 20 or --network.backbones resnet18. "
+    "`chestlab run RECIPE --print-config` lists them all."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    plain, dotted = _take_dotted_options(words)
+    arguments, unknown = parser.parse_known_args(plain)
+    try:
+        return arguments.command(arguments, commands.Invocation(words, dotted + unknown)) or 0
+    except ChestlabError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        print(f"Error: {error.strerror or error}{where}", file=sys.stderr)
+    except ReportedByLeader:
+        pass
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+def _take_dotted_options(words: list[str]) -> tuple[list[str], list[str]]:
+    """argparse would take the value of an option that it does not know for a positional argument."""
+    plain, dotted = list[str](), list[str]()
+    wants_value = False
+    for word in words:
+        is_dotted = word.startswith("--") and "." in word.split("=")[0]
+        (dotted if is_dotted or (wants_value and not word.startswith("--")) else plain).append(word)
+        wants_value = is_dotted and "=" not in word
+    return plain, dotted
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "chestlab", description="COVID-19 detection in chest CT and X-ray. For research, not diagnosis."
+    )
+    parser.add_argument("--version", action="version", version=f"chestlab {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.set_defaults(command=getattr(commands, name))
+        return sub
+
+    demo = add("demo", "Run both methods on synthetic chests, with no download.")
+    demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR")
+
+    run = add("run", "Train and score a recipe. The same command resumes.", _SETTINGS_HELP)
+    run.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or: {', '.join(shipped('recipe'))}")
+    _add_run_options(run)
+    run.add_argument("--print-config", action="store_true", help="show every setting and stop")
+
+    study = add("study", "Run a recipe's variants over seeds or folds, into one table.", _SETTINGS_HELP)
+    study.add_argument("name", metavar="NAME", help=f"a YAML file, or: {', '.join(shipped('study'))}")
+    _add_run_options(study)
+
+    columns_help = "A manifest's headings can be named: --data.columns.path NAME (or label, patient, source, split)."
+    audit = add("audit", "Check a data set for duplicates, leaks and shortcuts.", columns_help)
+    audit.add_argument("path", type=Path, metavar="PATH", help="a folder or manifest")
+    audit.add_argument("--against", type=Path, metavar="PATH", help="a second set, to look for images in both")
+    audit.add_argument("--out", type=Path, default=Path("runs/audit"), metavar="DIR")
+
+    predict = add("predict", "Classify files, folders or DICOM series.")
+    predict.add_argument("run", type=Path, metavar="RUN")
+    predict.add_argument("paths", type=Path, nargs="+", metavar="PATH")
+    predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
+    predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
+
+    evaluate = add("evaluate", "Score a finished run on another set.", columns_help)
+    evaluate.add_argument("run", type=Path, metavar="RUN")
+    evaluate.add_argument("--data", type=Path, required=True, metavar="PATH")
+    evaluate.add_argument("--out", type=Path, required=True, metavar="DIR")
+    evaluate.add_argument(
+        "--map",
+        action="append",
+        default=[],
+        metavar="THEIRS=OURS[,OURS]",
+        help="what a class of the data is to the model; THEIRS= leaves it out; repeat as needed",
+    )
+    evaluate.add_argument("--only", choices=["train", "val", "test"], help="score one part of the set's own split")
+
+    compare = add("compare", "Set runs side by side, with their paired differences from the first.")
+    compare.add_argument("first", type=Path, metavar="RUN")
+    compare.add_argument("others", type=Path, nargs="+", metavar="RUN")
+
+    export = add("export", "Write a run's whole model as one ONNX file.")
+    export.add_argument("run", type=Path, metavar="RUN")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
+    return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    """An option whose `dest` starts with `set:` is short for the setting that follows."""
+    for option, key, metavar, summary in [
+        ("--data", "data.path", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
+        ("--unlabeled", "data.unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
+        ("--pretrain-data", "data.pretrain", "PATH", "a second labelled set to pretrain on"),
+        ("--profile", "profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
+        ("--split", "split.kind", "grouped|random", "random is the papers' protocol, and leaks patients"),
+        ("--seed", "seed", "N", "of the split and of training"),
+        ("--devices", "hardware.devices", "N", "GPUs (or CPU processes) on this machine"),
+        ("--wandb", "wandb.project", "PROJECT", "also log to Weights & Biases"),
+    ]:
+        parser.add_argument(option, dest=f"set:{key}", metavar=metavar, help=summary)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: runs/, and a name made from the config's hash"
+    )
+    parser.add_argument(
+        "--reuse", type=Path, action="append", default=[], metavar="RUN", help="take over this run's matching stages"
+    )

@@ -1,0 +1,1 @@
+"""A run's settings: the recipe, then its profile, then the command line."""

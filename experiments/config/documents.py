@@ -1,0 +1,67 @@
+"""Finding and reading YAML files: the shipped ones by name, and users' own by path."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from chestlab.errors import ChestlabError, did_you_mean
+from chestlab.storage import read_text
+
+_SHIPPED = {"recipe": Path(__file__).parents[1] / "recipes", "study": Path(__file__).parents[1] / "studies"}
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would let the second of two equal keys win silently, and read the class `no` as False."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+    def construct_word(self, node: yaml.ScalarNode) -> bool | str:
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """010 is neither octal nor, if it names a class, ten. A typed setting still takes it as a number."""
+        return node.value if node.value.startswith("0") and node.value != "0" else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_word)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise ChestlabError(f"{origin}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise ChestlabError(f"{origin} is not valid YAML: {error}") from error
+
+
+def shipped(kind: str) -> list[str]:
+    return sorted(path.stem for path in _SHIPPED[kind].glob("*.yaml"))
+
+
+def locate(kind: str, name: str, beside: Path = Path()) -> Path:
+    if name in shipped(kind):
+        return _SHIPPED[kind] / f"{name}.yaml"
+    if not (beside / name).is_file():
+        raise ChestlabError(
+            f"There is no {kind} '{name}'. Give a YAML file, or one of: {', '.join(shipped(kind))}."
+            + did_you_mean(name, shipped(kind))
+        )
+    return beside / name
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document, dict):
+        raise ChestlabError(f"{path} must hold a YAML mapping of settings, such as `seed: 0`.")
+    return document

@@ -1,0 +1,35 @@
+"""Nested mappings and their dotted keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings are merged key by key; anything else, and a tree, is replaced whole."""
+    result = dict(base)
+    for override in overrides:
+        for key, value in override.items():
+            old = result.get(key)
+            both_mappings = isinstance(old, Mapping) and isinstance(value, Mapping) and key != "tree"
+            result[key] = merge(result[key], value) if both_mappings else value
+    return result
+
+
+def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"a.b": 1}` -> `{"a": {"b": 1}}`."""
+    result: dict[str, Any] = {}
+    for key, value in dotted.items():
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        result = merge(result, value)
+    return result
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,34 @@
+"""`--dotted.key VALUE` options as nested settings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import parse_yaml
+
+# Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
+_TEXT_KEYS = (
+    *("data.path", "data.unlabeled", "data.pretrain", "data.cache", "data.columns.", "network.checkpoint"),
+    *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
+)
+
+
+def parse_options(words: Sequence[str]) -> dict[str, Any]:
+    """A mapping from dotted key to value. An option without a value is true."""
+    options: dict[str, Any] = {}
+    remaining = list(words)
+    while remaining:
+        word = remaining.pop(0)
+        if not word.startswith("--"):
+            raise ChestlabError(f"Unexpected '{word}'. Options look like --key VALUE; quote a value that has spaces.")
+        key, equals, value = word[2:].partition("=")
+        if not equals:
+            value = remaining.pop(0) if remaining and not remaining[0].startswith("--") else "true"
+        options[key] = parse_value(key, value)
+    return options
+
+
+def parse_value(key: str, text: str) -> Any:
+    if text in ("null", "None"):  # a W&B agent writes the second
+        return None
+    return text if key.startswith(_TEXT_KEYS) else parse_yaml(text, f"--{key}")

@@ -1,0 +1,62 @@
+"""From a recipe's name or file to a checked config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import locate, read_document
+from chestlab.experiments.config.nesting import merge
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.config.validation import validate
+
+
+def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """`overrides` is nested like the recipe. Paths become absolute, so that the config runs from anywhere."""
+    overrides = overrides or {}
+    documents = _with_ancestors(locate("recipe", recipe))
+    profile = merge({"profile": "full"}, *documents, overrides)["profile"]
+    # A run's config.yaml has its profile folded in, and so has no other.
+    profiles = {document.get("profile", "full") for document in documents}
+    layers = []
+    for document in documents:
+        sections = document.pop("profiles", None) or {}
+        if not isinstance(sections, dict) or not all(isinstance(one, dict | None) for one in sections.values()):
+            raise ChestlabError(f"In {recipe}, profiles must map each profile's name to its settings.")
+        profiles |= sections.keys()
+        layers += [document, sections.get(str(profile)) or {}]
+    if str(profile) not in profiles:
+        raise ChestlabError(f"{recipe} has no profile '{profile}', only {', '.join(sorted(profiles))}.")
+
+    settings = merge({"recipe": Path(recipe).stem}, *layers)
+    _refuse_dropping_unknown_stages(settings.get("stages"), overrides.get("stages"))
+    config = validate(RunConfig, merge(settings, overrides))
+    return RunConfig.model_validate(_absolute(config.model_dump()))
+
+
+def dump_config(config: RunConfig) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    if path.resolve() in descendants:
+        raise ChestlabError(f"{path} extends itself.")
+    document = read_document(path)
+    parent = document.pop("extends", None)
+    if parent is None:
+        return [document]
+    return [*_with_ancestors(locate("recipe", str(parent), path.parent), (*descendants, path.resolve())), document]
+
+
+def _refuse_dropping_unknown_stages(stages: Any, changes: Any) -> None:
+    if isinstance(stages, dict) and isinstance(changes, dict):
+        for name in (name for name, change in changes.items() if change is None and name not in stages):
+            raise ChestlabError(f"There is no stage '{name}' to leave out. The recipe has {', '.join(stages)}.")
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _absolute(item) for key, item in value.items()}
+    return value.expanduser().absolute() if isinstance(value, Path) else value

@@ -1,0 +1,64 @@
+"""Checking settings, and saying all that is wrong with them at once, in plain words."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from chestlab.errors import ChestlabError, bullet_list, did_you_mean
+from chestlab.experiments.config.nesting import merge
+from chestlab.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key = _dotted_key(problem["loc"], values, problem["type"] == "missing")
+            problems.setdefault(".".join(filter(None, [where, key])), _in_words(problem, values))
+        listed = bullet_list(f"{key}: {words}" if key else words for key, words in problems.items())
+        raise ChestlabError(f"Settings that cannot be used:{listed}") from None
+
+
+def override(settings: S, changes: Mapping[str, Any], where: str) -> S:
+    return validate(type(settings), merge(settings.model_dump(), changes), where)
+
+
+def _dotted_key(location: tuple[int | str, ...], values: Any, missing: bool) -> str:
+    """Pydantic's location, less the names of types that it mixes in."""
+    parts = []
+    for position, part in enumerate(location):
+        is_stage_kind = isinstance(values, Mapping) and part == values.get("kind") and position < len(location) - 1
+        if isinstance(values, Mapping) and part in values and not is_stage_kind:
+            parts.append(str(part))
+            values = values[part]
+    return ".".join(parts + [str(location[-1])] * missing)
+
+
+def _in_words(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    match problem["type"]:
+        case "extra_forbidden":
+            key = str(problem["loc"][-1])
+            hint = did_you_mean(key, _known_keys(Settings) - {key})
+            return f"no such setting here.{hint}"
+        case "union_tag_not_found":
+            stages = [name for name, stage in values["stages"].items() if isinstance(stage, dict) and "kind" in stage]
+            return (
+                f"no such stage; the recipe has {', '.join(stages) or 'none'}. "
+                "A new stage needs a kind: moco, pretrain, classifier or head."
+            )
+        case "value_error":
+            return f"{problem['ctx']['error']}."
+        case "missing":
+            return "is required."
+        case "model_type" | "model_attributes_type":
+            return f"is a group of settings, not {problem['input']!r}."
+    return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}."
+
+
+def _known_keys(kind: type[Settings]) -> set[str]:
+    return set(kind.model_fields).union(*map(_known_keys, kind.__subclasses__()))

@@ -1,0 +1,128 @@
+"""Scoring a finished run on another set."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.groups import Groups, find_groups
+from chestlab.datamodules.image_set import ImageSet, choose_classes, load_images
+from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.samples import SampleTable, class_names
+from chestlab.errors import ChestlabError
+from chestlab.experiments.cluster import Cluster, choose_device
+from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.evaluation.scoring import prediction_blocks, run_model
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.run_data import shares_with
+from chestlab.experiments.run_folder import SPLIT_COLUMNS, TRAINED_ON, RunFolder, check_outside_data
+from chestlab.experiments.tables import read_csv, write_csv
+from chestlab.storage import FORMAT, write_json
+from chestlab.terminal import notify
+
+_OUTPUTS = {"metrics.json", "predictions.csv", "splits.csv"}
+
+
+def evaluate_run(
+    run: Path,
+    data: Path,
+    out: Path,
+    mapping: Mapping[str, list[str]] | None = None,
+    only_split: str | None = None,
+    columns: Columns | None = None,
+) -> dict[str, Any]:
+    """`mapping` gives, for a class of the data, the model's classes that count as right; none leaves it out."""
+    folder, model = RunFolder(run), Model.load(run)
+    trained = folder.metrics()
+    if out.exists() and (out.is_file() or any(p.name not in _OUTPUTS for p in out.glob("[!.]*"))):
+        raise ChestlabError(f"{out} holds something other than an evaluation. Choose a new folder as --out.")
+    check_outside_data(out, [data])
+    table = find_samples(data, columns=columns)
+    meanings = _meanings(table, model.card.classes, mapping or {})
+    table = choose_classes(table, list(meanings))
+    images = load_images(table, model.card.preprocessing)
+    groups = find_groups(images)
+    images = images.assign(group=groups.names)
+
+    asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
+    if not asked.any():
+        raise ChestlabError(f"{data} comes with no {only_split} split.")
+    seen = _was_trained_on(images, groups, folder, trained["split"] == "random") & asked
+    if seen.sum() == asked.sum():
+        raise ChestlabError(f"{run} was trained on all of these images, so nothing is left to score.")
+    notices = table.notices + [f"Left out {seen.sum()} images that the run trained or chose on."] * bool(seen.any())
+    for notice in notices:
+        notify(notice)
+
+    scored = images.where(asked & ~seen)
+    raw = run_model(model, scored, Cluster(choose_device())).end_to_end()
+    predictions = _in_terms_of_data(raw, scored.rows["label"], meanings)
+    metrics = {
+        "format": FORMAT,
+        "recipe": trained["recipe"],
+        "split": "external",
+        "kept_together": groups.kept_together,
+        "split_description": f"another set, for a model from a {trained['split_description']}",
+        "synthetic": model.card.synthetic or table.synthetic,
+        "left_out_as_trained_on": int(seen.sum()),
+        **prediction_blocks(predictions, model.card.threshold, groups.kept_together == "patients"),
+        "notices": notices,
+    }
+    write_csv(out / "splits.csv", images.rows.assign(split=np.where(asked & ~seen, "test", "unused"))[SPLIT_COLUMNS])
+    write_csv(out / "predictions.csv", predictions.to_table(scored.rows["id"]))
+    write_json(out / "metrics.json", metrics)
+    return metrics
+
+
+def _meanings(table: SampleTable, classes: list[str], mapping: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    present = sorted({sample.label for sample in table.samples})
+    spelling = class_names([*present, *classes, *mapping, *(name for names in mapping.values() for name in names)])
+    theirs, ours = ({spelling[name]: name for name in names} for names in (present, classes))
+    meanings = {name: [ours[spelling[name]]] for name in present if spelling[name] in ours}
+    meanings |= {name: [] for name in present if name in table.optional_classes and name not in meanings}
+    for name, targets in mapping.items():
+        if spelling[name] not in theirs:
+            raise ChestlabError(f"--map names '{name}', but the data's classes are {', '.join(present)}.")
+        if unknown := [target for target in targets if spelling[target] not in ours]:
+            raise ChestlabError(f"--map names '{unknown[0]}', but the model's classes are {', '.join(classes)}.")
+        meanings[theirs[spelling[name]]] = sorted({ours[spelling[target]] for target in targets})
+    if unmapped := [name for name in present if name not in meanings]:
+        raise ChestlabError(
+            f"The model knows {', '.join(classes)}, but not {', '.join(unmapped)}. "
+            f"Say what each is, as in --map '{unmapped[0]}={classes[-1]}', or leave it out with --map '{unmapped[0]}='."
+        )
+    distinct = {tuple(targets) for targets in meanings.values()}
+    if sum(map(len, distinct)) != len({name for targets in distinct for name in targets}):
+        raise ChestlabError("Two classes of the data may map to the same classes of the model, but not partly so.")
+    if not any(meanings.values()):
+        raise ChestlabError("--map leaves out every class.")
+    return {name: targets for name, targets in meanings.items() if targets}
+
+
+def _was_trained_on(images: ImageSet, groups: Groups, folder: RunFolder, random_split: bool) -> np.ndarray:
+    thumbnails = np.load(folder / TRAINED_ON, allow_pickle=False)
+    if random_split:  # such a run has seen nearly every patient of its own set, as its label says
+        return shares_with(images, thumbnails, None)
+    splits = read_csv(folder / "splits.csv")
+    patients = splits["group"][splits["split"].isin(["train", "val"])]
+    return shares_with(images, thumbnails, groups.names) | images.rows["header_patient"].isin(patients).to_numpy()
+
+
+def _in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, list[str]]) -> Predictions:
+    """Model classes that one class of the data stands for become one, under its name."""
+    merged = {one: name for name, targets in meanings.items() if len(targets) > 1 for one in targets}
+    renamed = [merged.get(name, name) for name in raw.classes]
+    classes = pd.Index(sorted(set(renamed)))
+    new_number = classes.get_indexer(renamed)
+    label = classes.get_indexer(labels.map(lambda name: merged.get(meanings[name][0], meanings[name][0])))
+    return replace(
+        raw,
+        classes=list(classes),
+        positive=renamed[raw.positive_index],
+        label=label,
+        predicted=new_number[raw.predicted],
+        probability=raw.probability @ np.eye(len(classes))[new_number],
+    )

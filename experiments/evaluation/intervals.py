@@ -1,0 +1,98 @@
+"""95% intervals that respect groups. They cover the choice of test patients, not the variance of training.
+
+A test set may hold as few as eight groups, and a bootstrap's percentiles are then too narrow. So the bootstrap gives
+only the variance; that gives an effective number of samples, and that a Wilson interval with Student's quantile
+(after Korn and Graubard 1998).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from chestlab.experiments.evaluation.metrics import Predictions, figures
+
+_RESAMPLES, _PORTION = 1000, 100
+
+Measure = Callable[[Predictions, np.ndarray], dict[str, np.ndarray]]
+
+
+def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:
+    """`n`, `groups`, each figure, and their `intervals`. What is undefined is None."""
+    values = measure(predictions, np.ones((1, len(predictions.label))))
+    variances = _variances(predictions, lambda weights: measure(predictions, weights))
+    result: dict[str, Any] = {"n": len(predictions.label), "groups": len(set(predictions.group))}
+    intervals = {}
+    for name, (value,) in values.items():
+        defined = not np.isnan(value)
+        result[name] = float(np.clip(value, 0, 1)) if defined else None
+        intervals[name] = _interval(predictions, name, result[name], variances[name]) if defined else None
+    return result | {"intervals": intervals}
+
+
+def paired_difference(first: Predictions, second: Predictions) -> dict[str, tuple[float, float, float] | None]:
+    """For each figure, `second - first` on the same samples, with the ends of its interval."""
+
+    def differences(weights: np.ndarray) -> dict[str, np.ndarray]:
+        before, after = figures(first, weights), figures(second, weights)
+        return {name: after[name] - before[name] for name in before}
+
+    variances, result = _variances(first, differences), dict[str, tuple[float, float, float] | None]()
+    for name, (value,) in differences(np.ones((1, len(first.label)))).items():
+        groups, _, quantile = _evidence(first, name)
+        if np.isnan(value):
+            result[name] = None
+        else:
+            margin = quantile * np.sqrt(variances[name]) if groups > 1 else 2
+            result[name] = (float(value), float(max(value - margin, -1)), float(min(value + margin, 1)))
+    return result
+
+
+def wilson(value: float, n: float, quantile: float) -> list[float]:
+    spread = quantile**2 / n
+    centre, margin = value + spread / 2, np.sqrt(spread * value * (1 - value) + spread**2 / 4)
+    low, high = (centre - margin) / (1 + spread), (centre + margin) / (1 + spread)
+    return [float(np.clip(low, 0, value)), float(np.clip(high, value, 1))]
+
+
+def _interval(predictions: Predictions, name: str, value: float, variance: float) -> list[float]:
+    groups, samples, quantile = _evidence(predictions, name)
+    binomial = value * (1 - value)
+    if binomial < 1e-12 or groups == 1:  # no resample differs, so all that is known is how many groups agreed
+        return wilson(value, groups, stats.norm.ppf(0.975))
+    return wilson(value, min(samples, binomial / max(variance, 1e-12)), quantile)
+
+
+def _evidence(predictions: Predictions, name: str) -> tuple[int, int, float]:
+    """How many groups and samples bear on a figure, and Student's quantile for them."""
+    rows = np.ones(len(predictions.label), bool)
+    if len(predictions.classes) == 2:
+        actual, called = (x == predictions.positive_index for x in (predictions.label, predictions.predicted))
+        rows = {"recall": actual, "specificity": ~actual, "precision": called}.get(name, rows)
+    groups = len(set(predictions.group[rows]))
+    freedom = groups - len(set(predictions.label[rows]))
+    return groups, int(rows.sum()), float(stats.t.ppf(0.975, max(freedom, 1)))
+
+
+def _variances(predictions: Predictions, compute: Callable[[np.ndarray], dict[str, np.ndarray]]) -> dict[str, float]:
+    draws = pd.concat([pd.DataFrame(compute(weights)) for weights in _resamples(predictions)])
+    return draws.var().fillna(0).to_dict()
+
+
+def _resamples(predictions: Predictions) -> Iterator[np.ndarray]:
+    """Sample weights (r, n) from drawing whole groups, within each group's commonest class."""
+    random, group = np.random.default_rng(0), pd.factorize(predictions.group)[0]
+    counts = np.zeros((group.max() + 1, len(predictions.classes)))
+    np.add.at(counts, (group, predictions.label), 1)
+    stratum = counts.argmax(axis=1)
+    for _ in range(_RESAMPLES // _PORTION):
+        weights = np.ones((_PORTION, len(stratum)))
+        for members in (np.flatnonzero(stratum == one) for one in np.unique(stratum)):
+            if (size := len(members)) > 1:
+                # Drawing one fewer than there are makes the variance unbiased (Rao and Wu 1988).
+                weights[:, members] = (
+                    random.multinomial(size - 1, np.full(size, 1 / size), _PORTION) * size / (size - 1)
+                )
+        yield weights[:, group]

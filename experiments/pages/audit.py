@@ -1,0 +1,83 @@
+"""`chestlab audit`: audit.json, audit.html and a summary in the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from chestlab.datamodules.audit.checks import audit_images
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.experiments.pages.rendering import image_url, write_page
+from chestlab.experiments.run_folder import check_outside_data
+from chestlab.storage import write_json
+from chestlab.terminal import notify, say
+
+_PREVIEW = Preprocessing(image_size=96)
+_SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
+
+
+def write_audit(path: Path, out: Path, against: Path | None = None, columns: Columns | None = None) -> dict[str, Any]:
+    check_outside_data(out, [path, against])
+    try:
+        table = find_samples(path, columns=columns)
+    except NoClassFoldersError:
+        table = find_samples(path, labelled=False)
+    other_table = against and find_samples(against, labelled=False)
+    images = load_images(table, _PREVIEW, allow_unreadable=True)
+    others = load_images(other_table, _PREVIEW, allow_unreadable=True) if other_table else None
+    audit = audit_images(images, others)
+
+    shared = np.flatnonzero(audit.matches >= 0)[:_SETS_SHOWN]
+    write_page(
+        out / "audit.html",
+        "audit.html",
+        name=path.resolve().name,
+        audit=audit.content,
+        sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
+        duplicates=[
+            [_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
+        ],
+        shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
+    )
+    write_json(out / "audit.json", audit.content)
+    _print_summary(audit.content)
+    say(f"Report: {out / 'audit.html'}")
+    return audit.content
+
+
+def _tile(images: ImageSet, row: int) -> dict[str, str]:
+    facts = images.rows.iloc[row]
+    picture = image_url(Image.fromarray(images.pixels([row])[0]))
+    return {"picture": picture, "path": facts["path"], "label": facts["label"], "split": facts["split"]}
+
+
+def _sheet(images: ImageSet, label: str) -> list[dict[str, str]]:
+    members = np.flatnonzero(images.rows["label"] == label)
+    return [_tile(images, part[0]) for part in np.array_split(members, min(_SAMPLES_SHOWN, len(members)))]
+
+
+def _print_summary(audit: dict[str, Any]) -> None:
+    counts = audit["counts"]
+    classes = ", ".join(f"{count} {name}" for name, count in counts["by_class"].items()) or "no labels"
+    say(f"{audit['layout']}: {counts['images']} images ({classes})", "bold")
+    say(f"{counts['groups']} groups; a grouped split keeps together {audit['kept_together']}.")
+    for notice in audit["notices"]:
+        notify(notice)
+    if shortcuts := audit["shortcuts"]:
+        say(
+            f"Without seeing the lungs: border {shortcuts['border']:.0%}, file properties "
+            f"{shortcuts['file_properties']:.0%}, chance {shortcuts['chance']:.0%}. Nearest thumbnail: "
+            f"{audit['leakage']['random']:.0%} on a random split, {audit['leakage']['grouped']:.0%} on a grouped one."
+        )
+    else:
+        say("Leakage and shortcuts were not measured: that takes two classes, and five groups of each.")
+    for finding in audit["findings"]:
+        say(f"! {finding['text']}", "red")
+    for path, reason in list(audit["unreadable_reasons"].items())[:20]:
+        say(f"  - {path} {reason}")
+    if not audit["findings"]:
+        say("No problems found.", "green")

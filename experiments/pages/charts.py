@@ -1,0 +1,83 @@
+"""The report's charts, as SVG data URLs."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from chestlab.experiments.evaluation.metrics import Predictions, confidence_bins
+from chestlab.experiments.pages.rendering import data_url
+
+_GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "chestlab",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa5b1",
+    "axes.prop_cycle": matplotlib.cycler(color=["#1d63b8", "#d9730d", "#2b8a5e", "#8a4fbf"]),
+    "legend.frameon": False,
+}
+
+
+def prediction_charts(predictions: Predictions, threshold: float) -> dict[str, str]:
+    binary = predictions.positive_vs_rest(threshold)
+    label, score, charts = binary.label, binary.probability[:, 1], dict[str, str]()
+
+    with _chart(charts, f"ROC for {binary.positive}", "1 - specificity", "Sensitivity") as axes:
+        axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
+        axes.plot(*roc_curve(label, score)[:2])
+        point = binary.predicted[label == 0].mean(), binary.predicted[label == 1].mean()
+        axes.plot(*point, "o", label="operating point")
+        axes.legend(loc="lower right")
+    with _chart(charts, f"Precision-recall for {binary.positive}", "Recall", "Precision") as axes:
+        precision, recall, _ = precision_recall_curve(label, score)
+        axes.axhline(label.mean(), **_GUIDE)  # type: ignore[arg-type]
+        axes.step(recall, precision, where="post")
+        axes.set_ylim(-0.05, 1.05)
+    with _chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
+        outcomes = pd.DataFrame(
+            {"confidence": predictions.confidence, "right": predictions.label == predictions.predicted}
+        )
+        bins = outcomes.groupby(confidence_bins(predictions.confidence))
+        axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
+        axes.scatter(
+            bins["confidence"].mean(), bins["right"].mean(), 8 + 250 * bins.size() / len(outcomes), clip_on=False
+        )
+    return charts
+
+
+def training_charts(stage: str, history: pd.DataFrame, kept_epoch: int) -> dict[str, str]:
+    charts: dict[str, str] = {}
+    losses = [column for column in history.columns if column.endswith("loss")]
+    scores = [
+        column for column in history.columns if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy"))
+    ]
+    for title, columns in [("loss", losses), ("scores", scores)]:
+        with _chart(charts, f"{stage}: {title}", "Epoch (dotted: the one kept)", "") as axes:
+            for column in columns:
+                axes.plot(history["epoch"], history[column], marker="." if len(history) < 30 else "", label=column)
+            axes.axvline(kept_epoch, **_GUIDE)  # type: ignore[arg-type]
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.legend()
+    return charts
+
+
+@contextmanager
+def _chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+    """Yields axes to draw on, then adds the drawing to `charts` under its title."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(3.3, 2.6))
+        axes = figure.add_axes((0.16, 0.17, 0.8, 0.79), xlabel=x_label, ylabel=y_label)
+        yield axes
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
+    charts[title] = data_url(buffer.getvalue(), "image/svg+xml")

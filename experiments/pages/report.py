@@ -1,0 +1,62 @@
+"""A run's report.html."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.evaluation import summary
+from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.gradcam import grad_cam, overlay
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.pages.charts import prediction_charts, training_charts
+from chestlab.experiments.pages.rendering import image_url, write_page
+from chestlab.experiments.plan import Plan
+from chestlab.experiments.run_folder import HISTORY, RunFolder
+
+_ERRORS_SHOWN, _HITS_SHOWN = 12, 6
+
+
+def write_report(
+    plan: Plan, folder: RunFolder, metrics: dict[str, Any], predictions: Predictions, model: Model
+) -> None:
+    split, curves = plan.data.split, {}
+    stages = {step.name: folder.done(step.name) for step in plan.steps}
+    for name, record in stages.items():
+        if (folder.stage(name) / HISTORY).is_file():
+            curves |= training_charts(name, pd.read_csv(folder.stage(name) / HISTORY), record["kept_epoch"])
+
+    by_confidence = np.argsort(-predictions.confidence, kind="stable")
+    wrong = (predictions.label != predictions.predicted)[by_confidence]
+    is_positive = predictions.label[by_confidence] == predictions.positive_index
+    test = split.part("test")
+    write_page(
+        folder / "report.html",
+        "report.html",
+        config=plan.config,
+        layout=split.images.table.layout,
+        counts=pd.crosstab(split.images.rows["label"], split.images.rows["split"]).to_dict(),
+        metrics=metrics,
+        summary=summary,
+        charts=prediction_charts(predictions, model.card.threshold),
+        curves=curves,
+        stages=stages,
+        error_count=int(wrong.sum()),
+        errors=[_example(row, test, predictions, model) for row in by_confidence[wrong][:_ERRORS_SHOWN]],
+        hits=[_example(row, test, predictions, model) for row in by_confidence[~wrong & is_positive][:_HITS_SHOWN]],
+    )
+
+
+def _example(row: int, images: ImageSet, predictions: Predictions, model: Model) -> dict[str, Any]:
+    pixels, predicted = images.pixels([row]), predictions.classes[predictions.predicted[row]]
+    maps = grad_cam(model, as_input(pixels, next(model.parameters()).device)[0], predicted)
+    return {
+        "picture": image_url(overlay(pixels[0], maps)),
+        "backbones": [name for name, _ in maps],
+        "path": images.rows["path"][row],
+        "label": predictions.classes[predictions.label[row]],
+        "predicted": predicted,
+        "confidence": predictions.confidence[row],
+    }

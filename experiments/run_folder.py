@@ -1,0 +1,118 @@
+"""The folder of one run: whose it is, and which of its stages are done."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from chestlab import __version__
+from chestlab.errors import ChestlabError, bullet_list
+from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
+
+CHECKPOINT = "last.ckpt"
+HISTORY = "history.csv"
+TRAINED_ON = "trained_on.npy"
+SPLIT_COLUMNS = ["id", "path", "label", "group", "split"]
+_DONE = "done.json"
+_OWN_HIDDEN_FILES = {".lock", ".run.json.partial"}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def stage(self, name: str) -> Path:
+        return self.path / "stages" / name
+
+    @property
+    def is_finished(self) -> bool:
+        return all((self / name).is_file() for name in ("metrics.json", "report.html", "model/model.json"))
+
+    def record(self) -> dict[str, Any]:
+        if not (self / "run.json").is_file():
+            raise ChestlabError(f"{self.path} is not a run folder: it has no run.json.")
+        return read_versioned_json(self / "run.json")
+
+    def metrics(self) -> dict[str, Any]:
+        if not (self / "metrics.json").is_file():
+            raise ChestlabError(f"{self.path} holds no finished run: it has no metrics.json.")
+        return read_versioned_json(self / "metrics.json")
+
+    def check_available(self, identity: dict[str, Any]) -> None:
+        """Refuse anything but a new or empty folder, or one that holds this very run."""
+        if (self / "run.json").is_file():
+            if changes := _differences(self.record()["identity"], identity):
+                raise ChestlabError(
+                    f"{self.path} holds a different run:{bullet_list(changes)}\n"
+                    f"Choose another --out. With --reuse {self.path} it takes over the stages that still match."
+                )
+        elif self.path.exists() and (self.path.is_file() or {p.name for p in self.path.iterdir()} - _OWN_HIDDEN_FILES):
+            raise ChestlabError(f"{self.path} exists and is not a run folder. Choose a new or empty one as --out.")
+
+    @contextmanager
+    def claim(self, identity: dict[str, Any], wandb_id: str | None) -> Iterator[None]:
+        """Hold the folder for this run alone. The lock ends with the process, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self / ".lock").acquire(timeout=3)  # time enough for a killed run's workers to leave
+        except Timeout:
+            raise ChestlabError(f"Another chestlab process is using {self.path}. Wait for it, or stop it.") from None
+        with lock:
+            self.check_available(identity)
+            if not (self / "run.json").is_file():
+                record = {"format": FORMAT, "chestlab": __version__, "wandb_id": wandb_id or secrets.token_hex(5)}
+                write_json(self / "run.json", record | {"identity": identity})
+            yield
+
+    def done(self, name: str) -> dict[str, Any]:
+        """What a finished stage recorded; empty for an unfinished one."""
+        marker = self.stage(name) / _DONE
+        return json.loads(marker.read_bytes()) if marker.is_file() else {}
+
+    def mark_done(self, name: str, record: dict[str, Any]) -> None:
+        write_json(self.stage(name) / _DONE, record)
+
+    def find_stage(self, key: str) -> str | None:
+        names = (marker.parent.name for marker in self.path.glob(f"stages/*/{_DONE}"))
+        return next((name for name in names if self.done(name)["key"] == key), None)
+
+    def take_over(self, name: str, key: str, donor: "RunFolder") -> bool:
+        """Copy the donor's stage with this key, if it has one. Only resuming needs a checkpoint, so that stays."""
+        source = donor.find_stage(key)
+        if source is None:
+            return False
+        for file in sorted(donor.stage(source).glob("[!.]*")):
+            if file.is_file() and file.name not in (CHECKPOINT, _DONE):
+                with file.open("rb") as original, atomic_write(self.stage(name) / file.name) as copy:
+                    shutil.copyfileobj(original, copy)
+        self.mark_done(name, donor.done(source) | {"reused": True})
+        return True
+
+
+def check_outside_data(out: Path, data: Iterable[Path | None]) -> None:
+    for path in data:
+        if path and out.resolve().is_relative_to(path.resolve()):
+            raise ChestlabError(f"{out} lies inside the data, {path}, where nothing is written. Choose another --out.")
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    before, now = old["settings"], new["settings"]
+    changes = [
+        f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
+        for key in dict.fromkeys([*before, *now])
+        if before.get(key) != now.get(key)
+    ]
+    if not changes and old["data"] != new["data"]:
+        changes.append("the images, their labels or their split have changed")
+    if not changes and old["steps"] != new["steps"]:
+        changes.append("the pretraining data, a checkpoint, the order of stages or chestlab's method has changed")
+    return changes[:10]

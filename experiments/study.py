@@ -1,0 +1,120 @@
+"""Variants of one recipe, repeated over seeds or folds, in one table."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.cluster import Cluster
+from chestlab.experiments.config.documents import locate, read_document, shipped
+from chestlab.experiments.config.nesting import merge, nest
+from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.config.schema import Names, Overrides, RunConfig
+from chestlab.experiments.config.validation import validate
+from chestlab.experiments.plan import make_plan
+from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.runner import check_run, run
+from chestlab.experiments.study_table import report_study
+from chestlab.settings import Listed, Settings
+from chestlab.storage import fingerprint
+from chestlab.terminal import say
+
+_SMOKE_STAND_INS = {"resnet50": "tiny_resnet", "densenet169": "tiny_densenet", "densenet201": "tiny_densenet"}
+
+
+class StudySettings(Settings):
+    recipe: str
+    settings: Overrides = {}  # for all variants; keys may be dotted
+    variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
+    only: Names | None = None  # the variants to run
+    seeds: Annotated[list[NonNegativeInt], Listed, Field(min_length=1)] = [0, 1, 2]
+    folds: int | None = Field(None, ge=3)  # grouped folds, with the first seed, in place of the seeds
+    needs: list[Literal["unlabeled", "pretrain"]] = []
+    stand_ins: dict[str, str] = {}  # architecture -> the cheaper network to use for it
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: str
+    config: RunConfig
+    folder: Path  # beneath the study's
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    trials: list[Trial]
+    stand_ins: dict[str, str]
+
+
+def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
+    """Of `overrides`, the key `study` changes the study. The rest go to every run, unless a variant differs."""
+    path, overrides = locate("study", name), dict(overrides)
+    changes = {"seeds": overrides.pop("seed")} if "seed" in overrides else {}
+    if not isinstance(own := overrides.pop("study", {}), dict):
+        raise ChestlabError("--study is a group of settings, such as --study.seeds 0,1,2.")
+    study = validate(StudySettings, merge(read_document(path), changes, own), "study")
+    if unknown := [variant for variant in study.only or [] if variant not in study.variants]:
+        raise ChestlabError(f"{name} has no variant '{unknown[0]}', only: {'; '.join(study.variants)}.")
+    recipe = study.recipe if study.recipe in shipped("recipe") else str(locate("recipe", study.recipe, path.parent))
+    base = merge(nest(study.settings), overrides)
+    stand_ins = (_SMOKE_STAND_INS if base.get("profile") == "smoke" else {}) | study.stand_ins
+
+    repeats: dict[str, Overrides] = {f"seed-{seed}": {"seed": seed} for seed in study.seeds}
+    if study.folds:
+        seed, folds = study.seeds[0], study.folds
+        repeats = {f"fold-{k}": {"seed": seed, "split": {"folds": folds, "fold": k}} for k in range(folds)}
+    trials = []
+    for repeat, randomness in repeats.items():
+        for variant in study.only or study.variants:
+            labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
+            config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
+            config = RunConfig.model_validate(_with_stand_ins(config.model_dump(), stand_ins))
+            trials.append(Trial(variant, config, Path(re.sub(r"\W+", "-", variant).strip("-").lower()) / repeat))
+    _check_trials(name, study, trials)
+    return Study(path.stem, trials, stand_ins)
+
+
+def check_study(study: Study, out: Path | None, reuse: Sequence[Path]) -> Path:
+    """Refuse a bad variant before the first one trains. Returns the study's folder."""
+    first = make_plan(study.trials[0].config)
+    # Named after the first trial, so that adding seeds or variants resumes in the same folder.
+    out = out or Path("runs") / f"{study.name}-{fingerprint([step.key for step in first.steps])[:8]}"
+    for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
+        check_run(make_plan(trial.config), out / trial.folder, reuse)
+    return out
+
+
+def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Sequence[Path] = ()) -> Path:
+    root = cluster.on_leader(lambda: check_study(study, out, reuse))
+    finished: list[tuple[str, RunFolder]] = []
+    for number, trial in enumerate(study.trials, 1):
+        say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
+        siblings = cluster.on_leader(lambda: [record.parent for record in sorted(root.glob("*/*/run.json"))])
+        finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])))
+    cluster.on_leader(lambda: report_study(study.name, study.trials[0].config, study.stand_ins, finished, root))
+    return root
+
+
+def _check_trials(name: str, study: StudySettings, trials: list[Trial]) -> None:
+    if len({trial.folder for trial in trials}) < len(trials) or any(len(t.folder.parts) < 2 for t in trials):
+        raise ChestlabError(f"The variants of {name} need names that differ in their letters or digits.")
+    for need in study.needs:
+        if not any(getattr(trial.config.data, need) for trial in trials):
+            option = {"unlabeled": "--unlabeled", "pretrain": "--pretrain-data"}[need]
+            raise ChestlabError(f"The study {name} needs {option}.")
+
+
+def _with_stand_ins(settings: Any, stand_ins: Mapping[str, str], key: str = "") -> Any:
+    if isinstance(settings, dict):
+        return {name: _with_stand_ins(value, stand_ins, name) for name, value in settings.items()}
+    if key not in ("backbone", "backbones") or settings is None:
+        return settings
+    if isinstance(settings, list):
+        return [_with_stand_ins(name, stand_ins, key) for name in settings]
+    prefix, colon, name = settings.rpartition(":")
+    return prefix + colon + stand_ins.get(name.split(".")[0], name)

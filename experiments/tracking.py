@@ -1,0 +1,152 @@
+"""One W&B run per run folder. Without a project, nothing here imports wandb; with one, no failure of it ends a run."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pytorch_lightning.loggers import Logger, WandbLogger
+
+from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.config.schema import WandbSettings
+from chestlab.experiments.plan import Plan, Step
+from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.storage import write_file
+from chestlab.terminal import notify
+
+# Left to itself, wandb records the host, arguments, paths, git remote and console, any of which can name a patient.
+_PRIVATE: dict[str, Any] = {
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "console": "off",
+    "host": "chestlab",
+    "program": "chestlab",
+}
+_PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 60, "finish_timeout": 300}
+
+
+class Tracker:
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        self._plan, self._folder = plan, folder
+        self._run: Any = None  # set on the leader alone
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        plan, settings = self._plan, self._plan.config.wandb
+        split, run_id = plan.data.split, self._folder.record()["wandb_id"]
+        facts = {
+            "tree": str(plan.tree.to_list()),
+            "data.fingerprint": plan.data_fingerprint,
+            "data.layout": split.images.table.layout,
+            "data.synthetic": split.images.table.synthetic,
+            "split.kept_together": split.kept_together,
+        }
+        name = settings.name or f"{plan.config.recipe}-{split.kind}-{run_id[:6]}"
+        config = flatten(plan.config.shareable() | facts)
+        with _wandb_run(settings, self._folder.path, id=run_id, name=name, config=config) as self._run:
+            for step in plan.steps if self._run else []:
+                with _shielded():
+                    self._run.define_metric(f"{step.name}/*", step_metric=f"{step.name}/step")
+            yield
+
+    def logger(self, stage: str) -> Logger | None:
+        if self._plan.config.wandb.project is None:
+            return None
+        return _StageLogger(self, stage, self._run)
+
+    def log(self, stage: str, metrics: Mapping[str, float], step: int | None) -> None:
+        if self._run:
+            with _shielded():
+                self._run.log({f"{stage}/{name}": value for name, value in {**metrics, "step": step}.items()})
+
+    def replay(self, step: Step) -> None:
+        """Send the curves of a stage that was trained in another run."""
+        history = self._folder.stage(step.name) / HISTORY
+        if self._run and history.is_file():
+            for row in pd.read_csv(history).drop(columns="seconds").to_dict("records"):
+                self.log(step.name, row, row["step"])
+
+    def log_results(self) -> None:
+        if self._run:
+            with _shielded():
+                from chestlab.experiments.tracking_results import log_results
+
+                log_results(self._run, self._plan, self._folder)
+
+
+def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, folder: Path) -> None:
+    """Into a run of its own in the study's group, which the study keeps however often it is resumed."""
+    if settings.project is None:
+        return
+    id_file = folder / ".wandb_id"
+    if not id_file.is_file():
+        write_file(id_file, secrets.token_hex(5))
+    with _wandb_run(settings, folder, id=id_file.read_text(), name=f"{name}, table", job_type="study") as run:
+        if run:
+            with _shielded():
+                import wandb
+
+                run.log({"study/results": wandb.Table(dataframe=table)})
+
+
+@contextmanager
+def _wandb_run(settings: WandbSettings, folder: Path, **options: Any) -> Iterator[Any]:
+    """Yields None if W&B is off, or does not start even offline."""
+    run, exit_code = None, 1
+    if settings.project is not None:
+        with _shielded():
+            run = _start(settings, folder, options)
+    try:
+        yield run
+        exit_code = 0
+    finally:
+        if run:
+            with _shielded():
+                run.finish(exit_code)
+
+
+def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    timeouts = {name: os.environ.get(f"WANDB_{name.upper()}", limit) for name, limit in _PATIENCE_SECONDS.items()}
+    options = options | settings.model_dump(include={"project", "entity", "group"})
+    options |= {"tags": settings.tags or None, "dir": folder, "settings": wandb.Settings(**_PRIVATE, **timeouts)}
+    if not settings.offline and os.environ.get("WANDB_MODE") not in ("offline", "dryrun"):
+        try:
+            return wandb.init(**options, resume="allow")
+        except Exception as error:
+            notify(f"W&B cannot be used online ({error}). Logging to {folder / 'wandb'}, for `wandb sync` later.")
+    return wandb.init(**options, mode="offline")
+
+
+@contextmanager
+def _shielded() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notify(f"W&B failed ({error}). The run goes on, and its local logs are complete.")
+
+
+class _StageLogger(WandbLogger):
+    """Logs into the run folder's one W&B run, under the stage's name and on the stage's own step axis."""
+
+    def __init__(self, tracker: Tracker, stage: str, run: Any) -> None:
+        super().__init__(experiment=run)
+        self._tracker, self._stage, self._run = tracker, stage, run
+
+    @property
+    def experiment(self) -> Any:
+        return self._run  # never start a run of its own, as the base class would
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Lightning counts epochs and steps from 0, and history.csv from 1.
+        epoch = {"epoch": metrics["epoch"] + 1} if "epoch" in metrics else {}
+        self._tracker.log(self._stage, {**metrics, **epoch}, (step or 0) + 1)

@@ -1,0 +1,97 @@
+"""What W&B gets of a finished run. Pictures, file names and weights go only where `wandb.upload` asks for them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import wandb
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.evaluation.compare import read_predictions
+from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.gradcam import grad_cam, overlay
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.plan import Plan
+from chestlab.experiments.run_folder import RunFolder
+
+_BLOCKS = ("val", "network", "positive_vs_rest", "per_patient", "operating_point", "calibration", "nodes", "shortcuts")
+_MOST_PICTURES = 64
+_CURVE_POINTS = 200
+
+
+def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
+    metrics, upload = folder.metrics(), plan.config.wandb.upload
+    figures = _summary(metrics)
+    run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
+    run.summary.update(figures | {"split": metrics["split_description"], "positive": metrics["positive"]})
+
+    table = read_predictions(folder)
+    predictions = Predictions.from_table(table, metrics["positive"])
+    shown = table.drop(columns=["group"] + ["path"] * ("file_names" not in upload))
+    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions)})
+    if {"images", "gradcam"} & set(upload):
+        run.log({"test/examples": _examples(plan, folder, table, predictions)})
+    if "models" in upload:
+        _log_artifacts(run, plan, folder)
+
+
+def _summary(metrics: dict[str, Any]) -> dict[str, float]:
+    bounds = {
+        f"{name}_{end}": bound
+        for name, interval in metrics["intervals"].items()
+        for end, bound in zip(("low", "high"), interval or (), strict=False)
+    }
+    blocks = {"test": metrics["test"] | bounds | {"groups": metrics["groups"]}}
+    flat = flatten(blocks | {name: metrics[name] for name in _BLOCKS if name in metrics})
+    return {key.replace(".", "/"): value for key, value in flat.items() if isinstance(value, int | float)}
+
+
+def _panels(predictions: Predictions) -> dict[str, Any]:
+    binary = predictions.positive_vs_rest()
+    false_positive_rate, true_positive_rate, _ = roc_curve(binary.label, binary.probability[:, 1])
+    precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
+    return {
+        "test/confusion_matrix": wandb.plot.confusion_matrix(
+            y_true=predictions.label.tolist(), preds=predictions.predicted.tolist(), class_names=predictions.classes
+        ),
+        "test/roc": _curve("ROC", {"False positive rate": false_positive_rate, "Sensitivity": true_positive_rate}),
+        "test/precision_recall": _curve("Precision-recall", {"Recall": recall, "Precision": precision}),
+    }
+
+
+def _curve(title: str, axes: dict[str, np.ndarray]) -> Any:
+    points = pd.DataFrame(axes)
+    points = points.iloc[np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).round().astype(int))]
+    x, y = axes
+    return wandb.plot.line(wandb.Table(dataframe=points), x, y, title=title)
+
+
+def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: Predictions) -> Any:
+    """The test pictures whose true class got the least probability."""
+    images = plan.data.split.part("test")
+    model = Model.load(folder.path) if "gradcam" in plan.config.wandb.upload else None
+    examples = wandb.Table(columns=["id", "label", "predicted", "image"])
+    for row in np.argsort(predictions.probability[np.arange(len(table)), predictions.label])[:_MOST_PICTURES]:
+        pixels, (identifier, label, predicted) = images.pixels([row]), table.loc[row, ["id", "label", "predicted"]]
+        maps = grad_cam(model, as_input(pixels, torch.device("cpu"))[0], predicted) if model else []
+        examples.add_data(identifier, label, predicted, wandb.Image(overlay(pixels[0], maps)))
+    return examples
+
+
+def _log_artifacts(run: Any, plan: Plan, folder: RunFolder) -> None:
+    """Lineage is in the metadata, because `use_artifact` does not work offline and one run cannot use its own."""
+    names = {step: f"{step.kind}-{step.key}" for step in plan.steps if step.kind != "features"}
+
+    def parents(steps: Any) -> list[str]:
+        return [name for step in steps for name in ([names[step]] if step in names else parents(step.inputs))]
+
+    contents = [(name, folder.stage(step.name), step.name, parents(step.inputs)) for step, name in names.items()]
+    contents.append((f"model-{run.id}", folder / "model", "model", parents(plan.last_steps.values())))
+    for name, source, stage, inputs in contents:
+        artifact = wandb.Artifact(name, type="model", metadata={"stage": stage, "inputs": inputs})
+        for file in [*source.glob("*.safetensors"), *source.glob("model.json")]:
+            artifact.add_file(str(file))
+        run.log_artifact(artifact)
