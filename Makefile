@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint gpu-check
 
 install: $(READY)
 
@@ -25,3 +25,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
+
+gpu-check: $(READY)
+	$(BIN)/pytest -m device
+	$(BIN)/python benchmarks/throughput.py

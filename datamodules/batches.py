@@ -77,7 +77,7 @@ class BatchDataModule(LightningDataModule):
         return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("test")
+        return self._loader("test", padded=False)  # Lightning shards predictions itself, without repeats
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         image = batch.image.float().div_(255)
@@ -88,7 +88,7 @@ class BatchDataModule(LightningDataModule):
             return batch._replace(image=augment(image), second_view=augment(image))
         return batch._replace(image=(self.augmentation or Augmentation())(image))
 
-    def _loader(self, part: str) -> DataLoader[Batch]:
+    def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
         dataset, training, trainer = CachedDataset(self.parts[part], self.classes), part == "train", self.trainer
         # Used on one device too, because its order depends on (seed, epoch) alone. For evaluation it pads the ranks
         # to equal length; the repeats are dropped again by `Batch.sample`.
@@ -102,8 +102,8 @@ class BatchDataModule(LightningDataModule):
         )
         return DataLoader(
             dataset,
-            self.batch_size,
-            sampler=sampler,
+            batch_size=self.batch_size,
+            sampler=sampler if padded else None,
             collate_fn=_already_collated,  # type: ignore[arg-type]
             drop_last=training,
             pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",

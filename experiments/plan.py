@@ -113,10 +113,9 @@ def make_plan(config: RunConfig) -> Plan:
 
 
 def _refuse_unused_data(config: RunConfig) -> None:
-    stages = config.stages.values()
-    if config.data.unlabeled and not any(isinstance(s, MoCoStage) and s.images == "unlabeled" for s in stages):
+    if config.data.unlabeled and "unlabeled" not in config.readable_data:
         raise ChestlabError(f"--unlabeled was given, but {config.recipe} has no MoCo stage with `images: unlabeled`.")
-    if config.data.pretrain and not any(isinstance(stage, PretrainStage) for stage in stages):
+    if config.data.pretrain and "pretrain" not in config.readable_data:
         raise ChestlabError(f"--pretrain-data was given, but {config.recipe} has no stage of kind pretrain.")
 
 

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 from chestlab.errors import ChestlabError
 from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.config.documents import locate, read_document, shipped
-from chestlab.experiments.config.nesting import merge, nest
+from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
@@ -61,7 +61,11 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
     if unknown := [variant for variant in study.only or [] if variant not in study.variants]:
         raise ChestlabError(f"{name} has no variant '{unknown[0]}', only: {'; '.join(study.variants)}.")
     recipe = study.recipe if study.recipe in shipped("recipe") else str(locate("recipe", study.recipe, path.parent))
-    base = merge(nest(study.settings), overrides)
+    # An option for a stage that the study leaves out must not bring it back.
+    left_out = {
+        key: None for key, value in flatten(nest(study.settings)).items() if value is None and key.startswith("stages.")
+    }
+    base = merge(nest(study.settings), overrides, nest(left_out))
     stand_ins = (_SMOKE_STAND_INS if base.get("profile") == "smoke" else {}) | study.stand_ins
 
     repeats: dict[str, Overrides] = {f"seed-{seed}": {"seed": seed} for seed in study.seeds}
@@ -73,7 +77,8 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
         for variant in study.only or study.variants:
             labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
             config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
-            config = RunConfig.model_validate(_with_stand_ins(config.model_dump(), stand_ins))
+            unread = {"data": dict.fromkeys({"unlabeled", "pretrain"} - config.readable_data)}
+            config = RunConfig.model_validate(_with_stand_ins(merge(config.model_dump(), unread), stand_ins))
             trials.append(Trial(variant, config, Path(re.sub(r"\W+", "-", variant).strip("-").lower()) / repeat))
     _check_trials(name, study, trials)
     return Study(path.stem, trials, stand_ins)

@@ -28,6 +28,7 @@ _PRIVATE: dict[str, Any] = {
     "console": "off",
     "host": "chestlab",
     "program": "chestlab",
+    "quiet": True,
 }
 _PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 60, "finish_timeout": 300}
 

@@ -53,7 +53,8 @@ def build_tree(description: Any, classes: Sequence[str]) -> Node:
     """
     if description is None:
         return Node(ROOT, tuple(map(Node, classes)))
-    tree = Node(ROOT, _children(ROOT, description))
+    top = _children(ROOT, description)
+    tree = Node(ROOT, top[0].children if len(top) == 1 and top[0].children else top)  # the root may be written out
     names = Counter(node.name.removesuffix(_OPTIONAL) for node in tree.walk() if node.children or node.name != ROOT)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise ChestlabError(f"The tree names '{repeated[0]}' twice. Each class and each node may appear once.")

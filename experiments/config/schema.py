@@ -136,6 +136,16 @@ class RunConfig(Settings):
             raise ValueError("stages needs one of kind classifier, one of kind head, or one of each")
         return self
 
+    @property
+    def readable_data(self) -> set[str]:
+        """Which of `data.unlabeled` and `data.pretrain` some stage would read."""
+        stages = self.stages.values()
+        reads = {
+            "unlabeled": any(isinstance(stage, MoCoStage) and stage.images == "unlabeled" for stage in stages),
+            "pretrain": any(isinstance(stage, PretrainStage) for stage in stages),
+        }
+        return {name for name, is_read in reads.items() if is_read}
+
     def shareable(self) -> dict[str, Any]:
         """The settings that decide the results, without any path: a path can hold a patient's name."""
         settings = self.model_dump(

@@ -36,7 +36,7 @@ def _dotted_key(location: tuple[int | str, ...], values: Any, missing: bool) -> 
         if isinstance(values, Mapping) and part in values and not is_stage_kind:
             parts.append(str(part))
             values = values[part]
-    return ".".join(parts + [str(location[-1])] * missing)
+    return ".".join([*parts, str(location[-1])] if missing else parts)
 
 
 def _in_words(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from chestlab.experiments.run_folder import check_outside_data
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 
-_PREVIEW = Preprocessing(image_size=96)
+PREVIEW = Preprocessing(image_size=96)
 _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
 
 
@@ -27,8 +27,8 @@ def write_audit(path: Path, out: Path, against: Path | None = None, columns: Col
     except NoClassFoldersError:
         table = find_samples(path, labelled=False)
     other_table = against and find_samples(against, labelled=False)
-    images = load_images(table, _PREVIEW, allow_unreadable=True)
-    others = load_images(other_table, _PREVIEW, allow_unreadable=True) if other_table else None
+    images = load_images(table, PREVIEW, allow_unreadable=True)
+    others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None
     audit = audit_images(images, others)
 
     shared = np.flatnonzero(audit.matches >= 0)[:_SETS_SHOWN]

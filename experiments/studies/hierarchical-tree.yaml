@@ -1,0 +1,5 @@
+# Two decisions in a row against one decision between all classes.
+recipe: hierarchical
+variants:
+  Tree:
+  Flat: {tree: null}

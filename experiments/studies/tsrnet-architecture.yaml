@@ -1,0 +1,9 @@
+# TSRNet's Table 3: what attention, the ELM and PCA each add.
+recipe: tsrnet
+settings:  # ImageNet weights alone
+  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}
+variants:
+  ResNet-50: {network.backbones: [resnet50.tv_in1k], stages.head: null}
+  RANet: {stages.head: null}
+  RANet + ELM: {stages.head.reducer: none}
+  RANet + PCA + ELM:

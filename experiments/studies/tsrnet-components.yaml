@@ -1,0 +1,11 @@
+# The number of components, which the TSRNet paper fixes at 4 and leaves open.
+recipe: tsrnet
+settings:  # ImageNet weights alone
+  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}
+variants:
+  1 component: {stages.head.components: 1}
+  2 components: {stages.head.components: 2}
+  4 components: {stages.head.components: 4}
+  8 components: {stages.head.components: 8}
+  16 components: {stages.head.components: 16}
+  All features: {stages.head.reducer: none}

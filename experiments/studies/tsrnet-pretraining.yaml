@@ -1,0 +1,11 @@
+# TSRNet's Table 5: ImageNet then MoCo ("TS"), ImageNet alone and random weights, for two networks.
+recipe: tsrnet
+settings:
+  stages: {pretrain: null}
+variants:
+  RANet, TS:
+  RANet, ImageNet: &imagenet {stages: {moco_unlabeled: null, moco_target: null}}
+  RANet, random: &random {<<: *imagenet, network.pretrained: false}
+  DenseNet-169, TS: &densenet {network.backbones: [densenet169.tv_in1k]}
+  DenseNet-169, ImageNet: {<<: [*densenet, *imagenet]}
+  DenseNet-169, random: {<<: [*densenet, *random]}

@@ -1,0 +1,10 @@
+# TSRNet's Table 4: four initialisations of RANet. The second CT set is --pretrain-data.
+recipe: tsrnet
+needs: [pretrain]
+settings:
+  stages: {moco_unlabeled: null, moco_target: null, head: null}
+variants:
+  Random: {network.pretrained: false, stages.pretrain: null}
+  ImageNet: {stages.pretrain: null}
+  CT: {network.pretrained: false}
+  ImageNet + CT:

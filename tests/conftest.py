@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CHESTLAB_CACHE", str(home / "cache"))
+        for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(home / "wandb"))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_X_DISABLE_STATS", "true")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield
+
+
+@pytest.fixture(scope="session")
+def ct(tmp_path_factory):
+    """90 slices of 30 patients, of which 54 are for training. Tests must not change it."""
+    return write_ct_phantoms(tmp_path_factory.mktemp("ct"), patients=15, slices=3, size=64)
+
+
+@pytest.fixture(scope="session")
+def second_ct(tmp_path_factory):
+    return write_ct_phantoms(tmp_path_factory.mktemp("second_ct"), patients=10, slices=3, size=64, seed=1)
+
+
+@pytest.fixture(scope="session")
+def xray(tmp_path_factory):
+    return write_xray_phantoms(tmp_path_factory.mktemp("xray"), patients=20, size=64)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("CHESTLAB_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set CHESTLAB_TEST_DATA to the folder of public data sets")
+    return Path(folder).resolve()

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
+from tests.files import picture
+
+NOTHING = {"min_crop_area": 1, "horizontal_flip": 0}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.device
+
+
+@pytest.fixture
+def copies():
+    torch.manual_seed(0)
+    return (torch.tensor(picture(shape=(64, 64)), device=DEVICE) / 255).expand(16, 1, 64, 64).clone()
+
+
+def test_flips_are_exact_and_nothing_else_changes(copies):
+    torch.testing.assert_close(Augmentation(**NOTHING)(copies), copies, atol=1e-4, rtol=0)
+    flipped = Augmentation(min_crop_area=1, horizontal_flip=1, vertical_flip=1)(copies)
+    torch.testing.assert_close(flipped, copies.flip(2, 3), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"min_crop_area": 0.5}, {"rotation": 15}, {"brightness": 0.4}, {"contrast": 0.4}, {"blur": 1}]
+)
+def test_every_sample_gets_its_own_draw_and_the_input_is_untouched(copies, change):
+    before = copies.clone()
+    result = Augmentation(**NOTHING | change)(copies)
+    assert len(result.flatten(1).unique(dim=0)) >= 8  # the weakest blurs all change nothing
+    assert (result.shape, result.device) == (copies.shape, copies.device)
+    assert 0 <= result.min() <= result.max() <= 1
+    assert torch.equal(copies, before)
+
+
+def test_crops_stay_inside_the_picture():
+    torch.manual_seed(0)
+    ramp = torch.linspace(0, 1, 64, device=DEVICE).expand(200, 1, 64, 64)
+    steps = ContrastiveAugmentation(brightness=0, contrast=0, blur=0)(ramp)[:, 0, 0].diff()[:, 1:-1]
+    torch.testing.assert_close(steps, steps[:, :1].expand_as(steps), atol=1e-5, rtol=0)  # padding would be flat

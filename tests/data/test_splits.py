@@ -1,0 +1,121 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageEnhance
+
+from chestlab.datamodules import Preprocessing, SplitSettings, duplicates
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.splits import deal, make_split
+from chestlab.errors import ChestlabError
+from tests.files import picture, write_pictures
+
+
+def load(path):
+    return load_images(find_samples(path), Preprocessing(image_size=32))
+
+
+def sides(split, by):
+    rows = split.images.rows
+    return rows[rows["split"] != "unused"].groupby(by)["split"].nunique()
+
+
+@given(st.lists(st.integers(1, 30), min_size=6, max_size=40), st.integers(0, 100))
+def test_dealing_keeps_units_whole_and_reaches_every_part_with_every_class(sizes, seed):
+    units = pd.Series(np.repeat(np.arange(len(sizes)), sizes))
+    parts = pd.Series(deal(units, units % 2, [0.6, 0.2, 0.2], np.random.default_rng(seed)))
+    assert parts.groupby(units).nunique().max() == 1
+    assert parts.groupby(units % 2).nunique().tolist() == [3, 3]
+
+
+def test_patients_stay_on_one_side_by_default_and_not_in_a_random_split(ct):
+    images = load(ct)
+    grouped, random = (make_split(images, SplitSettings(kind=kind), 0) for kind in ("grouped", "random"))
+    assert (grouped.kept_together, sides(grouped, "patient").max()) == ("patients", 1)
+    assert grouped.images.rows["split"].value_counts().to_dict() == {"train": 54, "val": 18, "test": 18}
+    assert (random.kept_together, sides(random, "patient").max() > 1) == ("nothing", True)
+    assert "papers' protocol" in random.description
+    with pytest.raises(ChestlabError, match="two sides"):
+        replace(random, kept_together="patients")
+
+
+def test_the_seed_decides_the_split(ct):
+    images = load(ct)
+    first, again, other = (make_split(images, SplitSettings(), seed).images.fingerprint("split") for seed in (0, 0, 1))
+    assert first == again != other
+    assert make_split(images, SplitSettings(seed=0), 1).images.fingerprint("split") == first
+
+
+def test_altered_copies_stay_with_their_original_even_under_another_label(tmp_path):
+    write_pictures(tmp_path, [f"{'ab'[i % 2]}/{i}.png" for i in range(40)])
+    original = Image.open(tmp_path / "a/0.png")
+    original.resize((200, 150)).save(tmp_path / "a/copy-large.png")
+    original.save(tmp_path / "b/copy.jpg", quality=50)
+    ImageEnhance.Brightness(original).enhance(1.25).save(tmp_path / "a/copy-bright.png")
+    split = make_split(load(tmp_path), SplitSettings(), 0)
+    rows = split.images.rows
+    assert split.kept_together == "duplicates only"
+    assert rows[rows["path"].str.contains("copy|a/0")]["group"].nunique() == 1
+    assert rows["group"].nunique() == 40
+
+
+def test_screening_large_sets_finds_the_same_pairs_as_brute_force(monkeypatch):
+    random = np.random.default_rng(0)
+    originals = np.stack([picture(seed, (32, 32)) for seed in range(150)])
+    noisy = originals + random.normal(size=originals.shape) * random.uniform(2, 12, (150, 1, 1))
+    vectors = duplicates.signatures(np.concatenate([originals, noisy.clip(0, 255).astype(np.uint8)]))
+    expected = set(zip(*np.nonzero(np.triu(vectors @ vectors.T, 1) > 0.93), strict=True))
+    monkeypatch.setattr(duplicates, "_BLOCK", 64)
+    found = {pair for pairs in duplicates.similar_pairs(vectors, None, 0.93) for pair in zip(*pairs, strict=True)}
+    assert found == expected
+    assert 20 < len(found) < 150
+
+
+def test_numbered_slices_are_cut_where_the_patient_changes(tmp_path):
+    lengths, patients = [31, 44, 38, 52, 35, 40], {}
+    for label, prefix in [("COVID", "Covid"), ("non-COVID", "Non-Covid")]:
+        (tmp_path / label).mkdir()
+        for number, patient in enumerate(np.repeat(np.arange(6), lengths) + 10 * len(label), 1):
+            mixed = 0.55 * picture(patient) + 0.45 * picture(1000 * len(label) + number)
+            Image.fromarray(mixed.astype(np.uint8)).save(tmp_path / label / f"{prefix} ({number}).png")
+            patients[f"{label}/{prefix} ({number}).png"] = patient
+    split = make_split(load(tmp_path), SplitSettings(), 0)
+    assert split.kept_together == "inferred patients"
+    assert sides(split, split.images.rows["path"].map(patients)).max() == 1
+
+
+def test_a_leaking_given_split_keeps_its_test_set_and_loses_the_training_copies(tmp_path):
+    names = [f"{part}/{label}/{part}{label}{i}/1.png" for part in ("train", "test") for label in "ab" for i in range(6)]
+    write_pictures(tmp_path, [*names, "train/a/testa0/2.png"])
+    shutil.copy(tmp_path / "test/b/testb1/1.png", tmp_path / "train/a/traina1/copy.png")
+    split = make_split(load(tmp_path), SplitSettings(), 0)
+    assert split.part("test").rows["path"].tolist() == names[12:]
+    unused = ["train/a/testa0/2.png", "train/a/traina1/1.png", "train/a/traina1/copy.png"]
+    assert split.part("unused").rows["path"].tolist() == unused
+    assert "The given split leaks" in split.notices[0]
+    assert split.part("val").rows["path"].str.startswith("train").all()
+
+
+def test_a_fixed_draw_has_its_exact_sizes(xray):
+    split = make_split(load(xray), SplitSettings(draw={"train": 10, "test": 4}), 0)
+    counts = pd.crosstab(split.images.rows["label"], split.images.rows["split"])
+    assert counts.drop_duplicates().to_dict("records") == [{"train": 8, "val": 2, "test": 4, "unused": 6}]
+    with pytest.raises(ChestlabError, match="needs 600 images a class"):
+        make_split(load(xray), SplitSettings(draw={"train": 500, "test": 100}), 0)
+
+
+def test_folds_test_every_image_once(ct):
+    images = load(ct)
+    tested = [make_split(images, SplitSettings(folds=4, fold=fold), 0).part("test").rows["id"] for fold in range(4)]
+    assert sorted(pd.concat(tested)) == sorted(images.rows["id"])
+
+
+def test_too_few_patients_are_refused(tmp_path):
+    write_pictures(tmp_path, [f"{label}/{label}{i % 2}/{i}.png" for label in "ab" for i in range(8)])
+    with pytest.raises(ChestlabError, match="8 images form only 2 independent groups"):
+        make_split(load(tmp_path), SplitSettings(), 0)

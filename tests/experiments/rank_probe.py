@@ -1,0 +1,60 @@
+"""Run under torchrun by test_ranks.py. Each rank saves what it saw."""
+
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
+from chestlab.datamodules import Preprocessing
+from chestlab.datamodules.batches import BatchDataModule
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts import find_samples
+from chestlab.experiments.cluster import join_cluster
+from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.stages.trainer import create_trainer
+from chestlab.lightning_modules import Classifier, Network
+from tests.modules.test_moco import moco, numbered, watch_batch_norm
+from tests.modules.training import snapshot, tiny
+
+
+def probe(data, out, cluster):
+    def trainer():
+        return create_trainer(cluster, out, 1, "32-true", [], None)
+
+    images, seen = load_images(find_samples(data), Preprocessing(image_size=32)), {}
+    for count in (203, 2):
+        part, network = images.where(images.rows.index < count), Network([tiny()], 2)
+        batches = BatchDataModule({"val": part}, images.classes, batch_size=16)
+        seen[f"scores of {count}"] = trainer().validate(Classifier(network), batches, verbose=False)[0]
+        (logits,) = apply_to_images(network, lambda batch, network=network: [network(batch)], part, cluster)
+        seen[f"logits of {count}"] = torch.tensor(logits)
+
+    module = moco(queue_size=10)
+    seen["subsets"] = watch_batch_norm(module)
+    steps = [
+        numbered([start + 4 * cluster.rank + i for i in range(4)]) for start in (0, 4 * cluster.size, 8 * cluster.size)
+    ]
+    fit = trainer()
+    fit.fit(module, torch.utils.data.DataLoader(steps, batch_size=None))
+    seen["queue"] = snapshot(module.queue)
+    seen["moco"] = {name: parameter.detach().cpu() for name, parameter in module.named_parameters()}
+    seen["subsets"] = {name: [sorted(one) for one in subsets] for name, subsets in seen["subsets"].items()}
+
+    network = Network([tiny("mobilenetv3_small_050"), tiny("ranet:tiny_resnet")], 2, squeeze_excite=True)
+    few = images.where(images.rows.index % 6 == 0)
+    trainer().fit(Classifier(network), BatchDataModule({"train": few, "val": few}, images.classes, batch_size=4))
+    seen["classifier"] = snapshot(network)
+
+    if cluster.size > 1:
+        cluster.gather("ready")
+        _set_pg_timeout(timedelta(seconds=1))
+    seen["after a long wait"] = cluster.on_leader(lambda: time.sleep(3 * (cluster.size > 1)) or "done")
+    torch.save(seen, out / f"{cluster.size}-{cluster.rank}.pt")
+
+
+if __name__ == "__main__":
+    with join_cluster(sys.argv[3]) as cluster:
+        probe(Path(sys.argv[1]), Path(sys.argv[2]), cluster)

@@ -1,0 +1,156 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.special import expit, softmax
+from sklearn import metrics as sk
+
+from chestlab.datamodules.phantoms import write_xray_phantoms
+from chestlab.experiments.evaluation.intervals import paired_difference, summarise
+from chestlab.experiments.evaluation.metrics import (
+    Predictions,
+    calibration_figures,
+    figures,
+    positive_class,
+    threshold_for,
+)
+from chestlab.experiments.evaluation.summary import format_figure
+from tests.experiments.running import chestlab, read_json, smoke, succeed
+
+
+def binary(label, score, group=None):
+    label, score = np.asarray(label), np.asarray(score, float)
+    group = np.arange(len(label)) if group is None else np.asarray(group)
+    return Predictions(
+        ["no", "yes"], "yes", label, (score > 0.5).astype(int), np.column_stack([1 - score, score]), group
+    )
+
+
+@given(st.integers(2, 4), st.integers(0, 1000))
+def test_figures_equal_scikit_learns_with_imbalance_ties_and_weights(n_classes, seed):
+    random = np.random.default_rng(seed)
+    label = np.r_[np.arange(n_classes), random.geometric(0.6, 60).clip(max=n_classes) - 1]
+    probability = softmax(random.integers(0, 3, (len(label), n_classes)) + np.eye(n_classes)[label], axis=1)
+    predicted, weight = (
+        np.r_[np.arange(n_classes), probability.argmax(axis=1)[n_classes:]],
+        random.integers(1, 4, len(label)),
+    )
+    classes = list("abcd"[:n_classes])
+    found = figures(Predictions(classes, "a", label, predicted, probability, label), weight[None])
+    averaged = [0] if n_classes == 2 else range(n_classes)
+    options = {"labels": averaged, "average": "macro", "sample_weight": weight}
+    expected = {
+        "accuracy": sk.accuracy_score(label, predicted, sample_weight=weight),
+        "balanced_accuracy": sk.balanced_accuracy_score(label, predicted, sample_weight=weight),
+        "precision": sk.precision_score(label, predicted, **options),
+        "recall": sk.recall_score(label, predicted, **options),
+        "specificity": np.mean([sk.recall_score(label != c, predicted != c, sample_weight=weight) for c in averaged]),
+        "f1": sk.f1_score(label, predicted, **options),
+        "auc": np.mean([sk.roc_auc_score(label == c, probability[:, c], sample_weight=weight) for c in averaged]),
+    }
+    assert {name: value[0] for name, value in found.items()} == pytest.approx(expected)
+
+
+def test_what_is_undefined_is_shown_as_undefined():
+    never_called = summarise(binary([0, 0, 1, 1], [0.1, 0.2, 0.3, 0.4]))
+    assert (never_called["precision"], never_called["intervals"]["precision"], never_called["f1"]) == (None, None, 0)
+    only_ill = summarise(binary([1, 1, 1], [0.9, 0.8, 0.1]))
+    assert (only_ill["specificity"], only_ill["auc"], only_ill["recall"]) == (None, None, pytest.approx(2 / 3))
+    assert format_figure("auc", None) == "undefined"
+
+
+def test_a_perfect_score_gets_the_wilson_bound_of_its_groups():
+    label = np.repeat([0, 1], 200)
+    result = summarise(binary(label, label, np.arange(400) // 40))
+    assert result["groups"] == 10
+    assert result["intervals"]["accuracy"] == pytest.approx([10 / (10 + 1.96**2), 1], abs=1e-4)
+    assert result["intervals"]["recall"] == pytest.approx([5 / (5 + 1.96**2), 1], abs=1e-4)
+
+
+def simulate(random, groups, size, patient_effect, skill=1.5):
+    group = np.arange(groups).repeat(size)
+    evidence = skill + patient_effect * random.normal(size=groups)[group] + random.normal(size=len(group))
+    return binary(group % 2, expit(evidence * (2 * (group % 2) - 1)), group)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("groups", "size", "patient_effect"), [(8, 40, 0.8), (30, 8, 0.8), (150, 1, 0)])
+def test_intervals_cover_the_truth_about_95_times_in_100(groups, size, patient_effect, record_property):
+    random = np.random.default_rng(0)
+    truth = figures(simulate(random, 400_000, 1, patient_effect), np.ones((1, 400_000)))
+    trials = [summarise(simulate(random, groups, size, patient_effect))["intervals"] for _ in range(300)]
+    coverage = {name: np.mean([t[name][0] <= value <= t[name][1] for t in trials]) for name, (value,) in truth.items()}
+    print({name: round(float(value), 3) for name, value in coverage.items()})
+    assert min(coverage.values()) > 0.9
+    assert coverage["accuracy"] < 0.995
+
+
+def test_slices_of_one_patient_do_not_count_as_independent():
+    grouped = simulate(np.random.default_rng(0), 20, 40, patient_effect=1.5)
+    naive = binary(grouped.label, grouped.probability[:, 1])
+    wide, narrow = (np.ptp(summarise(one)["intervals"]["accuracy"]) for one in (grouped, naive))
+    assert wide > 3 * narrow
+
+
+def test_a_paired_difference_sees_what_separate_intervals_cannot():
+    first = simulate(np.random.default_rng(0), 40, 10, patient_effect=1.5, skill=0.5)
+    second = binary(first.label, (first.probability[:, 1] + 0.05 * (2 * first.label - 1)).clip(0, 1), first.group)
+    value, low, high = paired_difference(first, second)["accuracy"]
+    assert 0 < low < value < high
+    assert summarise(second)["intervals"]["accuracy"][0] < summarise(first)["accuracy"]
+
+
+def test_calibration_per_patient_and_the_operating_point_on_paper():
+    predictions = binary([1, 1, 1, 1, 0, 0], [0.95, 0.95, 0.65, 0.25, 0.45, 0.05], list("aabbcc"))
+    calibration = summarise(predictions, calibration_figures)
+    assert calibration["ece"] == pytest.approx((3 * 0.05 + 0.35 + 0.75 + 0.45) / 6)
+    assert calibration["brier"] == pytest.approx(sk.brier_score_loss(predictions.label, predictions.probability[:, 1]))
+    assert predictions.per_patient().probability[:, 1] == pytest.approx([0.95, 0.45, 0.25])
+    assert [threshold_for(predictions, wanted) for wanted in (0.75, 0.8)] == pytest.approx([0.55, 0.15])
+
+
+@pytest.mark.parametrize(
+    ("classes", "positive"), [(["covid", "flu"], "covid"), (["0", "1"], "1"), (["effusion", "normal"], "effusion")]
+)
+def test_the_positive_class(classes, positive):
+    assert positive_class(classes) == positive
+
+
+def test_evaluating_on_the_runs_own_data_leaves_exactly_its_test_set(small_run, ct, tmp_path):
+    printed = succeed("evaluate", small_run, "--data", ct, "--out", tmp_path)
+    ours, again = read_json(small_run / "metrics.json"), read_json(tmp_path / "metrics.json")
+    assert "Left out 72 images" in printed
+    assert (again["left_out_as_trained_on"], again["test"]) == (72, pytest.approx(ours["test"]))
+    pd.testing.assert_frame_equal(*(pd.read_csv(run / "predictions.csv") for run in (small_run, tmp_path)), atol=1e-5)
+    assert "other than an evaluation" in chestlab("evaluate", small_run, "--data", ct, "--out", small_run).err
+
+
+def test_evaluating_on_another_set_with_a_class_mapping(demo, tmp_path):
+    run, data = demo[0] / "hierarchical", write_xray_phantoms(tmp_path / "data", patients=8, seed=9)
+    (data / "covid").rename(data / "sick")
+    (data / "normal").rename(data / "other")
+    shutil.copytree(data / "viral_pneumonia", data / "other", dirs_exist_ok=True)
+    splits = pd.read_csv(run / "splits.csv")
+    Image.open(demo[0] / "phantoms/xray" / splits["path"][splits["split"] == "train"].iloc[0]).save(
+        data / "sick/seen.jpg"
+    )
+    words = ["evaluate", run, "--data", data, "--out", tmp_path / "out"]
+    assert "but not other, sick" in chestlab(*words).err
+    succeed(*words, "--map", "sick=covid", "--map", "other=normal,viral_pneumonia", "--map", "viral_pneumonia=")
+    metrics = read_json(tmp_path / "out/metrics.json")
+    assert (metrics["classes"], metrics["test"]["n"], metrics["left_out_as_trained_on"]) == (["covid", "other"], 24, 1)
+    assert metrics["test"]["auc"] > 0.9
+
+
+def test_compare_pairs_runs_and_says_when_test_sets_differ(small_run, ct, tmp_path):
+    succeed(*smoke("probe", ct, tmp_path / "same"))
+    succeed(*smoke("probe", ct, tmp_path / "other", "--seed", 1))
+    first, second = (read_json(run / "metrics.json")["test"]["auc"] for run in (small_run, tmp_path / "same"))
+    printed = succeed("compare", small_run, tmp_path / "same")
+    assert f"{second - first:+.3f}" in printed
+    assert "differ" not in printed
+    assert "The test sets differ" in succeed("compare", small_run, tmp_path / "other")

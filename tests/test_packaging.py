@@ -1,0 +1,62 @@
+import shutil
+import site
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ["datamodules", "experiments", "heads", "lightning_modules"]
+pytestmark = pytest.mark.slow
+
+
+def run(*words, cwd):
+    done = subprocess.run([str(word) for word in words], cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The working tree as a repository of its own, so that no build leaves files in this one."""
+    copy = tmp_path_factory.mktemp("source") / "chestlab"
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    )
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    run(sys.executable, "-m", "build", "--outdir", source.parent / "dist", source, cwd=source.parent)
+    return next(source.parent.glob("dist/*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_and_no_bare_package(source, wheel):
+    files = [path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file()]
+    expected = {f"chestlab/{path.relative_to(source)}" for path in files}
+    expected |= {f"chestlab/{path.name}" for path in (source / "src/chestlab").iterdir() if path.is_file()}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_install_outside_the_checkout_runs_demo_predict_and_export(source, wheel, tmp_path, kind):
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
+    python = tmp_path / "env/bin/python"
+    requirement = wheel if kind == "wheel" else f"git+file://{source}"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement, cwd=tmp_path)
+    # The dependencies are borrowed. A folder added this way does not bring its editable chestlab along.
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    assert str(tmp_path) in run(python, "-c", "import chestlab.heads; print(chestlab.heads.__file__)", cwd=tmp_path)
+
+    command = tmp_path / "env/bin/chestlab"
+    run(command, "demo", cwd=tmp_path)
+    run(command, "predict", "runs/demo/tsrnet", "runs/demo/phantoms/ct", "--out", "p.csv", cwd=tmp_path)
+    run(command, "export", "runs/demo/tsrnet", "--out", "m.onnx", cwd=tmp_path)
+    assert len((tmp_path / "p.csv").read_text().splitlines()) == 401
+    assert (tmp_path / "m.onnx").stat().st_size > 100_000
