@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,13 @@ from chestlab.experiments.launch import launched_processes
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cluster:
     device: torch.device
     rank: int = 0
     size: int = 1
     control: Any = None  # a gloo group without NCCL's short timeout, on which ranks wait for the leader
+    failed_together: bool = False
 
     @property
     def is_leader(self) -> bool:
@@ -48,11 +49,14 @@ class Cluster:
         except (ChestlabError, OSError) as error:
             failure = error
         messages = self.gather(failure and str(failure))
-        if not any(messages):
-            return result
-        if not self.is_leader:
-            raise ReportedByLeader
-        raise failure or ChestlabError(next(f"On rank {rank}: {text}" for rank, text in enumerate(messages) if text))
+        if reports := [f"On rank {rank}: {text}" for rank, text in enumerate(messages) if text]:
+            self.fail(failure or ChestlabError(reports[0]))
+        return result
+
+    def fail(self, error: Exception) -> NoReturn:
+        """All ranks call this together; only the leader reports `error`."""
+        self.failed_together = True
+        raise error if self.is_leader else ReportedByLeader
 
     def precision(self, wanted: str) -> str:
         if wanted != "auto":
@@ -88,6 +92,11 @@ def join_cluster(accelerator: str) -> Iterator[Cluster]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     cluster = Cluster(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=timedelta(days=7)))
-    yield cluster
+    try:
+        yield cluster
+    except Exception:
+        if cluster.failed_together:
+            cluster.gather("failed")  # if a rank left first, the launcher would kill the leader before it says why
+        raise
     cluster.gather("finished")
     dist.destroy_process_group()

@@ -20,6 +20,7 @@ HISTORY = "history.csv"
 TRAINED_ON = "trained_on.npy"
 SPLIT_COLUMNS = ["id", "path", "label", "group", "split"]
 _DONE = "done.json"
+_RESULTS = ("metrics.json", "predictions.csv", "report.html", "model/model.json")
 _OWN_HIDDEN_FILES = {".lock", ".run.json.partial"}
 
 
@@ -35,7 +36,7 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        return all((self / name).is_file() for name in ("metrics.json", "report.html", "model/model.json"))
+        return all((self / name).is_file() for name in _RESULTS)
 
     def record(self) -> dict[str, Any]:
         if not (self / "run.json").is_file():

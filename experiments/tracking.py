@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,9 @@ class Tracker:
             for step in plan.steps if self._run else []:
                 with _shielded():
                     self._run.define_metric(f"{step.name}/*", step_metric=f"{step.name}/step")
+                # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start tells it all.
+                if not self._run.resumed:
+                    self.replay(step)
             yield
 
     def logger(self, stage: str) -> Logger | None:
@@ -68,7 +72,7 @@ class Tracker:
                 self._run.log({f"{stage}/{name}": value for name, value in {**metrics, "step": step}.items()})
 
     def replay(self, step: Step) -> None:
-        """Send the curves of a stage that was trained in another run."""
+        """Send the epochs that the stage's folder already holds."""
         history = self._folder.stage(step.name) / HISTORY
         if self._run and history.is_file():
             for row in pd.read_csv(history).drop(columns="seconds").to_dict("records"):
@@ -133,7 +137,12 @@ def _shielded() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        notify(f"W&B failed ({error}). The run goes on, and its local logs are complete.")
+        _report_once(str(error))
+
+
+@cache
+def _report_once(cause: str) -> None:
+    notify(f"W&B failed ({cause}). The run goes on, and its local logs are complete.")
 
 
 class _StageLogger(WandbLogger):

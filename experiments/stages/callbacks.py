@@ -13,7 +13,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
-from chestlab.errors import ChestlabError, ReportedByLeader
+from chestlab.errors import ChestlabError
+from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.run_folder import CHECKPOINT, HISTORY
 from chestlab.experiments.tables import write_csv
 from chestlab.storage import fingerprint
@@ -41,8 +42,8 @@ class DieOnSigterm(Callback):
 class StopOnNonFiniteLoss(Callback):
     """Looks every few steps, because looking waits for the GPU, and always before a checkpoint."""
 
-    def __init__(self, stage: str) -> None:
-        self._stage = stage
+    def __init__(self, stage: str, cluster: Cluster) -> None:
+        self._stage, self._cluster = stage, cluster
         self._sum: Any = 0.0
 
     def on_train_batch_end(
@@ -61,13 +62,12 @@ class StopOnNonFiniteLoss(Callback):
     def _check(self, trainer: Trainer, what: str, value: Tensor | float) -> None:
         if math.isfinite(value):
             return
-        if not trainer.is_global_zero:
-            raise ReportedByLeader
         other_cause = ", or try --hardware.precision 32" if trainer.precision != "32-true" else ""
-        raise ChestlabError(
+        message = (
             f"Stage {self._stage} diverged: the {what} of epoch {trainer.current_epoch + 1} is {float(value)}, with a "
-            f"learning rate of {trainer.optimizers[0].param_groups[0]['lr']:.3g}. Lower it{other_cause}."
+            f"learning rate of {trainer.optimizers[0].defaults['lr']:.3g}. Lower it{other_cause}."
         )
+        self._cluster.fail(ChestlabError(message))
 
 
 class KeepBest(Callback):

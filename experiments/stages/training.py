@@ -38,7 +38,12 @@ def train(step: Step, context: Context) -> dict[str, Any]:
     data = BatchDataModule(
         step.parts, step.classes, batch_size=settings.batch_size, augmentation=settings.augment, seed=step.seed
     )
-    callbacks: list[Callback] = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name), EpochRecord(folder)]
+    callbacks: list[Callback] = [
+        Reseed(step.seed),
+        DieOnSigterm(),
+        StopOnNonFiniteLoss(step.name, cluster),
+        EpochRecord(folder),
+    ]
     keep_best = KeepBest()
     if getattr(settings, "keep", "last") == "best":
         callbacks.append(keep_best)

@@ -3,9 +3,9 @@ recipe: tsrnet
 settings:
   stages: {pretrain: null}
 variants:
-  RANet, TS:
-  RANet, ImageNet: &imagenet {stages: {moco_unlabeled: null, moco_target: null}}
-  RANet, random: &random {<<: *imagenet, network.pretrained: false}
-  DenseNet-169, TS: &densenet {network.backbones: [densenet169.tv_in1k]}
-  DenseNet-169, ImageNet: {<<: [*densenet, *imagenet]}
-  DenseNet-169, random: {<<: [*densenet, *random]}
+  RANet from TS:
+  RANet from ImageNet: &imagenet {stages: {moco_unlabeled: null, moco_target: null}}
+  RANet from random: &random {<<: *imagenet, network.pretrained: false}
+  DenseNet-169 from TS: &densenet {network.backbones: [densenet169.tv_in1k]}
+  DenseNet-169 from ImageNet: {<<: [*densenet, *imagenet]}
+  DenseNet-169 from random: {<<: [*densenet, *random]}

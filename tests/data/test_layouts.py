@@ -24,6 +24,8 @@ SMALL = Preprocessing(image_size=32, slices_per_scan=3)
             [("Flu", "", "test"), ("Flu", "", "train"), ("b", "", "val")],
         ),
         (["a/test/p/1.png", "b/train/q/1.png"], [("a", "p", "test"), ("b", "q", "train")]),
+        (["a/a/1.png", "b/b/1.png"], [("a", "", ""), ("b", "", "")]),
+        (["p1/COVID/1.png", "p2/Normal/1.png"], [("covid", "p1", ""), ("normal", "p2", "")]),
         (["train/a/1.png", "train/b/1.png"], [("a", "", ""), ("b", "", "")]),
         (["covid/p1/1.png", "covid/p2/1.png"], [("covid", "p1", ""), ("covid", "p2", "")]),
     ],

@@ -80,6 +80,15 @@ def test_the_other_recipes_run_whole_into_one_default_folder(xray, tmp_path, rec
 
 
 @pytest.mark.slow
+def test_divergence_on_two_ranks_is_reported_once(ct, tmp_path):
+    options = ["--devices", 2, "--wandb", "tests", "--stages.finetune.optimizer", "{name: sgd, lr: 1e30}"]
+    with Job(smoke("finetune", ct, tmp_path, *CPU, *options)) as job:
+        assert job.finish() == 1
+    assert job.log.count("diverged") == 1
+    assert "Traceback" not in job.log
+
+
+@pytest.mark.slow
 def test_signals_end_every_process_with_a_failure_and_the_run_resumes_bit_for_bit(two_ranks, ct, tmp_path):
     words = smoke("tsrnet", ct, tmp_path, *LONG, "--devices", 2)
     for victim, sent, moment in [

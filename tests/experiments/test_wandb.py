@@ -1,0 +1,198 @@
+"""With the real client, offline or against a server of our own."""
+
+import json
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+
+from tests.experiments.running import (
+    Job,
+    chestlab,
+    read_json,
+    results,
+    smoke,
+    succeed,
+    succeed_in_process,
+    wandb_ids,
+    wandb_records,
+)
+
+PATIENT = "Planted-Patient-Name"
+
+
+def of_kind(records, kind):
+    return [record[kind] for record in records if record["type"] == kind]
+
+
+def summary(records):
+    return {key: value for record in of_kind(records, "summary") for key, value in record.get("update", {}).items()}
+
+
+def curve(records, name):
+    stage, rows = name.split("/")[0], [record["item"] for record in of_kind(records, "history")]
+    return [(row[f"{stage}/step"], row[name]) for row in rows if name in row]
+
+
+def table(run, name):
+    content = read_json(max(run.glob(f"wandb/latest-run/files/media/table/{name}_*.table.json")))
+    return pd.DataFrame(content["data"], columns=content["columns"])
+
+
+@pytest.fixture(scope="module")
+def named_data(ct, tmp_path_factory):
+    data = shutil.copytree(ct, tmp_path_factory.mktemp("data") / PATIENT)
+    for folder in data.glob("*/phantom-*"):
+        folder.rename(folder.with_name(f"{PATIENT}-{folder.name}"))
+    return data
+
+
+@pytest.fixture(scope="module")
+def tracked(named_data, tmp_path_factory):
+    """In a process of its own, so that the data's path is among its arguments, and with a home that we can search."""
+    home = tmp_path_factory.mktemp("tracked")
+    options = ["--wandb", "lab", "--wandb.entity", "team", "--wandb.group", "ct", "--wandb.tags", "a,b"]
+    succeed_in_process(
+        smoke("tsrnet", named_data, home / "run", *options), env={"WANDB_DATA_DIR": str(home / "run/wandb")}
+    )
+    (records,) = wandb_records(home / "run")
+    return home / "run", records
+
+
+def test_without_a_project_wandb_is_not_even_imported(ct, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "W&B" not in succeed(*smoke("finetune", ct, tmp_path))
+    assert not (tmp_path / "wandb").exists()
+    assert (tmp_path / "stages/finetune/history.csv").is_file()
+
+
+def test_one_run_with_a_flat_config_that_tells_what_is_comparable(tracked, small_run):
+    run, records = tracked
+    (start,) = of_kind(records, "run")
+    assert (start["project"], start["entity"], start["run_group"], start["tags"]) == ("lab", "team", "ct", ["a", "b"])
+    config = start["config"]["update"]
+    assert (config["recipe"], config["split.kind"], config["stages.finetune.epochs"]) == ("tsrnet", "grouped", 2)
+    assert config["data.fingerprint"] == read_json(small_run / "metrics.json")["fingerprint"]  # same data, other names
+    assert [key for key, value in config.items() if isinstance(value, dict)] == ["_wandb"]
+    assert results(run) == results(small_run)
+
+
+def test_each_stage_has_its_own_step_axis_and_the_summary_has_the_test_metrics(tracked):
+    run, records = tracked
+    axes = {metric.get("glob_name"): metric.get("step_metric") for metric in of_kind(records, "metric")}
+    for stage in ("moco_target", "finetune"):
+        history = pd.read_csv(run / "stages" / stage / "history.csv")
+        steps, losses = zip(*curve(records, f"{stage}/train/loss"), strict=True)
+        assert (list(steps), losses) == (history["step"].tolist(), pytest.approx(history["train/loss"].tolist()))
+        assert axes[f"{stage}/*"] == f"{stage}/step"
+    metrics, logged = read_json(run / "metrics.json"), summary(records)
+    assert {name: logged[f"test/{name}"] for name in metrics["test"]} == metrics["test"]
+    assert [logged["test/auc_low"], logged["test/auc_high"]] == metrics["intervals"]["auc"]
+    assert {"test/confusion_matrix_table", "test/roc_table", "test/precision_recall_table"} <= logged.keys()
+    assert table(run, "test/predictions")["id"].tolist() == pd.read_csv(run / "predictions.csv")["id"].tolist()
+
+
+def test_a_patients_name_pictures_and_weights_stay_on_the_machine(tracked):
+    run, records = tracked
+    assert PATIENT in (run / "splits.csv").read_text()
+    files = [path for path in (run / "wandb").rglob("*") if path.is_file()]
+    assert [path for path in files if PATIENT.encode() in path.read_bytes()] == []
+    assert PATIENT not in json.dumps(records)
+    assert of_kind(records, "run")[0]["host"] == "chestlab"
+    assert {artifact["type"] for artifact in of_kind(records, "artifact")} == {"run_table"}
+    assert not [path for path in files if path.read_bytes().startswith(b"\x89PNG")]
+
+
+def test_uploads_on_request_and_a_second_start_that_keeps_the_id_and_the_curves(tracked, named_data, tmp_path):
+    run = shutil.copytree(tracked[0], tmp_path / "run", symlinks=True)
+    printed = succeed(
+        *smoke("tsrnet", named_data, run, "--wandb", "lab", "--wandb.upload", "gradcam,file_names,models")
+    )
+    assert "W&B failed" not in printed
+    first, second = wandb_records(run)
+    assert wandb_ids(run) == [read_json(run / "run.json")["wandb_id"]] * 2
+    assert dict(curve(second, "finetune/val/loss")) == pytest.approx(dict(curve(first, "finetune/val/loss")))
+    assert table(run, "test/predictions")["path"].str.contains(PATIENT).all()
+    artifacts = of_kind(second, "artifact")
+    pictures = [f for one in artifacts for f in one["manifest"]["contents"] if f["path"].endswith(".png")]
+    assert len(pictures) == 18
+
+    models = {one["name"]: json.loads(one["metadata"]) for one in artifacts if one["type"] == "model"}
+    lineage, names = [], [f"model-{wandb_ids(run)[0]}"]
+    while names:
+        lineage.append(models[names[0]]["stage"])
+        names = models[names[0]]["inputs"]
+    assert lineage == ["model", "head", "finetune", "moco_target"]
+
+
+def test_a_studys_runs_share_a_group_and_the_metric_names_of_other_recipes(xray, tracked, tmp_path):
+    words = ["study", "hierarchical-tree", "--profile", "smoke", "--data", xray, "--out", tmp_path, "--seed", 0]
+    succeed(*words, "--wandb", "lab")
+    sessions = [wandb_records(folder)[0] for folder in (tmp_path / "tree/seed-0", tmp_path / "flat/seed-0", tmp_path)]
+    starts = [of_kind(records, "run")[0] for records in sessions]
+    assert {start["run_group"] for start in starts} == {"hierarchical-tree"}
+    assert len({start["run_id"] for start in starts}) == 3
+    assert table(tmp_path, "study/results")["variant"].tolist() == ["Tree", "Flat"]
+    assert {key for key in summary(tracked[1]) if key.startswith(("test/", "val/"))} <= summary(sessions[0]).keys()
+
+
+def test_a_client_that_fails_midway_costs_nothing(small_run, ct, tmp_path, monkeypatch):
+    import wandb
+
+    def fail(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(wandb.Run, "log", fail)
+    outcome = chestlab(*smoke("tsrnet", ct, tmp_path, "--wandb", "lab"))
+    assert (outcome.code, outcome.out.count("W&B failed")) == (0, 1)
+    assert results(tmp_path) == results(small_run)
+
+
+class Unavailable(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_error(503)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["0" * 40, ""], ids=["outage", "no login"])
+def test_a_run_that_cannot_go_online_logs_offline(small_run, ct, tmp_path, key):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Unavailable) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"WANDB_MODE": "online", "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": key}
+        env |= {"WANDB_INIT_TIMEOUT": "3", "NETRC": str(tmp_path / "netrc")}
+        log = succeed_in_process(smoke("tsrnet", ct, tmp_path / "run", "--wandb", "lab"), env=env)
+        server.shutdown()
+    assert "W&B cannot be used online" in log
+    assert summary(wandb_records(tmp_path / "run")[-1])["test/n"] == 18
+
+
+@pytest.mark.slow
+def test_the_command_line_that_a_sweep_agent_builds(ct, tmp_path, monkeypatch):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
+    from wandb.sdk.lib.config_util import save_config_file_from_dict
+
+    sweep = yaml.safe_load((Path(__file__).parents[2] / "examples/sweep.yaml").read_text())
+    chosen = {name: {"value": one.get("min") or one["values"][0]} for name, one in sweep["parameters"].items()}
+    save_config_file_from_dict(str(tmp_path / "chosen.yaml"), chosen)
+    env = {"DATA": str(ct), "WANDB_PROJECT": "lab", "WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
+    for name, value in (env | {"WANDB_SWEEP_PARAM_PATH": str(tmp_path / "chosen.yaml")}).items():
+        monkeypatch.setenv(name, value)
+    program, *words, last = create_sweep_command(sweep["command"])
+    assert (program, last) == ("chestlab", "${args}")
+    words += [*create_sweep_command_args({"args": chosen})["args"], "--profile=smoke", "--hardware.accelerator=cpu"]
+    with Job(words, launcher=[Path(sys.executable).with_name(program)], cwd=tmp_path) as job:
+        assert "on 2 x cpu" in job.succeed()
+
+    run = tmp_path / "runs/sweep/trial1"
+    assert wandb_ids(run) == ["trial1"]
+    assert yaml.safe_load((run / "config.yaml").read_text())["stages"]["finetune"]["optimizer"]["lr"] == 1e-5
+    target = summary(wandb_records(run)[0])[sweep["metric"]["name"]]
+    assert target == read_json(run / "metrics.json")["val"]["balanced_accuracy"]
