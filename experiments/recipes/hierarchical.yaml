@@ -26,9 +26,9 @@ profiles:
     stages:
       finetune:
         epochs: 6
-        # The paper's SGD needs its 50 epochs, and so does learning chests upside down.
+        # The paper's SGD needs its 50 epochs, and so do its rotations and flips.
         optimizer: {name: adamw, lr: 2.0e-4, weight_decay: 1.0e-4, schedule: cosine, warmup: 0.1}
-        augment: {vertical_flip: 0}
+        augment: {rotation: 0, horizontal_flip: 0, vertical_flip: 0}
   smoke:
     data: {image_size: 32}
     network: {backbones: [tiny_resnet, tiny_densenet], pretrained: false, hidden: [32, 16], dropout: 0.1}
