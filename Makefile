@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-all lint gpu-check
+BENCH_DATA ?= $(wildcard $(or $(CHESTLAB_TEST_DATA),../shared/data)/sarscov2-ct)
+
+.PHONY: install demo test test-all lint bench gpu-check
 
 install: $(READY)
 
@@ -25,6 +27,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.bench $(if $(BENCH_DATA),--data "$(BENCH_DATA)") $(BENCH_OPTIONS)
 
 gpu-check: $(READY)
 	$(BIN)/pytest -m device

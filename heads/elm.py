@@ -8,27 +8,29 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array, check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from chestlab.heads.calibration import fit_logit_scale
-from chestlab.heads.ridge import solve_ridge
+from chestlab.heads.ridge import ScoredRows, solve_ridge
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "sigmoid": expit,
     "relu": lambda values: values.clip(min=0),
 }
+_MOST_SCORED = 2000  # rows, shared among the classes; enough to choose one penalty and one temperature
+_BLOCK = 2048  # rows
 
 
 class ELMClassifier(ClassifierMixin, BaseEstimator):
     """A random hidden layer, then an output layer without bias that is solved in closed form.
 
     Inputs are standardised internally. Probabilities are a softmax whose temperature is fitted on leave-one-out
-    predictions, so they do not inherit the optimism of the training fit.
+    predictions, so they do not inherit the optimism of the training fit. float32 features are fitted in float32, which
+    is twice as fast.
 
     Parameters
     ----------
@@ -65,26 +67,27 @@ class ELMClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the output layer. A sample weight of k counts as k copies of the sample."""
         self._check_parameters()
-        features, labels = validate_data(self, X, y, dtype=np.float64)
+        features, labels = validate_data(self, X, y, dtype=[np.float64, np.float32])
         check_classification_targets(labels)
         copies = _checked_weights(sample_weight, labels)
-        features, labels, copies = features[copies > 0], labels[copies > 0], copies[copies > 0]
+        if not copies.all():
+            features, labels, copies = features[copies > 0], labels[copies > 0], copies[copies > 0]
         self.classes_, target = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("Fitting needs at least two classes, but the weighted samples hold only one class.")
         importance = compute_class_weight(self.class_weight, classes=self.classes_, y=labels, sample_weight=copies)
         weight = copies * importance[target]
 
-        self._draw_hidden_layer(features, copies)
+        scored = _rows_to_score(target, weight, own_weight=copies.clip(max=1) * importance[target])
         solution = solve_ridge(
-            self._hidden(features),
+            self._fit_hidden_layer(features, copies),
             2 * np.eye(len(self.classes_))[target] - 1,
             weight,
-            own_weight=copies.clip(max=1) * importance[target],
+            scored,
             alpha=None if self.alpha == "auto" else float(self.alpha),
             fit_intercept=self._has_output_bias,
         )
-        scale = fit_logit_scale(solution.left_out, target, weight)
+        scale = fit_logit_scale(solution.left_out, target[scored.positions], scored.weight)
         self.output_weights_, self.output_bias_ = scale * solution.coef, scale * solution.intercept
         self.alpha_ = solution.alpha
         return self
@@ -108,22 +111,26 @@ class ELMClassifier(ClassifierMixin, BaseEstimator):
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}.")
 
-    def _draw_hidden_layer(self, features: np.ndarray, copies: np.ndarray) -> None:
-        random = check_random_state(self.random_state)
-        scaler = StandardScaler().fit(features, sample_weight=copies)
-        n_features = features.shape[1]
+    def _fit_hidden_layer(self, features: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        """Draw the layer, and return its output for `features` in their own precision."""
+        random, dtype, n_features = check_random_state(self.random_state), features.dtype, features.shape[1]
+        mean, scale = _mean_and_scale(features, copies)
         # Unit variance before the activation, whatever the number of features, keeps it out of saturation.
-        weights = random.standard_normal((n_features, self.n_hidden)) / np.sqrt(n_features)
-        self.hidden_weights_ = weights / scaler.scale_[:, None]
-        self.hidden_bias_ = random.uniform(-1, 1, self.n_hidden) - scaler.mean_ @ self.hidden_weights_
-
-    def _hidden(self, features: np.ndarray) -> np.ndarray:
-        return ACTIVATIONS[self.activation](features @ self.hidden_weights_ + self.hidden_bias_)
+        self.hidden_weights_ = random.standard_normal((n_features, self.n_hidden)) / (n_features**0.5 * scale[:, None])
+        bias = random.uniform(-1, 1, self.n_hidden)
+        self.hidden_bias_ = bias - mean @ self.hidden_weights_
+        weights, bias = self.hidden_weights_.astype(dtype), bias.astype(dtype)
+        hidden = np.empty((len(features), self.n_hidden), dtype)
+        for start in range(0, len(features), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            hidden[rows] = ACTIVATIONS[self.activation]((features[rows] - mean) @ weights + bias)
+        return hidden
 
     def _logits(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         features = validate_data(self, X, dtype=np.float64, reset=False)
-        return self._hidden(features) @ self.output_weights_ + self.output_bias_
+        hidden = ACTIVATIONS[self.activation](features @ self.hidden_weights_ + self.hidden_bias_)
+        return hidden @ self.output_weights_ + self.output_bias_
 
 
 class SNNClassifier(ELMClassifier):
@@ -140,3 +147,25 @@ def _checked_weights(sample_weight: ArrayLike | None, labels: np.ndarray) -> np.
     if weights.ndim != 1 or (weights < 0).any() or not weights.any():
         raise ValueError("sample_weight must hold one weight per sample, none negative and not all zero.")
     return weights
+
+
+def _mean_and_scale(features: np.ndarray, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """StandardScaler's figures, in one pass that stays in the processor's cache. Its own takes as long as the fit."""
+    origin, share = features[0], (copies / copies.sum()).astype(features.dtype)
+    first, second = np.zeros((2, features.shape[1]))
+    for start in range(0, len(features), 64):
+        shifted = features[start : start + 64] - origin  # exactly 0 for a constant feature
+        first += share[start : start + 64] @ shifted
+        second += share[start : start + 64] @ np.square(shifted, out=shifted)
+    scale = np.sqrt((second - first**2).clip(min=0))
+    is_constant = scale <= 4 * np.finfo(features.dtype).eps * np.abs(origin)
+    return (origin + first).astype(features.dtype), np.where(is_constant, 1, scale)
+
+
+def _rows_to_score(target: np.ndarray, weight: np.ndarray, own_weight: np.ndarray) -> ScoredRows:
+    """All rows of a small class, and a draw of a large one that is weighted to stand for all of it."""
+    counts = np.bincount(target)
+    most = len(target) if len(target) <= _MOST_SCORED else max(_MOST_SCORED // len(counts), 20)
+    order = np.random.default_rng(0).permutation(len(target))
+    rows = np.sort(np.concatenate([order[target[order] == number][:most] for number in range(len(counts))]))
+    return ScoredRows(rows, own_weight[rows], weight[rows] * (counts / counts.clip(max=most))[target[rows]])

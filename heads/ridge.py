@@ -6,46 +6,64 @@ import numpy as np
 
 # Candidate penalties, as multiples of the mean eigenvalue: that makes them independent of the number of samples.
 _RELATIVE_ALPHAS = np.logspace(-5, 2, 15)
+_BLOCK = 4096  # rows
 
 
 class RidgeSolution(NamedTuple):
     coef: np.ndarray  # (features, outputs)
     intercept: np.ndarray  # (outputs,)
     alpha: float
-    left_out: np.ndarray  # (n, outputs): each row as predicted by a fit without it
+    left_out: np.ndarray  # (scored rows, outputs): each as predicted by a fit without it
+
+
+class ScoredRows(NamedTuple):
+    """The rows that are left out in turn."""
+
+    positions: np.ndarray
+    own_weight: np.ndarray  # the part of a row's weight that leaving it out removes
+    weight: np.ndarray  # of its error
 
 
 def solve_ridge(
     inputs: np.ndarray,
     targets: np.ndarray,
     weight: np.ndarray,
-    own_weight: np.ndarray,
+    scored: ScoredRows,
     alpha: float | None,
     fit_intercept: bool,
 ) -> RidgeSolution:
     """Solve by one eigendecomposition, which serves every penalty and survives singular inputs.
 
-    `own_weight` is the part of a row's weight that leaving it out removes. If `alpha` is None, the penalty with the
-    least leave-one-out error is taken.
+    If `alpha` is None, the penalty with the least leave-one-out error is taken. Products over rows keep the precision
+    of `inputs`.
     """
-    total = weight.sum()
-    input_mean = weight @ inputs / total if fit_intercept else np.zeros(inputs.shape[1])
+    total, dtype = weight.sum(), inputs.dtype
+    input_mean = (weight / total).astype(dtype) @ inputs if fit_intercept else np.zeros(inputs.shape[1], dtype)
     target_mean = weight @ targets / total if fit_intercept else np.zeros(targets.shape[1])
-    centred, residual = inputs - input_mean, targets - target_mean
+    centred, residual = inputs - input_mean if fit_intercept else inputs, targets - target_mean
 
-    weighted = centred * np.sqrt(weight)[:, None]
-    eigenvalues, eigenvectors = np.linalg.eigh(weighted.T @ weighted)
-    eigenvalues = eigenvalues.clip(min=0)
-    rotated = centred @ eigenvectors
-    correlation = rotated.T @ (residual * weight[:, None])
+    eigenvalues, eigenvectors = np.linalg.eigh(_gram(centred, weight))
+    # Directions below the rounding error hold only that error, which a small penalty would blow up.
+    eigenvalues = eigenvalues.clip(min=100 * np.finfo(dtype).eps * max(eigenvalues.mean(), 0))
+    correlation = eigenvectors.T @ (centred.T @ (residual * weight[:, None]).astype(dtype))
+    rotated = (centred[scored.positions] @ eigenvectors.astype(dtype)).astype(np.float64)
 
     alphas = _RELATIVE_ALPHAS * max(eigenvalues.mean(), 1e-12) if alpha is None else np.array([alpha])
     shrinkage = 1 / (eigenvalues[:, None] + alphas)  # (features, alphas)
-    leverage = own_weight[:, None] * (rotated**2 @ shrinkage + fit_intercept / total)  # (n, alphas)
-    errors = [
-        (residual - rotated @ (correlation * shrinkage[:, [i]])) / (1 - leverage[:, [i]]).clip(min=1e-9)
-        for i in range(len(alphas))
-    ]
-    best = int(np.argmin([weight @ (error**2).sum(axis=1) for error in errors]))
+    leverage = scored.own_weight[:, None] * (rotated**2 @ shrinkage + fit_intercept / total)  # (rows, alphas)
+    fitted = np.tensordot(rotated, shrinkage[:, :, None] * correlation[:, None], axes=1)  # (rows, alphas, outputs)
+    errors = (residual[scored.positions, None] - fitted) / (1 - leverage[:, :, None]).clip(min=1e-9)
+    best = int(np.argmin(scored.weight @ (errors**2).sum(axis=2)))
     coef = eigenvectors @ (correlation * shrinkage[:, [best]])
-    return RidgeSolution(coef, target_mean - input_mean @ coef, float(alphas[best]), targets - errors[best])
+    left_out = targets[scored.positions] - errors[:, best]
+    return RidgeSolution(coef, target_mean - input_mean @ coef, float(alphas[best]), left_out)
+
+
+def _gram(inputs: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Summed over blocks in float64, so that rounding does not grow with the number of rows."""
+    gram, root = np.zeros((inputs.shape[1],) * 2), np.sqrt(weight).astype(inputs.dtype)[:, None]
+    for start in range(0, len(inputs), _BLOCK):
+        block = inputs[start : start + _BLOCK]
+        block = block if (weight == 1).all() else block * root[start : start + _BLOCK]
+        gram += block.T @ block
+    return gram

@@ -22,11 +22,13 @@ class KeyQueue(nn.Module):
     @torch.no_grad()
     def push(self, keys: Tensor, samples: Tensor) -> None:
         """Replace the oldest entries. Keys that overflowed are dropped: one would spoil every loss after it."""
+        # Indexing by a mask would make the host wait for the GPU, so dropped keys are written to a spare slot.
         size, finite = len(self.keys), keys.isfinite().all(dim=1)
-        keys, samples = keys[finite][-size:], samples[finite][-size:]
-        slots = (self.pointer + torch.arange(len(keys), device=keys.device)) % size
-        self.keys[slots], self.samples[slots] = keys.to(self.keys.dtype), samples
-        self.pointer.add_(len(keys)).remainder_(size)
+        count, place = finite.sum(), finite.cumsum(dim=0) - 1
+        slots = torch.where(finite & (place >= count - size), (self.pointer + place) % size, size)
+        for stored, new in [(self.keys, keys), (self.samples, samples)]:
+            stored.copy_(torch.cat([stored, stored[:1]]).index_copy_(0, slots, new.to(stored.dtype))[:size])
+        self.pointer.add_(count).remainder_(size)
 
     def negatives_for(self, samples: Tensor) -> Tensor:
         """A mask (B, size) of the filled entries that come from other samples."""

@@ -113,8 +113,9 @@ class EpochRecord(Checkpoint):
         self.rows.append({"epoch": trainer.current_epoch + 1, "step": trainer.global_step, "seconds": seconds} | scores)
         trainer.save_checkpoint(self._folder / CHECKPOINT, weights_only=False)  # that is, with the optimizer's state
         self._write_history(trainer)
+        pace = f"{scores.pop('train/images_per_second'):.0f} images/s, {scores.pop('train/data_wait'):.0%} data wait"
         listed = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
-        say(f"  epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {listed}  {seconds:.0f} s")
+        say(f"  epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {listed}  {seconds:.0f} s, {pace}")
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._write_history(trainer)  # a kill may have come between the last checkpoint and its row

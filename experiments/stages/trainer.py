@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import CheckpointIO
@@ -19,6 +19,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from chestlab.experiments.cluster import Cluster
+from chestlab.experiments.stages.pace import Pace
 from chestlab.storage import write_file
 
 # Lightning's advice that does not apply: batches need no workers, frozen layers are in eval mode on purpose, etc.
@@ -44,7 +45,7 @@ def create_trainer(
         plugins=[_Environment(cluster), _LeaderCheckpoints(cluster)],
         precision=precision,
         max_epochs=epochs,
-        callbacks=[*callbacks, *[_VanishingBar()] * show_bar],
+        callbacks=[*callbacks, *[_VanishingBar(callbacks)] * show_bar],
         logger=logger or False,
         log_every_n_steps=10,
         default_root_dir=folder,
@@ -75,6 +76,14 @@ def quiet_lightning() -> Iterator[None]:
 
 class _VanishingBar(TQDMProgressBar):
     """Makes way for the line that sums up each epoch."""
+
+    def __init__(self, callbacks: list[Callback]) -> None:
+        super().__init__()
+        self._pace = next((callback for callback in callbacks if isinstance(callback, Pace)), Pace())
+
+    def get_metrics(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
+        shown: dict[str, Any] = {"loss": trainer.progress_bar_metrics.get("train/step_loss")}
+        return shown if self._pace.data_wait is None else shown | {"data wait": f"{self._pace.data_wait:.0%}"}
 
     def init_train_tqdm(self) -> Any:
         bar = super().init_train_tqdm()

@@ -79,7 +79,7 @@ def simulate(random, groups, size, patient_effect, skill=1.5):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("groups", "size", "patient_effect"), [(8, 40, 0.8), (30, 8, 0.8), (150, 1, 0)])
-def test_intervals_cover_the_truth_about_95_times_in_100(groups, size, patient_effect, record_property):
+def test_intervals_cover_the_truth_about_95_times_in_100(groups, size, patient_effect):
     random = np.random.default_rng(0)
     truth = figures(simulate(random, 400_000, 1, patient_effect), np.ones((1, 400_000)))
     trials = [summarise(simulate(random, groups, size, patient_effect))["intervals"] for _ in range(300)]

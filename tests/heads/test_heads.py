@@ -10,7 +10,7 @@ from chestlab.heads import ELMClassifier, ReliefFSelector, SNNClassifier
 from chestlab.heads.calibration import fit_logit_scale
 from chestlab.heads.elm import ACTIVATIONS
 from chestlab.heads.pipeline import HeadSettings, as_layers, build_head
-from chestlab.heads.ridge import solve_ridge
+from chestlab.heads.ridge import ScoredRows, solve_ridge
 
 both = pytest.mark.parametrize("head", [ELMClassifier, SNNClassifier])
 
@@ -51,6 +51,26 @@ def test_singular_and_badly_scaled_input_is_solved(head):
     assert head(300, random_state=0).fit(X, np.tile(y, 3)).score(X[:40], y) == 1
 
 
+@both
+@pytest.mark.parametrize("n_features", [4, 200])
+def test_float32_gives_float64s_probabilities(head, n_features):
+    X, y = make_classification(6000, n_features, n_redundant=0, flip_y=0.1, shift=1000.0, random_state=0)
+    X = X.astype(np.float32)
+    single, double = (
+        head(300, random_state=0).fit(X[:5000].astype(dtype), y[:5000]).predict_proba(X[5000:])
+        for dtype in (np.float32, np.float64)
+    )
+    assert np.abs(single - double).mean() < 0.005
+
+
+def test_probabilities_stay_calibrated_where_only_a_draw_of_rows_is_left_out():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(20000, 10))
+    y = 1.5 * X[:, 0] - 2.5 > random.logistic(size=20000)
+    probability = SNNClassifier(100, random_state=0).fit(X[:10000], y[:10000]).predict_proba(X[10000:])
+    assert probability[:, 1].mean() == pytest.approx(y[10000:].mean(), abs=0.02)
+
+
 def test_balanced_class_weights_raise_the_rare_class_recall():
     X, y = make_classification(3000, weights=[0.93], class_sep=0.5, random_state=0)
     plain, balanced = (
@@ -64,7 +84,7 @@ def test_balanced_class_weights_raise_the_rare_class_recall():
 def test_leave_one_out_equals_refitting(fit_intercept):
     random = np.random.default_rng(0)
     X, Y, weight = random.normal(size=(12, 5)), random.normal(size=(12, 2)), random.uniform(0.2, 1, 12)
-    solution = solve_ridge(X, Y, weight, weight, 0.7, fit_intercept)
+    solution = solve_ridge(X, Y, weight, ScoredRows(np.arange(12), weight, weight), 0.7, fit_intercept)
     for row in range(12):
         rest = np.arange(12) != row
         refit = Ridge(0.7, fit_intercept=fit_intercept).fit(X[rest], Y[rest], weight[rest])

@@ -1,0 +1,128 @@
+"""chestlab with its defaults. Training goes through the very stage that `chestlab run` calls."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader
+
+from benchmarks.contenders.timing import loading_rate
+from benchmarks.workload import INPUT_SIZE, QUEUE_SIZE, TEMPERATURE, Workload
+from chestlab.datamodules import Batch, LunaDataModule, Preprocessing
+from chestlab.datamodules.augment import ContrastiveAugmentation
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.cluster import join_cluster
+from chestlab.experiments.config.nesting import nest
+from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.config.schema import NetworkSettings
+from chestlab.experiments.inference.model import Model, ModelCard, NodeModel
+from chestlab.experiments.inference.predictor import Predictor
+from chestlab.experiments.networks import build_network
+from chestlab.experiments.plan import make_plan
+from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.training import train
+from chestlab.experiments.tracking import Tracker
+from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
+from chestlab.lightning_modules.networks.transfer import load_moco_checkpoint, load_weights
+
+_PREDICTED_FILES = 200
+
+
+def loading(workload: Workload) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(dir=workload.scratch) as cache:
+        started = time.perf_counter()
+        options = {"batch_size": workload.batch_size, "preprocessing": Preprocessing(image_size=INPUT_SIZE)}
+        data = LunaDataModule(workload.data, cache=Path(cache), **options)
+        data.setup()
+        decoding = {"decoded_per_second": len(data.parts["train"]) / (time.perf_counter() - started)}
+
+        def views() -> Iterator[Any]:
+            augment = ContrastiveAugmentation()
+            while True:
+                for batch in data.train_dataloader():
+                    images = batch.image.to(workload.accelerator, non_blocking=True).float().div_(255)
+                    yield augment(images), augment(images)
+
+        return loading_rate(views(), workload) | decoding
+
+
+def moco(workload: Workload) -> dict[str, float]:
+    return _stage(workload, "moco_target")
+
+
+def finetuning(workload: Workload) -> dict[str, float]:
+    return _stage(workload, "finetune", {"stages.moco_target": None})
+
+
+def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None) -> dict[str, float]:
+    """Two epochs of `workload.steps` steps. The second is reported."""
+    settings = {
+        "data.path": workload.data,
+        "data.cache": str(Path(workload.scratch, "cache")),
+        "data.image_size": workload.image_size,
+        "network.backbones": ["resnet50"],
+        "network.pretrained": False,
+        "hardware.precision": workload.precision,
+        "hardware.compile": os.environ.get("BENCH_COMPILE") == "1",
+        f"stages.{name}.epochs": 2,
+        f"stages.{name}.batch_size": workload.batch_size,
+    }
+    plan = make_plan(load_config("tsrnet", nest(settings | (changes or {}))))
+    step = next(step for step in plan.steps if step.name == name)
+    with join_cluster(workload.accelerator) as cluster, tempfile.TemporaryDirectory(dir=workload.scratch) as scratch:
+        counts = {"train": workload.steps * workload.batch_size * cluster.size, "val": 8}
+        step = replace(step, parts={part: _draw(step.parts[part], count) for part, count in counts.items()})
+        folder = RunFolder(Path(scratch))
+        train(step, Context(folder, cluster, Tracker(plan, folder)))
+        epoch = cluster.on_leader(lambda: pd.read_csv(folder.stage(name) / HISTORY).iloc[-1])
+    return {figure: epoch[f"train/{figure}"] for figure in ("images_per_second", "data_wait")}
+
+
+def _draw(images: ImageSet, count: int) -> ImageSet:
+    positions = np.resize(np.random.default_rng(0).permutation(len(images)), count)
+    return replace(images, rows=images.rows.iloc[positions].reset_index(drop=True))
+
+
+def predicting(workload: Workload) -> dict[str, float]:
+    """RANet on ResNet-50, from files to a table."""
+    size, settings = workload.image_size, NetworkSettings(backbones=["ranet:resnet50"], pretrained=False)
+    node = NodeModel.assemble(build_network(settings, size, 2), settings, [])
+    facts = {"classes": ["a", "b"], "positive": "b", "tree": ["a", "b"], "split": "none", "synthetic": True}
+    folder = Path(workload.scratch, "model")
+    Model(ModelCard(**facts, preprocessing=Preprocessing(image_size=size), nodes=[node.card]), [node]).save(folder)
+    predictor = Predictor(folder, workload.accelerator)
+    files = sorted(Path(workload.data).rglob("*.png"))[:_PREDICTED_FILES]
+    predictor.predict(*files[:32])
+    started = time.perf_counter()
+    return {"images_per_second": len(predictor.predict(*files)) / (time.perf_counter() - started)}
+
+
+def parity(workload: Workload) -> dict[str, float]:
+    """The largest differences from `with_bolts.reference_step`: one BatchNorm group, and no own key in the queue."""
+    given, expected = (torch.load(Path(workload.scratch, f"bolts-{name}.pt")) for name in ("start", "end"))
+    backbone = create_backbone("resnet18", pretrained=False, image_size=64)
+    module = MoCo(backbone, MoCoSettings(queue_size=QUEUE_SIZE, temperature=TEMPERATURE, hidden=512, bn_groups=1))
+    for encoder, prefix in [(module.query_encoder, "encoder_q."), (module.key_encoder, "encoder_k.")]:
+        load_weights(encoder.backbone.trunk, given["start"], prefix)
+        load_weights(encoder.projector, given["start"], prefix + "fc.")
+    module.queue.push(given["start"]["queue"].T, torch.arange(QUEUE_SIZE) + 1000)
+    (first, second), samples = given["views"], torch.arange(given["views"].shape[1])
+    trainer = Trainer(max_epochs=1, limit_val_batches=0, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(module, DataLoader([Batch(first, samples, samples, samples, second)], batch_size=None))
+    load_moco_checkpoint(backbone, Path(workload.scratch, "bolts-end.ckpt"))
+    pairs = {
+        "loss": trainer.callback_metrics["train/loss"],
+        "queue": module.queue.keys.T,
+        "pointer": module.queue.pointer,
+        "stem": backbone.trunk.conv1.weight.data,
+    }
+    return {f"{name}_difference": float((value - expected[name]).abs().max()) for name, value in pairs.items()}
