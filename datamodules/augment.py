@@ -13,8 +13,8 @@ from chestlab.settings import Probability, Settings
 class Augmentation(Settings):
     """Call it on float images (B, 1, H, W) in [0, 1]. The defaults are TSRNet's: random crops and horizontal flips."""
 
-    min_crop_area: float = Field(0.7, gt=0, le=1)
-    rotation: float = Field(0, ge=0, le=180)  # degrees, either way
+    min_crop_area: float = Field(default=0.7, gt=0, le=1)
+    rotation: float = Field(default=0, ge=0, le=180)  # degrees, either way
     horizontal_flip: Probability = 0.5
     vertical_flip: Probability = 0
     brightness: Probability = 0
@@ -64,7 +64,7 @@ class Augmentation(Settings):
 class ContrastiveAugmentation(Augmentation):
     """MoCo v2's strengths, less those that act on colour."""
 
-    min_crop_area: float = Field(0.2, gt=0, le=1)
+    min_crop_area: float = Field(default=0.2, gt=0, le=1)
     brightness: Probability = 0.4
     contrast: Probability = 0.4
     blur: Probability = 0.5

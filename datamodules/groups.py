@@ -30,7 +30,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
     scan = ("scan-" + rows["series"]).where(rows["series"] != "", "")
     known = (patient != "") | (rows["slice"] >= 0) | (scan.duplicated(keep=False) & (scan != ""))
     kept_together: KeptTogether = "patients" if known.all() else "duplicates only"
-    notices = []
+    notices: list[str] = []
     if images.table.numbered_by_patient:
         patient, kept_together = _infer_patients(images, notices), "inferred patients"
         for first, second in similar_pairs(signatures(images.thumbnails), None, _SAME_PATIENT):

@@ -27,11 +27,11 @@ class Draw(Settings):
 
 class SplitSettings(Settings):
     kind: Literal["grouped", "random"] = "grouped"
-    val: float = Field(0.2, gt=0, lt=1)
-    test: float = Field(0.2, gt=0, lt=1)
+    val: float = Field(default=0.2, gt=0, lt=1)
+    test: float = Field(default=0.2, gt=0, lt=1)
     use_given: bool = True
     draw: Draw | None = None
-    folds: int | None = Field(None, ge=3)
+    folds: int | None = Field(default=None, ge=3)
     fold: NonNegativeInt = 0
     seed: NonNegativeInt | None = None  # None: the run's seed
 

@@ -32,7 +32,7 @@ class StudySettings(Settings):
     variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
     only: Names | None = None  # the variants to run
     seeds: Annotated[list[NonNegativeInt], Listed, Field(min_length=1)] = [0, 1, 2]
-    folds: int | None = Field(None, ge=3)  # grouped folds, with the first seed, in place of the seeds
+    folds: int | None = Field(default=None, ge=3)  # grouped folds, with the first seed, in place of the seeds
     needs: list[Literal["unlabeled", "pretrain"]] = []
     stand_ins: dict[str, str] = {}  # architecture -> the cheaper network to use for it
 

@@ -26,7 +26,7 @@ class MoCoSettings(Settings):
     temperature: PositiveFloat = 0.2
     hidden: PositiveInt = 2048
     outputs: PositiveInt = 128
-    bn_groups: int = Field(2, ge=1)  # parts of a device's batch with BatchNorm statistics of their own
+    bn_groups: int = Field(default=2, ge=1)  # parts of a device's batch with BatchNorm statistics of their own
 
 
 class MoCo(LightningModule):

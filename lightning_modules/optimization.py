@@ -17,9 +17,9 @@ class Optimization(Settings):
     lr: PositiveFloat = 1e-4
     reference_batch: PositiveInt = 32  # the total batch size that `lr` is meant for
     weight_decay: NonNegativeFloat = 1e-4
-    momentum: float = Field(0.9, ge=0, lt=1)  # SGD only
+    momentum: float = Field(default=0.9, ge=0, lt=1)  # SGD only
     schedule: Literal["cosine", "constant"] = "cosine"
-    warmup: float = Field(0.05, ge=0, lt=1)  # share of all steps
+    warmup: float = Field(default=0.05, ge=0, lt=1)  # share of all steps
 
     def scaled_to(self, total_batch: int) -> Self:
         """SGD's rate grows with the batch size, and AdamW's with its square root."""

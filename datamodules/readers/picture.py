@@ -20,7 +20,7 @@ _AIR = -500  # only Hounsfield units go below this
 class Preprocessing(Settings):
     """From a file to the pixels that a network sees."""
 
-    image_size: int = Field(224, ge=32, le=2048)
+    image_size: int = Field(default=224, ge=32, le=2048)
     window_level: float = -600
     window_width: PositiveFloat = 1500
     slices_per_scan: PositiveInt = 8
@@ -74,4 +74,4 @@ def to_unit_range(values: np.ndarray, preprocessing: Preprocessing) -> np.ndarra
 
 
 def luminance(rgb: np.ndarray) -> np.ndarray:
-    return (rgb[..., :3] @ np.float32([0.299, 0.587, 0.114])).clip(0, 1)
+    return (rgb[..., :3] @ np.array([0.299, 0.587, 0.114], np.float32)).clip(0, 1)

@@ -37,13 +37,13 @@ class NetworkSettings(Settings):
     checkpoint: Path | None = None  # another program's MoCo checkpoint, for the first backbone
     squeeze_excite: bool = False
     hidden: Annotated[list[PositiveInt], Listed] = []
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     frozen: bool = False
 
 
 class TrainingStage(Settings):
     epochs: PositiveInt = 50
-    batch_size: int = Field(32, ge=2)  # per device
+    batch_size: int = Field(default=32, ge=2)  # per device
     optimizer: Optimization = Optimization()
     augment: Augmentation = Augmentation()
     network: Overrides = {}  # of the run's `network`
@@ -54,7 +54,7 @@ class MoCoStage(TrainingStage, MoCoSettings):
     images: Literal["train", "unlabeled"] = "train"
     backbone: str | None = None  # None: the network's first
     epochs: PositiveInt = 100
-    batch_size: int = Field(64, ge=4)
+    batch_size: int = Field(default=64, ge=4)
     optimizer: ContrastiveOptimization = ContrastiveOptimization()
     augment: ContrastiveAugmentation = ContrastiveAugmentation()
 
@@ -84,7 +84,7 @@ Stage = Annotated[MoCoStage | PretrainStage | ClassifierStage | HeadStage, Field
 
 class EvaluationSettings(Settings):
     positive: str | None = None  # None: `covid`, where there is such a class
-    sensitivity: float = Field(0.95, gt=0, le=1)  # of the operating point
+    sensitivity: float = Field(default=0.95, gt=0, le=1)  # of the operating point
 
 
 class HardwareSettings(Settings):

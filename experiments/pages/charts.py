@@ -8,6 +8,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import precision_recall_curve, roc_curve
 
@@ -23,7 +24,7 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#9aa5b1",
-    "axes.prop_cycle": matplotlib.cycler(color=["#1d63b8", "#d9730d", "#2b8a5e", "#8a4fbf"]),
+    "axes.prop_cycle": cycler(color=["#1d63b8", "#d9730d", "#2b8a5e", "#8a4fbf"]),
     "legend.frameon": False,
 }
 

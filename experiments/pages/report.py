@@ -22,7 +22,7 @@ _ERRORS_SHOWN, _HITS_SHOWN = 12, 6
 def write_report(
     plan: Plan, folder: RunFolder, metrics: dict[str, Any], predictions: Predictions, model: Model
 ) -> None:
-    split, curves = plan.data.split, {}
+    split, curves = plan.data.split, dict[str, str]()
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
         if (folder.stage(name) / HISTORY).is_file():

@@ -40,7 +40,7 @@ def fit_head(step: Step, context: Context) -> dict[str, Any]:
         score = float(balanced_accuracy_score(target["val"], head.predict(features["val"])))
         say(f"  val/balanced_accuracy {score:.3f}")
 
-        layers, arrays = as_layers(head), {}
+        layers, arrays = as_layers(head), dict[str, np.ndarray]()
         for number, layer in enumerate(layers):
             arrays |= {f"{number}.weights": layer.weights, f"{number}.bias": layer.bias}
         _save(context.folder.stage(step.name) / _HEAD, arrays)
