@@ -121,7 +121,9 @@ def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> An
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    timeouts: dict[str, Any] = {name: os.environ.get(f"WANDB_{name.upper()}", limit) for name, limit in _PATIENCE_SECONDS.items()}
+    timeouts: dict[str, Any] = {
+        name: os.environ.get(f"WANDB_{name.upper()}", limit) for name, limit in _PATIENCE_SECONDS.items()
+    }
     options = options | settings.model_dump(include={"project", "entity", "group"})
     options |= {"tags": settings.tags or None, "dir": folder, "settings": wandb.Settings(**_PRIVATE, **timeouts)}
     if not settings.offline and os.environ.get("WANDB_MODE") not in ("offline", "dryrun"):
