@@ -42,11 +42,13 @@ def _summary(metrics: dict[str, Any]) -> dict[str, float]:
     bounds = {
         f"{name}_{end}": bound
         for name, interval in metrics["intervals"].items()
-        for end, bound in zip(("low", "high"), interval or (), strict=False)
+        for end, bound in zip(("low", "high"), interval or (None, None), strict=True)
     }
     blocks = {"test": metrics["test"] | bounds | {"groups": metrics["groups"]}}
     flat = flatten(blocks | {name: metrics[name] for name in _BLOCKS if name in metrics})
-    return {key.replace(".", "/"): value for key, value in flat.items() if isinstance(value, int | float)}
+    # An undefined figure is NaN, so that every run has the same columns.
+    figures = {key.replace(".", "/"): np.nan if value is None else value for key, value in flat.items()}
+    return {key: value for key, value in figures.items() if isinstance(value, int | float) and "intervals/" not in key}
 
 
 def _panels(predictions: Predictions) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import yaml
 
 from tests.experiments.running import (
@@ -57,9 +58,9 @@ def tracked(named_data, tmp_path_factory):
     """In a process of its own, so that the data's path is among its arguments, and with a home that we can search."""
     home = tmp_path_factory.mktemp("tracked")
     options = ["--wandb", "lab", "--wandb.entity", "team", "--wandb.group", "ct", "--wandb.tags", "a,b"]
-    succeed_in_process(
-        smoke("tsrnet", named_data, home / "run", *options), env={"WANDB_DATA_DIR": str(home / "run/wandb")}
-    )
+    # Sums depend on the number of threads in their last bits.
+    env = {"WANDB_DATA_DIR": str(home / "run/wandb"), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    succeed_in_process(smoke("tsrnet", named_data, home / "run", *options), env=env)
     (records,) = wandb_records(home / "run")
     return home / "run", records
 
@@ -93,7 +94,7 @@ def test_each_stage_has_its_own_step_axis_and_the_summary_has_the_test_metrics(t
     metrics, logged = read_json(run / "metrics.json"), summary(records)
     assert {name: logged[f"test/{name}"] for name in metrics["test"]} == metrics["test"]
     assert [logged["test/auc_low"], logged["test/auc_high"]] == metrics["intervals"]["auc"]
-    assert {"test/confusion_matrix_table", "test/roc_table", "test/precision_recall_table"} <= logged.keys()
+    assert all(logged[f"test/{panel}_table.nrows"] > 1 for panel in ("confusion_matrix", "roc", "precision_recall"))
     assert table(run, "test/predictions")["id"].tolist() == pd.read_csv(run / "predictions.csv")["id"].tolist()
 
 

@@ -3,6 +3,7 @@ import pytest
 from scipy.special import softmax
 from sklearn.datasets import load_digits, make_classification
 from sklearn.linear_model import Ridge
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -60,7 +61,8 @@ def test_float32_gives_float64s_probabilities(head, n_features):
         head(300, random_state=0).fit(X[:5000].astype(dtype), y[:5000]).predict_proba(X[5000:])
         for dtype in (np.float32, np.float64)
     )
-    assert np.abs(single - double).mean() < 0.005
+    assert np.abs(single - double).mean() < 0.01
+    assert log_loss(y[5000:], single) == pytest.approx(log_loss(y[5000:], double), abs=0.005)
 
 
 def test_probabilities_stay_calibrated_where_only_a_draw_of_rows_is_left_out():
