@@ -33,4 +33,4 @@ bench: $(READY)
 
 gpu-check: $(READY)
 	$(BIN)/pytest -m device
-	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python -m benchmarks.bench --only input loop predict --rounds 1 --out runs/gpu-check

@@ -105,6 +105,7 @@ def main() -> int:
             image_size=224 if on_gpu else 112,
             batch_size=64 if on_gpu else 32,
             steps=options.steps or (100 if on_gpu else 6),
+            compile=options.compile,
         )
         report: dict[str, Any] = {
             "hardware": {"cpu": _processor(), "gpu": torch.cuda.get_device_name() if on_gpu else None},
@@ -140,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="timed training steps a round")
     parser.add_argument("--precision", default="auto", choices=["auto", "32-true", "bf16-mixed", "16-mixed"])
+    parser.add_argument("--compile", action="store_true", help="chestlab trains with torch.compile")
     return parser
 
 

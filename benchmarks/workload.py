@@ -19,3 +19,4 @@ class Workload:
     image_size: int  # for training; the input pipelines alone work at INPUT_SIZE
     batch_size: int
     steps: int  # timed, after as many to warm up
+    compile: bool = False  # chestlab's training alone

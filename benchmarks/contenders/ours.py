@@ -1,6 +1,5 @@
 """chestlab with its defaults. Training goes through the very stage that `chestlab run` calls."""
 
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -72,7 +71,7 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
         "network.backbones": ["resnet50"],
         "network.pretrained": False,
         "hardware.precision": workload.precision,
-        "hardware.compile": os.environ.get("BENCH_COMPILE") == "1",
+        "hardware.compile": workload.compile,
         f"stages.{name}.epochs": 2,
         f"stages.{name}.batch_size": workload.batch_size,
     }

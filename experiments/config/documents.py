@@ -24,7 +24,8 @@ class _Loader(yaml.SafeLoader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
     def construct_word(self, node: yaml.ScalarNode) -> bool | str:
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+        word: str = node.value
+        return {"true": True, "false": False}.get(word.lower(), word)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         """010 is neither octal nor, if it names a class, ten. A typed setting still takes it as a number."""

@@ -1,6 +1,7 @@
 """Feature extractors: any timm network, and RANet."""
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,7 @@ class RANet(Backbone):
         if not isinstance(self.trunk, ResNet):
             raise ChestlabError(f"RANet is built on a ResNet, and {name} is not one.")
         channels = self.num_features
-        self.stem_attention = CBAM(self.trunk.feature_info[0]["num_chs"])
+        self.stem_attention = CBAM(cast(int, self.trunk.feature_info[0]["num_chs"]))
         self.final_attention = CBAM(channels)
         # Per channel, each value is spread over 2x2 places, of which the pool takes one back: nearly the identity.
         self.upsample = nn.ConvTranspose2d(channels, channels, kernel_size=2, stride=2, groups=channels, bias=False)
