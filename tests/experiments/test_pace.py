@@ -1,0 +1,31 @@
+import time
+
+import pytest
+
+from chestlab.datamodules import ImageDataModule
+from chestlab.experiments.stages.pace import Pace
+from chestlab.lightning_modules import Classifier, Network
+from tests.modules.training import plain_trainer, small_batches, tiny
+
+DELAY = 0.25
+
+
+class SlowData(ImageDataModule):
+    def on_after_batch_transfer(self, *args):
+        time.sleep(DELAY)
+        return super().on_after_batch_transfer(*args)
+
+
+class SlowSteps(Classifier):
+    def training_step(self, *args):
+        time.sleep(DELAY)
+        return super().training_step(*args)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("data", "module"), [(SlowData, Classifier), (ImageDataModule, SlowSteps)])
+def test_a_delay_is_booked_where_it_happens(ct, data, module):
+    trainer = plain_trainer(callbacks=[Pace()], max_epochs=2, limit_train_batches=2, limit_val_batches=0)
+    trainer.fit(module(Network([tiny()], 2)), small_batches(ct, 8, data))
+    assert (trainer.callback_metrics["train/data_wait"] > 0.5) == (data is SlowData)
+    assert 0 < trainer.callback_metrics["train/images_per_second"] < 8 / DELAY
