@@ -131,6 +131,7 @@ def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> An
             return wandb.init(**options, resume="allow")
         except Exception as error:
             notify(f"W&B cannot be used online ({error}). Logging to {folder / 'wandb'}, for `wandb sync` later.")
+            wandb.teardown()  # wandb's service still holds the id of the failed start
     return wandb.init(**options, mode="offline")
 
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 import site
 import subprocess
@@ -13,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 def run(*words, cwd):
-    done = subprocess.run([str(word) for word in words], cwd=cwd, capture_output=True, text=True, timeout=600)
+    env = os.environ | {"PYTHONPATH": ""}
+    done = subprocess.run([str(word) for word in words], cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -1,16 +1,11 @@
 """Ways to guess a label without looking at the lungs. Each takes training and test pictures, and returns labels."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.splits import deal
@@ -36,14 +31,11 @@ def thumbnail_lookup(train: ImageSet, test: ImageSet) -> np.ndarray:
 
 
 def border(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """Logistic regression on the outer three pixels of the 32x32 thumbnail."""
+    """A random forest on the outer three pixels of the 32x32 thumbnail."""
     train = _at_most(train, _MOST_FITTED)
     frame = np.ones(train.cached_thumbnails.shape[1:], bool)
     frame[_BORDER_PIXELS:-_BORDER_PIXELS, _BORDER_PIXELS:-_BORDER_PIXELS] = False
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, class_weight="balanced", max_iter=200))
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough fit is proof enough
-        model.fit(train.thumbnails[:, frame].astype(np.float32), train.rows["label"].to_numpy(str))
-    return model.predict(test.thumbnails[:, frame].astype(np.float32))
+    return _forest(train.thumbnails[:, frame], train).predict(test.thumbnails[:, frame])
 
 
 def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
@@ -59,8 +51,7 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
         sizes / rows["width"] / rows["height"],
     ]
     features = np.column_stack([*numbers, pd.get_dummies(rows[["format", "mode"]])]).astype(float)
-    forest = RandomForestClassifier(50, min_samples_leaf=3, class_weight="balanced", random_state=0)
-    return forest.fit(features[: len(train)], train.rows["label"].to_numpy(str)).predict(features[len(train) :])
+    return _forest(features[: len(train)], train).predict(features[len(train) :])
 
 
 BASELINES: dict[str, Baseline] = {
@@ -85,6 +76,11 @@ def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> f
         labels.append(test.rows["label"].to_numpy(str))
         guesses.append(baseline(images.where(folds != fold), test))
     return float(balanced_accuracy_score(np.concatenate(labels), np.concatenate(guesses)))
+
+
+def _forest(features: np.ndarray, train: ImageSet) -> RandomForestClassifier:
+    forest = RandomForestClassifier(50, min_samples_leaf=3, class_weight="balanced", random_state=0)
+    return forest.fit(features, train.rows["label"].to_numpy(str))
 
 
 def _centred(pixels: np.ndarray) -> np.ndarray:

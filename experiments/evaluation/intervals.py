@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import stats
+from scipy.special import expit, logit
 
 from chestlab.experiments.evaluation.metrics import Predictions, figures
 
@@ -62,6 +63,9 @@ def _interval(predictions: Predictions, name: str, value: float, variance: float
     binomial = value * (1 - value)
     if binomial < 1e-12 or groups == 1:  # no resample differs, so all that is known is how many groups agreed
         return wilson(value, groups, stats.norm.ppf(0.975))
+    if name == "auc" and variance > 1e-12:  # no proportion of samples; in simulation it is covered better as a logit
+        margin = quantile * np.sqrt(variance) / binomial
+        return [float(expit(logit(value) + sign * margin)) for sign in (-1, 1)]
     return wilson(value, min(samples, binomial / max(variance, 1e-12)), quantile)
 
 

@@ -45,6 +45,8 @@ def write_audit(path: Path, out: Path, against: Path | None = None, columns: Col
     )
     write_json(out / "audit.json", audit.content)
     _print_summary(audit.content)
+    if against and not len(shared):
+        say(f"No picture is shared with {against}.")
     say(f"Report: {out / 'audit.html'}")
     return audit.content
 
