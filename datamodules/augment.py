@@ -39,7 +39,7 @@ class Augmentation(Settings):
         angle = _uniform(images, -1, 1) * math.radians(self.rotation)
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([width * cos, -height * sin, shift_x, width * sin, height * cos, shift_y], dim=1)
-        grid = F.affine_grid(matrix.view(-1, 2, 3), list(images.shape), align_corners=False)
+        grid = affine_grid(matrix.view(-1, 2, 3), *images.shape[2:])
         return F.grid_sample(images, grid, padding_mode="zeros" if self.rotation else "border", align_corners=False)
 
     def _jitter(self, images: Tensor) -> Tensor:
@@ -68,6 +68,14 @@ class ContrastiveAugmentation(Augmentation):
     brightness: Probability = 0.4
     contrast: Probability = 0.4
     blur: Probability = 0.5
+
+
+def affine_grid(matrix: Tensor, height: int, width: int) -> Tensor:
+    """`F.affine_grid`'s result, as one outer sum. On a CPU, its own matrix product costs more than all the rest."""
+    down, across = ((2 * torch.arange(size, device=matrix.device)[:, None] + 1) / size - 1 for size in (height, width))
+    middle_row = (matrix[:, None, :, 0] * across + matrix[:, None, :, 2]).view(-1, 1, 2 * width)
+    slope = matrix[:, None, :, 1].repeat(1, 1, width)
+    return torch.addcmul(middle_row, down, slope).view(-1, height, width, 2)
 
 
 def _uniform(images: Tensor, low: float, high: float) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
+from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation, affine_grid
 from tests.files import picture
 
 NOTHING = {"min_crop_area": 1, "horizontal_flip": 0}
@@ -38,3 +38,11 @@ def test_crops_stay_inside_the_picture():
     ramp = torch.linspace(0, 1, 64, device=DEVICE).expand(200, 1, 64, 64)
     steps = ContrastiveAugmentation(brightness=0, contrast=0, blur=0)(ramp)[:, 0, 0].diff()[:, 1:-1]
     torch.testing.assert_close(steps, steps[:, :1].expand_as(steps), atol=1e-5, rtol=0)  # padding would be flat
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 2), (7, 12), (224, 224)])
+def test_the_grid_is_torchs(height, width):
+    torch.manual_seed(0)
+    matrix = torch.randn(5, 2, 3, device=DEVICE)
+    expected = torch.nn.functional.affine_grid(matrix, [5, 1, height, width], align_corners=False)
+    torch.testing.assert_close(affine_grid(matrix, height, width), expected, atol=1e-5, rtol=0)
