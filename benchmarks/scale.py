@@ -1,6 +1,6 @@
 """Time and peak memory of cache, split and audit on many small generated images.
 
-python benchmarks/scale.py 20000 200000
+python benchmarks/scale.py 21000 200000
 """
 
 import contextlib
@@ -64,4 +64,4 @@ def main(sizes: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]] or [20_000, 200_000])
+    main([int(word) for word in sys.argv[1:]] or [21_000, 200_000])
