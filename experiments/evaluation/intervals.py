@@ -93,7 +93,7 @@ def _resamples(predictions: Predictions) -> Iterator[np.ndarray]:
     stratum = counts.argmax(axis=1)
     for _ in range(_RESAMPLES // _PORTION):
         weights = np.ones((_PORTION, len(stratum)))
-        for members in (np.flatnonzero(stratum == one) for one in np.unique(stratum)):
+        for members in (np.flatnonzero(stratum == one) for one in pd.unique(stratum)):
             if (size := len(members)) > 1:
                 # Drawing one fewer than there are makes the variance unbiased (Rao and Wu 1988).
                 weights[:, members] = (

@@ -154,3 +154,12 @@ def test_compare_pairs_runs_and_says_when_test_sets_differ(small_run, ct, tmp_pa
     assert f"{second - first:+.3f}" in printed
     assert "differ" not in printed
     assert "The test sets differ" in succeed("compare", small_run, tmp_path / "other")
+
+
+def test_an_interval_does_not_depend_on_the_order_of_the_classes():
+    one = simulate(np.random.default_rng(0), 10, 10, patient_effect=1)
+    other = Predictions(
+        one.classes[::-1], one.positive, 1 - one.label, 1 - one.predicted, one.probability[:, ::-1], one.group
+    )
+    for name, interval in summarise(one)["intervals"].items():
+        assert summarise(other)["intervals"][name] == pytest.approx(interval)
