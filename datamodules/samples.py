@@ -1,6 +1,7 @@
 """The sample table: what every layout yields, before any file is decoded."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,10 +59,10 @@ def split_name(text: str) -> str:
 def class_names(labels: Iterable[str]) -> dict[str, str]:
     """Map each spelling to one class name: the public name if there is one, else the first in any letter case."""
     first: dict[str, str] = {}
+    keys = {label: unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") for label in sorted(set(labels))}
     return {
-        label: _PUBLIC_SPELLINGS.get(re.sub(r"(?<=\w)[ _-]+(?=\w)", "", label.casefold()))
-        or first.setdefault(label.casefold(), label)
-        for label in sorted(set(labels))
+        label: _PUBLIC_SPELLINGS.get(re.sub(r"(?<=\w)[ _-]+(?=\w)", "", key)) or first.setdefault(key, label)
+        for label, key in keys.items()
     }
 
 

@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy, so that help and typing errors come at once."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ _SETTINGS_HELP = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sign that the locale lacks must not end a run
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     plain, dotted = _take_dotted_options(words)

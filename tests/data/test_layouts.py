@@ -5,7 +5,7 @@ from chestlab.datamodules import Columns, Preprocessing
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import choose_classes, load_images
 from chestlab.datamodules.layouts import find_samples, spreadsheet
-from chestlab.datamodules.samples import Sample
+from chestlab.datamodules.samples import Sample, class_names
 from chestlab.errors import ChestlabError
 from tests.files import chest_volume, picture, write_dicom, write_pictures, write_volume
 
@@ -207,3 +207,10 @@ def test_a_manifest_past_the_row_limit_is_refused(scans):
     (scans / "m.csv").write_text("path,label\n" + "1,a\n" * (spreadsheet.MAX_ROWS + 100))
     with pytest.raises(ChestlabError, match="more than 1,000,000 rows"):
         find_samples(scans / "m.csv")
+
+
+def test_spellings_of_one_label_are_one_class():
+    spellings = ["\u00d6dem", "\u00f6dem", "O\u0308dem", "\u00d6dem.", "\u00d6\uff44em", "\u00d6dem\0"]
+    names = class_names([*spellings, "COVID-19.", "1.5", "15"])
+    assert len({names[one] for one in spellings}) == 1
+    assert [names[one] for one in ("COVID-19.", "1.5", "15")] == ["covid", "1.5", "15"]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.experiments.running import Job, chestlab, smoke, succeed
+from tests.experiments.running import Job, chestlab, smoke, succeed, succeed_in_process
 from tests.files import write_pictures
 
 
@@ -103,3 +103,8 @@ def test_options_may_come_before_the_recipe_and_paths_are_taken_as_typed():
 def test_help_needs_no_heavy_import():
     code = "import sys, chestlab.experiments.cli; sys.exit(bool({'torch', 'pandas', 'sklearn'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_terminal_that_knows_only_ascii_still_gets_the_table(small_run):
+    log = succeed_in_process(["compare", small_run, small_run], env={"PYTHONIOENCODING": "ascii"})
+    assert "Accuracy" in log
