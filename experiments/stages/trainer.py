@@ -37,6 +37,7 @@ def create_trainer(
     cluster: Cluster, folder: Path, epochs: int, precision: Any, callbacks: list[Callback], logger: Logger | None
 ) -> Trainer:
     on_cuda, show_bar = cluster.device.type == "cuda", sys.stdout.isatty()
+    pace = Pace()
     return Trainer(
         accelerator=cluster.device.type,
         devices=[cluster.device.index] if on_cuda else 1,
@@ -45,7 +46,7 @@ def create_trainer(
         plugins=[_Environment(cluster), _LeaderCheckpoints(cluster)],
         precision=precision,
         max_epochs=epochs,
-        callbacks=[*callbacks, *[_VanishingBar(callbacks)] * show_bar],
+        callbacks=[pace, *callbacks, *[_VanishingBar(pace)] * show_bar],
         logger=logger or False,
         log_every_n_steps=10,
         default_root_dir=folder,
@@ -77,9 +78,9 @@ def quiet_lightning() -> Iterator[None]:
 class _VanishingBar(TQDMProgressBar):
     """Makes way for the line that sums up each epoch."""
 
-    def __init__(self, callbacks: list[Callback]) -> None:
+    def __init__(self, pace: Pace) -> None:
         super().__init__()
-        self._pace = next((callback for callback in callbacks if isinstance(callback, Pace)), Pace())
+        self._pace = pace
 
     def get_metrics(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         shown: dict[str, Any] = {"loss": trainer.progress_bar_metrics.get("train/step_loss")}

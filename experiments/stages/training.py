@@ -14,7 +14,6 @@ from chestlab.experiments.plan import Step
 from chestlab.experiments.run_folder import CHECKPOINT
 from chestlab.experiments.stages.callbacks import DieOnSigterm, EpochRecord, KeepBest, Reseed, StopOnNonFiniteLoss
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.pace import Pace
 from chestlab.experiments.stages.trainer import create_trainer, quiet_lightning
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.lightning_modules import Classifier, MoCo, Network, Optimization, penalized_cross_entropy
@@ -41,7 +40,6 @@ def train(step: Step, context: Context) -> dict[str, Any]:
     )
     callbacks: list[Callback] = [
         Reseed(step.seed),
-        Pace(),
         DieOnSigterm(),
         StopOnNonFiniteLoss(step.name, cluster),
         EpochRecord(folder),
