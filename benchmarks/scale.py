@@ -1,6 +1,6 @@
 """Time and peak memory of cache, split and audit on many small generated images.
 
-python benchmarks/scale.py 21000 200000
+python -m benchmarks.scale 21000 200000
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import io
 import json
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from benchmarks.memory import peak_gb
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.readers import Preprocessing
@@ -47,8 +47,7 @@ def measure(task: str, data: Path, preprocessing: Preprocessing) -> dict[str, fl
         images = load_images(find_samples(data), preprocessing)
         if task == "split":
             make_split(images, SplitSettings(), seed=0)
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": round(time.perf_counter() - started, 1), "peak_gb": round(peak_bytes / 1e9, 2)}
+    return {"seconds": round(time.perf_counter() - started, 1), "peak_gb": round(peak_gb(), 2)}
 
 
 def main(sizes: list[int]) -> None:

@@ -1,10 +1,13 @@
 """The benchmark's own code. Nothing here asserts a speed."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks.bench import PARITY_TOLERANCE, bolts_parity, ratios
+from benchmarks.processes import ROOT
 from benchmarks.workload import Workload
 
 
@@ -16,6 +19,11 @@ def test_a_ratio_is_against_the_fastest_peer_that_ran():
     elm = {"ours": result(12), "pyrcn": result(None), "hpelm": result(4), "hpelm_single": result(8)}
     moco = {"ours": result(10), "bolts": result(None), "lightly": result(5)}
     assert ratios({"elm": elm, "moco": moco}) == {"elm_vs_peer": 1.5, "moco_vs_bolts": None, "moco_vs_lightly": 2}
+
+
+def test_peak_memory_is_the_process_own_and_not_its_parents():
+    code = "from benchmarks.memory import peak_gb; b'1' * 100_000_000; print(peak_gb())"
+    assert 0.1 < float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 0.2
 
 
 @pytest.mark.slow
