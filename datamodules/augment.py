@@ -19,13 +19,23 @@ class Augmentation(Settings):
     vertical_flip: Probability = 0
     brightness: Probability = 0
     contrast: Probability = 0
+    gamma: float = Field(default=1, ge=1, le=4)  # the exponent lies between this and its inverse
     blur: Probability = 0
+    noise: Probability = 0  # the largest standard deviation
+    erase: Probability = 0
 
     def __call__(self, images: Tensor) -> Tensor:
         images = self._move(images)
         if self.brightness or self.contrast:
             images = self._jitter(images)
-        return self._blur(images) if self.blur else images
+        if self.gamma > 1:
+            images = images.pow(self.gamma ** _uniform(images, -1, 1).view(-1, 1, 1, 1))
+        if self.blur:
+            images = self._blur(images)
+        if self.noise:
+            strength = _uniform(images, 0, self.noise).view(-1, 1, 1, 1)
+            images = torch.addcmul(images, strength, torch.randn_like(images)).clamp_(0, 1)
+        return self._erase(images) if self.erase else images
 
     def _move(self, images: Tensor) -> Tensor:
         """Crop, flip and rotate in one resampling."""
@@ -59,6 +69,17 @@ class Augmentation(Settings):
         stack = F.pad(images.transpose(0, 1), [radius] * 4, mode="replicate")
         stack = F.conv2d(stack, kernels.view(count, 1, 1, -1), groups=count)
         return F.conv2d(stack, kernels.view(count, 1, -1, 1), groups=count).transpose(0, 1).clamp_(0, 1)
+
+    def _erase(self, images: Tensor) -> Tensor:
+        """Paint a box of 10 to 40% of each side in one grey, as a label or a marker would."""
+
+        def stretch(size: int) -> Tensor:
+            centre, reach = _uniform(images, 0, size)[:, None], _uniform(images, 0.05 * size, 0.2 * size)[:, None]
+            return (torch.arange(size, device=images.device) - centre).abs() < reach
+
+        chosen = (_uniform(images, 0, 1) < self.erase).view(-1, 1, 1)
+        box = chosen & stretch(images.shape[2])[:, :, None] & stretch(images.shape[3])[:, None, :]
+        return torch.where(box[:, None], _uniform(images, 0, 1).view(-1, 1, 1, 1), images)
 
 
 class ContrastiveAugmentation(Augmentation):

@@ -33,6 +33,7 @@ class SplitSettings(Settings):
     draw: Draw | None = None
     folds: int | None = Field(default=None, ge=3)
     fold: NonNegativeInt = 0
+    nested: bool = False  # for tuning: leave the test set unused, and divide the rest into three again
     seed: NonNegativeInt | None = None  # None: the run's seed
 
     @model_validator(mode="after")
@@ -41,6 +42,8 @@ class SplitSettings(Settings):
             raise ValueError("val and test leave nothing to train on")
         if self.fold >= (self.folds or 1):
             raise ValueError("fold counts from 0 and must be below folds")
+        if self.nested and self.draw:
+            raise ValueError("nested and draw cannot be combined")
         return self
 
     @property
@@ -58,6 +61,7 @@ class Split:
     kept_together: KeptTogether
     given: bool
     notices: list[str]
+    nested: bool = False
 
     def __post_init__(self) -> None:
         if self.kept_together != "nothing":
@@ -72,9 +76,10 @@ class Split:
 
     @property
     def description(self) -> str:
+        purpose = "; nested for tuning, without the real test set" * self.nested
         if self.kind == "random":
-            return "random split (the papers' protocol; a patient can be on both sides)"
-        return f"{'given' if self.given else 'grouped'} split, keeping together {self.kept_together}"
+            return f"random split (the papers' protocol; a patient can be on both sides){purpose}"
+        return f"{'given' if self.given else 'grouped'} split, keeping together {self.kept_together}{purpose}"
 
     def part(self, *names: str) -> ImageSet:
         return self.images.where(self.images.rows["split"].isin(names))
@@ -90,24 +95,31 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     rows = images.rows.assign(group=groups.names)
     is_random = settings.kind == "random"
     notices = [] if is_random else list(groups.notices)
-    given = settings.use_given and not is_random and not settings.folds and bool((rows["split"] != "").any())
+    afresh = is_random or settings.folds or settings.nested or not settings.use_given
+    given = not afresh and bool((rows["split"] != "").any())
     units = rows["id" if is_random else "group"]
 
     if given:
-        sides = _keep_given(rows, settings.shares, random, notices)
-    elif settings.folds:
-        folds = deal(units, rows["label"], [1.0] * settings.folds, random)
-        sides = np.select(
-            [folds == settings.fold, folds == (settings.fold + 1) % settings.folds], ["test", "val"], "train"
-        )
+        rows["split"] = _keep_given(rows, settings.shares, random, notices)
+    elif settings.nested:
+        outer = make_split(images, settings.model_copy(update={"nested": False, "folds": None}), seed, groups)
+        inner = outer.images.rows["split"].isin(["train", "val"])
+        rows["split"] = "unused"
+        rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, random)
     else:
-        sides = np.array(SPLITS)[deal(units, rows["label"], list(settings.shares.values()), random)]
-    rows["split"] = sides
+        rows["split"] = _divide(units, rows["label"], settings, random)
     if settings.draw:
         rows["split"] = _trim(rows, settings.draw, random)
     _check_every_class_is_everywhere(rows, units, given)
     images = images.assign(group=rows["group"], split=rows["split"])
-    return Split(images, "nothing" if is_random else groups.kept_together, given, notices)
+    return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested)
+
+
+def _divide(units: pd.Series, labels: pd.Series, settings: SplitSettings, random: np.random.Generator) -> np.ndarray:
+    if not settings.folds:
+        return np.array(SPLITS)[deal(units, labels, list(settings.shares.values()), random)]
+    folds = deal(units, labels, [1.0] * settings.folds, random)
+    return np.select([folds == settings.fold, folds == (settings.fold + 1) % settings.folds], ["test", "val"], "train")
 
 
 def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:

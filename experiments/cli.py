@@ -97,6 +97,13 @@ def _parser() -> argparse.ArgumentParser:
         help="what a class of the data is to the model; THEIRS= leaves it out; repeat as needed",
     )
     evaluate.add_argument("--only", choices=["train", "val", "test"], help="score one part of the set's own split")
+    evaluate.add_argument(
+        "--blank",
+        type=float,
+        default=0,
+        metavar="SHARE",
+        help="hide this central share of each side, to see what the model takes from outside the lungs",
+    )
 
     compare = add("compare", "Set runs side by side, with their paired differences from the first.")
     compare.add_argument("first", type=Path, metavar="RUN")

@@ -92,7 +92,9 @@ def evaluate(arguments: Namespace, invocation: Invocation) -> None:
     from chestlab.experiments.evaluation.summary import print_results
 
     columns = _columns(invocation)
-    print_results(evaluate_run(arguments.run, arguments.data, arguments.out, mapping, arguments.only, columns))
+    print_results(
+        evaluate_run(arguments.run, arguments.data, arguments.out, mapping, arguments.only, columns, arguments.blank)
+    )
 
 
 def compare(arguments: Namespace, invocation: Invocation) -> None:

@@ -35,7 +35,7 @@ def build_network(
     for position, name in enumerate(settings.backbones):
         checkpoint = settings.checkpoint if position == 0 and name in initialise else None
         pretrained = settings.pretrained and name in initialise and not checkpoint
-        backbones.append(create_backbone(name, pretrained=pretrained, image_size=image_size))
+        backbones.append(create_backbone(name, pretrained=pretrained, image_size=image_size, view=settings.view))
         if checkpoint:
             load_moco_checkpoint(backbones[-1], checkpoint)
     options = settings.model_dump(include={"squeeze_excite", "hidden", "dropout", "frozen"})

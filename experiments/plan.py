@@ -32,6 +32,10 @@ from chestlab.storage import fingerprint
 _VERSIONS = {"moco": 1, "pretrain": 1, "classifier": 1, "features": 1, "head": 1}
 
 
+class FeatureSettings(Settings):
+    mirror: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One folder under `stages/`. It is given training and validation pictures only."""
@@ -59,15 +63,17 @@ class Step:
         """A hash of all that decides this step's output, and of no path."""
         config, checkpoint = self.config, self.network.checkpoint
         trains = isinstance(self.settings, TrainingStage)
+        # MoCo's validation set is only watched. Left out here, it lets all folds share one unlabelled stage.
+        deciding = {"train": self.parts["train"]} if self.kind == "moco" else self.parts
         return fingerprint(
             {
                 "kind": [self.kind, _VERSIONS[self.kind]],
                 "settings": self.settings.model_dump(mode="json", exclude={"network", "nodes", "only"}),
                 "network": self.network.model_dump(mode="json", exclude={"checkpoint"}),
                 "checkpoint": checkpoint and hashlib.sha256(checkpoint.read_bytes()).hexdigest(),
-                "data": {name: images.fingerprint("label") for name, images in self.parts.items()},
+                "data": {name: images.fingerprint("label") for name, images in deciding.items()},
                 "preprocessing": config.data.preprocessing.model_dump(),
-                "classes": self.classes,
+                "classes": None if self.kind == "moco" else self.classes,
                 "seed": self.seed,
                 "hardware": [config.hardware.devices, config.hardware.precision] if trains else None,
                 "inputs": [step.key for step in self.inputs],
@@ -136,7 +142,9 @@ def _pretraining(
         parts, classes = {"train": images, "val": data.split.part("val")}, data.split.images.classes
         backbone = stage.backbone or network.backbones[0]
         checkpoint = network.checkpoint if backbone == network.backbones[0] else None
-        network = NetworkSettings(backbones=[backbone], pretrained=network.pretrained, checkpoint=checkpoint)
+        network = NetworkSettings(
+            backbones=[backbone], pretrained=network.pretrained, checkpoint=checkpoint, view=network.view
+        )
     return Step(name, stage.kind, config, stage, network, parts, classes, _starts(network, latest))
 
 
@@ -164,7 +172,7 @@ def _node_steps(node: Node, tree: Node, config: RunConfig, data: RunData, latest
         elif isinstance(stage, HeadStage) and (stage.only is None or node.name in stage.only):
             if not steps:  # layers that no stage trains would be random
                 network = network.model_copy(update={"squeeze_excite": False, "hidden": []})
-            add("features", "features", Settings())
+            add("features", "features", FeatureSettings(mirror=config.evaluation.mirror))
             add(name, "head", stage)
     if not steps:
         raise ChestlabError(f"No stage decides the node '{node.name}': there is no classifier, and it has no head.")

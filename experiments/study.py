@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -30,9 +31,11 @@ class StudySettings(Settings):
     recipe: str
     settings: Overrides = {}  # for all variants; keys may be dotted
     variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
+    contrasts: list[tuple[str, str]] | None = None  # (variant, reference); None: each against the first
     only: Names | None = None  # the variants to run
     seeds: Annotated[list[NonNegativeInt], Listed, Field(min_length=1)] = [0, 1, 2]
     folds: int | None = Field(default=None, ge=3)  # grouped folds, with the first seed, in place of the seeds
+    only_folds: Annotated[list[NonNegativeInt], Listed] = []  # by default all
     needs: list[Literal["unlabeled", "pretrain"]] = []
     stand_ins: dict[str, str] = {}  # architecture -> the cheaper network to use for it
 
@@ -49,6 +52,7 @@ class Study:
     name: str
     trials: list[Trial]
     stand_ins: dict[str, str]
+    contrasts: list[tuple[str, str]]
 
 
 def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
@@ -58,7 +62,9 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
     if not isinstance(own := overrides.pop("study", {}), dict):
         raise ChestlabError("--study is a group of settings, such as --study.seeds 0,1,2.")
     study = validate(StudySettings, merge(read_document(path), changes, own), "study")
-    if unknown := [variant for variant in study.only or [] if variant not in study.variants]:
+    chosen = study.only or list(study.variants)
+    contrasts = [(variant, chosen[0]) for variant in chosen[1:]] if study.contrasts is None else study.contrasts
+    if unknown := [variant for variant in chain(chosen, *contrasts) if variant not in study.variants]:
         raise ChestlabError(f"{name} has no variant '{unknown[0]}', only: {'; '.join(study.variants)}.")
     recipe = study.recipe if study.recipe in shipped("recipe") else str(locate("recipe", study.recipe, path.parent))
     # An option for a stage that the study leaves out must not bring it back.
@@ -66,22 +72,24 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
         key: None for key, value in flatten(nest(study.settings)).items() if value is None and key.startswith("stages.")
     }
     base = merge(nest(study.settings), overrides, nest(left_out))
-    stand_ins = (_SMOKE_STAND_INS if base.get("profile") == "smoke" else {}) | study.stand_ins
+    stand_ins = study.stand_ins | (_SMOKE_STAND_INS if base.get("profile") == "smoke" else {})
 
     repeats: dict[str, Overrides] = {f"seed-{seed}": {"seed": seed} for seed in study.seeds}
     if study.folds:
         seed, folds = study.seeds[0], study.folds
-        repeats = {f"fold-{k}": {"seed": seed, "split": {"folds": folds, "fold": k}} for k in range(folds)}
+        repeats = {
+            f"fold-{k}": {"seed": seed, "split": {"folds": folds, "fold": k}} for k in study.only_folds or range(folds)
+        }
     trials = []
     for repeat, randomness in repeats.items():
-        for variant in study.only or study.variants:
+        for variant in chosen:
             labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
             config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
             unread = {"data": dict.fromkeys({"unlabeled", "pretrain"} - config.readable_data)}
             config = RunConfig.model_validate(_with_stand_ins(merge(config.model_dump(), unread), stand_ins))
             trials.append(Trial(variant, config, Path(re.sub(r"\W+", "-", variant).strip("-").lower()) / repeat))
     _check_trials(name, study, trials)
-    return Study(path.stem, trials, stand_ins)
+    return Study(path.stem, trials, stand_ins, [pair for pair in contrasts if set(pair) <= set(chosen)])
 
 
 def check_study(study: Study, out: Path | None, reuse: Sequence[Path]) -> Path:
@@ -101,13 +109,16 @@ def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Se
         say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
         siblings = cluster.on_leader(lambda: [record.parent for record in sorted(root.glob("*/*/run.json"))])
         finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])))
-    cluster.on_leader(lambda: report_study(study.name, study.trials[0].config, study.stand_ins, finished, root))
+    config = study.trials[0].config
+    cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
 
 
 def _check_trials(name: str, study: StudySettings, trials: list[Trial]) -> None:
     if len({trial.folder for trial in trials}) < len(trials) or any(len(t.folder.parts) < 2 for t in trials):
         raise ChestlabError(f"The variants of {name} need names that differ in their letters or digits.")
+    if study.only_folds and not study.folds:
+        raise ChestlabError(f"The study {name} has only_folds, but no folds.")
     for need in study.needs:
         if not any(getattr(trial.config.data, need) for trial in trials):
             option = {"unlabeled": "--unlabeled", "pretrain": "--pretrain-data"}[need]

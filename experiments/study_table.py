@@ -1,16 +1,19 @@
-"""A study's one table: in the terminal, as Markdown and CSV, and in W&B."""
+"""A study's results: in the terminal, as Markdown and CSV, and in W&B."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.evaluation.compare import format_difference
 from chestlab.experiments.evaluation.metrics import METRICS
-from chestlab.experiments.evaluation.summary import HEADINGS, format_figure
+from chestlab.experiments.evaluation.summary import HEADINGS, INTERVAL_NOTE, format_figure
 from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.study_contrasts import CONTRASTED, ENDS, contrast_table
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.tracking import log_study_table
 from chestlab.storage import write_file
@@ -19,16 +22,55 @@ from chestlab.terminal import say
 _SHOWN = {"val_balanced_accuracy": "Val. balanced", **HEADINGS}
 
 
+class _Shown(NamedTuple):
+    headings: list[str]
+    cells: list[list[str]]
+    caption: str
+
+
 def report_study(
-    name: str, config: RunConfig, stand_ins: Mapping[str, str], runs: Sequence[tuple[str, RunFolder]], out: Path
+    name: str,
+    config: RunConfig,
+    stand_ins: Mapping[str, str],
+    contrasts: Sequence[tuple[str, str]],
+    runs: Sequence[tuple[str, RunFolder]],
+    out: Path,
 ) -> None:
+    means, differences = _mean_table(runs), contrast_table(runs, contrasts)
+    caption = (
+        "SYNTHETIC DATA. " * runs[0][1].metrics()["synthetic"]
+        + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
+        + (
+            "The splits are nested and leave out the real test set, so any column may choose."
+            if config.split.nested
+            else "Choose by the validation column; the others are on the test sets."
+        )
+        + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
+    )
+    tables = [_show_means(means, caption), *[_show_differences(differences)] * bool(contrasts)]
+    write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
+    write_csv(out / "results.csv", means)
+    write_csv(out / "differences.csv", differences)
+    log_study_table(config.wandb, name, means, out)
+
+    say(f"\n{name}", "bold")
+    for table in tables:
+        drawn = Table(*table.headings, box=None)
+        for line in table.cells:
+            drawn.add_row(*line)
+        say(drawn)
+        say(f"{table.caption}\n")
+    say(f"Table: {out / 'results.md'}")
+
+
+def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:
     results = [(variant, folder.metrics()) for variant, folder in runs]
     rows = pd.DataFrame(
         {"variant": variant, "split": metrics["split"], "val_balanced_accuracy": metrics["val"]["balanced_accuracy"]}
         | {figure: metrics["test"][figure] for figure in METRICS}
         for variant, metrics in results
     ).astype(dict.fromkeys(_SHOWN, float))
-    table = pd.DataFrame(
+    return pd.DataFrame(
         {"variant": variant, "split": repeats["split"].iloc[0], "runs": len(repeats)}
         | {
             f"{figure}_{statistic}": value
@@ -40,28 +82,27 @@ def report_study(
         }
         for variant, repeats in rows.groupby("variant", sort=False)
     )
-    headings = ["Variant", "Split", "Runs", *_SHOWN.values()]
+
+
+def _show_means(means: pd.DataFrame, caption: str) -> _Shown:
     cells = [
         [row["variant"], row["split"], str(row["runs"]), *(_cell(f, row[f"{f}_mean"], row[f"{f}_sd"]) for f in _SHOWN)]
-        for row in table.to_dict("records")
+        for row in means.to_dict("records")
     ]
-    caption = (
-        f"{'SYNTHETIC DATA. ' * results[0][1]['synthetic']}Mean ± standard deviation over the runs, {config.profile} "
-        f"profile. Choose by the validation column; the others are on the test sets."
-        + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
-    )
-    lines = ["| " + " | ".join(map(_as_text, line)) + " |" for line in [headings, *cells]]
-    lines.insert(1, "|" + " --- |" * len(headings))
-    write_file(out / "results.md", "\n".join([f"# {_as_text(name)}", "", *lines, "", caption, ""]))
-    write_csv(out / "results.csv", table)
-    log_study_table(config.wandb, name, table, out)
+    return _Shown(["Variant", "Split", "Runs", *_SHOWN.values()], cells, caption)
 
-    shown = Table(*headings, box=None)
-    for line in cells:
-        shown.add_row(*line)
-    say(f"\n{name}", "bold")
-    say(shown)
-    say(f"{caption}\nTable: {out / 'results.md'}")
+
+def _show_differences(differences: pd.DataFrame) -> _Shown:
+    def cell(row: pd.Series, figure: str) -> str:
+        value, low, high = (row[f"{figure}_{end}"] for end in ENDS)
+        return "not paired" if pd.isna(value) else format_difference(figure, (value, low, high))
+
+    cells = [
+        [row["variant"], row["reference"], *(cell(row, figure) for figure in CONTRASTED)]
+        for _, row in differences.iterrows()
+    ]
+    caption = f"Paired differences on the runs' pooled test predictions. {INTERVAL_NOTE}"
+    return _Shown(["Variant", "Minus", *(HEADINGS[figure] for figure in CONTRASTED)], cells, caption)
 
 
 def _cell(figure: str, mean: float, deviation: float) -> str:
@@ -70,6 +111,12 @@ def _cell(figure: str, mean: float, deviation: float) -> str:
     return format_figure(figure, mean) + (
         "" if pd.isna(deviation) else f" ± {format_figure(figure, deviation).rstrip('%')}"
     )
+
+
+def _as_markdown(table: _Shown) -> str:
+    lines = ["| " + " | ".join(map(_as_text, line)) + " |" for line in [table.headings, *table.cells]]
+    lines.insert(1, "|" + " --- |" * len(table.headings))
+    return "\n".join([*lines, "", table.caption, ""])
 
 
 def _as_text(cell: str) -> str:

@@ -11,6 +11,7 @@ from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.splits import SplitSettings
 from chestlab.heads.pipeline import HeadSettings
 from chestlab.lightning_modules.moco import MoCoSettings
+from chestlab.lightning_modules.networks.view import View
 from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
 from chestlab.settings import Listed, Settings
 
@@ -35,6 +36,7 @@ class NetworkSettings(Settings):
     backbones: Annotated[Names, Field(min_length=1)] = ["resnet50.tv_in1k"]
     pretrained: bool = True
     checkpoint: Path | None = None  # another program's MoCo checkpoint, for the first backbone
+    view: View = View()
     squeeze_excite: bool = False
     hidden: Annotated[list[PositiveInt], Listed] = []
     dropout: float = Field(default=0, ge=0, lt=1)
@@ -61,7 +63,7 @@ class MoCoStage(TrainingStage, MoCoSettings):
 
 class SupervisedStage(TrainingStage):
     penalty: NonNegativeFloat = 0  # 0 is plain cross-entropy
-    keep: Literal["best", "last"] = "best"  # the epoch, by balanced accuracy on validation data
+    keep: Literal["best", "last", "average"] = "best"  # which epochs' weights
 
 
 class PretrainStage(SupervisedStage):
@@ -85,6 +87,7 @@ Stage = Annotated[MoCoStage | PretrainStage | ClassifierStage | HeadStage, Field
 class EvaluationSettings(Settings):
     positive: str | None = None  # None: `covid`, where there is such a class
     sensitivity: float = Field(default=0.95, gt=0, le=1)  # of the operating point
+    mirror: bool = False  # average each picture's features with its mirror image's
 
 
 class HardwareSettings(Settings):

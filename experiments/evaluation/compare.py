@@ -50,12 +50,12 @@ def _print_difference(first: RunFolder, second: RunFolder, positive: str) -> Non
     if len(shared):
         pair = (shared.merge(one.drop(columns=["label", "group"]), on="id") for one in (before, after))
         for name, difference in paired_difference(*(Predictions.from_table(one, positive) for one in pair)).items():
-            say(f"  {HEADINGS[name]:<12}{_in_words(name, difference)}")
+            say(f"  {HEADINGS[name]:<12}{format_difference(name, difference)}")
 
 
-def _in_words(name: str, difference: tuple[float, float, float] | None) -> str:
+def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
     if difference is None:
         return "undefined"
     value, low, high = (f"{x:+.3f}" if name == "auc" else f"{100 * x:+.1f}" for x in difference)
     verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
-    return f"{value:>7}  ({low} to {high})  {verdict}"
+    return f"{value} ({low} to {high}), {verdict}"

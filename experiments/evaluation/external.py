@@ -33,8 +33,11 @@ def evaluate_run(
     mapping: Mapping[str, list[str]] | None = None,
     only_split: str | None = None,
     columns: Columns | None = None,
+    blank: float = 0,
 ) -> dict[str, Any]:
     """`mapping` gives, for a class of the data, the model's classes that count as right; none leaves it out."""
+    if not 0 <= blank < 1:
+        raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run)
     trained = folder.metrics()
     if out.exists() and (out.is_file() or any(p.name not in _OUTPUTS for p in out.glob("[!.]*"))):
@@ -58,15 +61,17 @@ def evaluate_run(
         notify(notice)
 
     scored = images.where(asked & ~seen)
-    raw = run_model(model, scored, Cluster(choose_device())).end_to_end()
+    raw = run_model(model, scored, Cluster(choose_device()), blank).end_to_end()
     predictions = _in_terms_of_data(raw, scored.rows["label"], meanings)
+    blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
     metrics = {
         "format": FORMAT,
         "recipe": trained["recipe"],
         "split": "external",
         "kept_together": groups.kept_together,
-        "split_description": f"another set, for a model from a {trained['split_description']}",
+        "split_description": f"another set{blanked}, for a model from a {trained['split_description']}",
         "synthetic": model.card.synthetic or table.synthetic,
+        "blanked": blank,
         "left_out_as_trained_on": int(seen.sum()),
         **prediction_blocks(predictions, model.card.threshold, groups.kept_together == "patients"),
         "notices": notices,

@@ -62,15 +62,25 @@ class Outputs:
         return node, choice >= 0, choice[choice >= 0]
 
 
-def run_model(model: Model, images: ImageSet, cluster: Cluster) -> Outputs:
+def run_model(model: Model, images: ImageSet, cluster: Cluster, blank: float = 0) -> Outputs:
     def compute(batch: torch.Tensor) -> list[torch.Tensor]:
-        pairs = [(node, node.network.features(batch)) for node in model.nodes]
+        batch = blank_centre(batch, blank) if blank else batch
+        pairs = [(node, node.features(batch)) for node in model.nodes]
         return [node.decide(x) for node, x in pairs] + [node.decide_without_head(x) for node, x in pairs]
 
     logits = apply_to_images(model, compute, images, cluster)
     if not all(np.isfinite(one).all() for one in logits):
         raise ChestlabError("The model's outputs are not finite: training diverged. Lower the learning rate.")
     return Outputs(model, images.rows, logits[: len(model.nodes)], logits[len(model.nodes) :])
+
+
+def blank_centre(images: torch.Tensor, share: float) -> torch.Tensor:
+    """Paint the central `share` of each side in the mean grey of the rest, so that nothing of it is left."""
+    size = images.shape[-1]
+    edge = max(1, round(size * (1 - share) / 2))
+    outside = torch.ones(size, size, dtype=torch.bool, device=images.device)
+    outside[edge:-edge, edge:-edge] = False
+    return torch.where(outside, images, images[:, :, outside].mean(dim=2)[:, :, None, None])
 
 
 def prediction_blocks(predictions: Predictions, threshold: float, groups_are_patients: bool) -> dict[str, Any]:

@@ -24,10 +24,11 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps]))[0]
         gradients = torch.autograd.grad(logits[decision.choices.index(class_name)] - logits.mean(), maps)
-    result = []
+    result, size = [], image.shape[-1]
+    unseen = node.card.network.view.margin_pixels(size)
     for name, activation, gradient in zip(node.card.network.backbones, maps, gradients, strict=True):
         evidence = (gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()).sum(dim=1, keepdim=True).relu()
-        evidence = F.interpolate(evidence, image.shape[-2:], mode="bilinear")[0, 0]
+        evidence = F.pad(F.interpolate(evidence, size - 2 * unseen, mode="bilinear")[0, 0], [unseen] * 4)
         result.append((name, (evidence / evidence.max().clamp(min=1e-20)).cpu().numpy()))
     return result
 

@@ -26,6 +26,7 @@ _ACTIVATIONS = {"identity": nn.Identity, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid,
 
 class NodeCard(Settings):
     network: NetworkSettings
+    mirror: bool = False
     has_output: bool  # False where no classifier stage trained the network
     head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
 
@@ -59,9 +60,10 @@ class NodeModel(nn.Module):
         self.register_buffer("logit_scale", torch.tensor(1.0))
 
     @classmethod
-    def assemble(cls, network: Network, settings: NetworkSettings, head: Sequence[Layer]) -> Self:
+    def assemble(cls, network: Network, settings: NetworkSettings, head: Sequence[Layer], mirror: bool = False) -> Self:
         card = NodeCard(
             network=settings.model_copy(update={"checkpoint": None}),
+            mirror=mirror,
             has_output=not isinstance(network.output, nn.Identity),
             head=[(len(layer.bias), layer.activation) for layer in head],  # type: ignore[misc]
         )
@@ -69,6 +71,9 @@ class NodeModel(nn.Module):
         for linear, layer in zip(list(node.head)[::2], head, strict=True):
             linear.load_state_dict({"weight": torch.tensor(layer.weights.T), "bias": torch.tensor(layer.bias)})
         return node
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.network.features(images, self.card.mirror)
 
     def decide(self, features: Tensor) -> Tensor:
         return self.logit_scale * (self.head if self.card.head else self.network.output)(features)
@@ -78,7 +83,7 @@ class NodeModel(nn.Module):
         return self.network.output(features) if self.card.has_output else self.head(features)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decide(self.network.features(images))
+        return self.decide(self.features(images))
 
 
 class Model(nn.Module):

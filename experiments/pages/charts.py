@@ -56,17 +56,17 @@ def prediction_charts(predictions: Predictions, threshold: float) -> dict[str, s
     return charts
 
 
-def training_charts(stage: str, history: pd.DataFrame, kept_epoch: int) -> dict[str, str]:
+def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kept: int) -> dict[str, str]:
     charts: dict[str, str] = {}
     losses = [column for column in history.columns if column.endswith("loss")]
     scores = [
         column for column in history.columns if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy"))
     ]
     for title, columns in [("loss", losses), ("scores", scores)]:
-        with _chart(charts, f"{stage}: {title}", "Epoch (dotted: the one kept)", "") as axes:
+        with _chart(charts, f"{stage}: {title}", "Epoch (shaded: kept)", "") as axes:
             for column in columns:
                 axes.plot(history["epoch"], history[column], marker="." if len(history) < 30 else "", label=column)
-            axes.axvline(kept_epoch, **_GUIDE)  # type: ignore[arg-type]
+            axes.axvspan(first_kept - 0.2, last_kept + 0.2, color="grey", alpha=0.15, linewidth=0)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend()
     return charts

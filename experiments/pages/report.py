@@ -26,7 +26,8 @@ def write_report(
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
         if (folder.stage(name) / HISTORY).is_file():
-            curves |= training_charts(name, pd.read_csv(folder.stage(name) / HISTORY), record["kept_epoch"])
+            history, last = pd.read_csv(folder.stage(name) / HISTORY), record["kept_epoch"]
+            curves |= training_charts(name, history, record.get("averaged_from") or last, last)
 
     by_confidence = np.argsort(-predictions.confidence, kind="stable")
     wrong = (predictions.label != predictions.predicted)[by_confidence]

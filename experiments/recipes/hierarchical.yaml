@@ -1,39 +1,17 @@
 # Normal against pneumonia, then COVID against other pneumonia; each decided by ResNet-50 and DenseNet-201 together.
-tree:
-  - normal
-  - pneumonia:
-      - covid
-      - other_pneumonia:
-          - viral_pneumonia
-          - lung_opacity?  # only where --data.classes chooses it
+# What differs from the paper was chosen in the study `hierarchical-tuning`.
+extends: hierarchical-paper
+split: {kind: grouped, draw: null}
 network:
-  backbones: [resnet50.tv_in1k, densenet201.tv_in1k]
-  squeeze_excite: true
-  hidden: [512, 128]
-  dropout: 0.2
+  view: {standardise: true}
 stages:
   finetune:
-    kind: classifier
-    epochs: 50
-    batch_size: 20
-    penalty: 1
-    optimizer: {name: sgd, lr: 1.0e-4, reference_batch: 20, weight_decay: 0, schedule: constant, warmup: 0}
-    augment: {min_crop_area: 1, rotation: 15, horizontal_flip: 0.5, vertical_flip: 0.5}
+    keep: average
+    optimizer: {name: adamw, weight_decay: 1.0e-4, schedule: cosine, warmup: 0.1}
+    augment:
+      {min_crop_area: 0.8, rotation: 5, horizontal_flip: 0, vertical_flip: 0, contrast: 0.2, gamma: 1.3, erase: 0.25}
 
 profiles:
   cpu:
-    data: {image_size: 112}
-    stages:
-      finetune:
-        epochs: 6
-        # The paper's SGD needs its 50 epochs, and so do its rotations and flips.
-        optimizer: {name: adamw, lr: 2.0e-4, weight_decay: 1.0e-4, schedule: cosine, warmup: 0.1}
-        augment: {rotation: 0, horizontal_flip: 0, vertical_flip: 0}
-  smoke:
-    data: {image_size: 32}
-    network: {backbones: [tiny_resnet, tiny_densenet], pretrained: false, hidden: [32, 16], dropout: 0.1}
-    stages:
-      finetune:
-        epochs: 2
-        batch_size: 8
-        optimizer: {name: adamw, lr: 3.0e-3, schedule: cosine}
+    data: {image_size: 128}
+    stages: {finetune: {optimizer: {lr: 3.0e-4}}}

@@ -1,28 +1,15 @@
-# TSRNet (Sun et al. 2022): MoCo, then RANet finetuned, then PCA and an ELM on its features.
-network:
-  backbones: ["ranet:resnet50.tv_in1k"]
+# TSRNet (Sun et al. 2022) for new patients: MoCo, then RANet finetuned, then PCA and an ELM on its features.
+# What differs from the paper was chosen in the study `tsrnet-tuning`.
+extends: tsrnet-paper
+split: {kind: grouped}
 stages:
-  moco_unlabeled: {kind: moco, images: unlabeled}  # runs only with --unlabeled
-  moco_target: {kind: moco, images: train}
-  pretrain: {kind: pretrain}  # runs only with --pretrain-data
-  finetune: {kind: classifier}
-  head: {kind: head, reducer: pca, components: 4, classifier: elm}
+  finetune: {keep: average}
+  head: {components: 16}
+evaluation: {mirror: true}
 
 profiles:
   cpu:
-    data: {image_size: 112}
     stages:
-      # In so few steps a key encoder with momentum 0.999 would hardly move.
-      moco_unlabeled: {epochs: 2, batch_size: 32, momentum: 0.99}
-      moco_target: {epochs: 2, batch_size: 32, momentum: 0.99}
-      pretrain: {epochs: 4}
-      finetune: {epochs: 10, optimizer: {lr: 2.0e-4}}
-  smoke:
-    data: {image_size: 32}
-    network: {backbones: ["ranet:tiny_resnet"], pretrained: false}
-    stages:
-      moco_unlabeled: {epochs: 1, batch_size: 8, hidden: 64}
-      moco_target: {epochs: 1, batch_size: 8, hidden: 64}
-      pretrain: {epochs: 1, batch_size: 8, optimizer: {lr: 3.0e-3}}
-      finetune: {epochs: 2, batch_size: 8, optimizer: {lr: 3.0e-3}}
-      head: {hidden: 100}
+      # So little MoCo gained nothing, at either momentum.
+      moco_unlabeled: {epochs: 1, momentum: 0.999}
+      moco_target: {epochs: 1, momentum: 0.999}

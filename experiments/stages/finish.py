@@ -56,7 +56,10 @@ def finish(plan: Plan, context: Context) -> None:
 def _assemble(plan: Plan, context: Context) -> Model:
     nodes = [
         NodeModel.assemble(
-            final_network(step, context), step.network, read_head(step, context) if step.kind == "head" else []
+            final_network(step, context),
+            step.network,
+            read_head(step, context) if step.kind == "head" else [],
+            plan.config.evaluation.mirror,
         )
         for step in plan.last_steps.values()
     ]

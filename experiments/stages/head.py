@@ -20,9 +20,9 @@ _HEAD = "head.safetensors"
 
 
 def extract_features(step: Step, context: Context) -> dict[str, Any]:
-    network = starting_network(step, context)
+    network, mirror = starting_network(step, context), step.settings.mirror
     features = {
-        part: apply_to_images(network, lambda batch: [network.features(batch)], images, context.cluster)[0]
+        part: apply_to_images(network, lambda batch: [network.features(batch, mirror)], images, context.cluster)[0]
         for part, images in step.parts.items()
     }
     context.cluster.on_leader(lambda: _save(context.folder.stage(step.name) / _FEATURES, features))

@@ -12,7 +12,14 @@ from chestlab.datamodules.batches import BatchDataModule
 from chestlab.experiments.networks import WEIGHTS, save_weights
 from chestlab.experiments.plan import Step
 from chestlab.experiments.run_folder import CHECKPOINT
-from chestlab.experiments.stages.callbacks import DieOnSigterm, EpochRecord, KeepBest, Reseed, StopOnNonFiniteLoss
+from chestlab.experiments.stages.callbacks import (
+    DieOnSigterm,
+    EpochRecord,
+    KeepAverage,
+    KeepBest,
+    Reseed,
+    StopOnNonFiniteLoss,
+)
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.trainer import create_trainer, quiet_lightning
 from chestlab.experiments.stages.weights import starting_network
@@ -44,9 +51,9 @@ def train(step: Step, context: Context) -> dict[str, Any]:
         StopOnNonFiniteLoss(step.name, cluster),
         EpochRecord(folder),
     ]
-    keep_best = KeepBest()
-    if getattr(settings, "keep", "last") == "best":
-        callbacks.append(keep_best)
+    keep, keep_best, keep_average = getattr(settings, "keep", "last"), KeepBest(), KeepAverage(settings.epochs)
+    if keep != "last":
+        callbacks.append(keep_best if keep == "best" else keep_average)
     with quiet_lightning():
         trainer = create_trainer(
             cluster, folder, settings.epochs, precision, callbacks, context.tracker.logger(step.name)
@@ -61,6 +68,7 @@ def train(step: Step, context: Context) -> dict[str, Any]:
         "effective_lr": optimization.lr,
         "precision": precision,
         "kept_epoch": keep_best.best.get("epoch", settings.epochs),
+        "averaged_from": keep_average.first_epoch if keep == "average" else None,
     }
 
 

@@ -1,7 +1,8 @@
 # TSRNet's Figure 13: one part exchanged at a time.
-recipe: tsrnet
-settings:  # ImageNet weights alone
-  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}
+recipe: tsrnet-paper
+settings:
+  split.kind: grouped
+  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}  # ImageNet weights alone
 variants:
   RANet + PCA + ELM:
   ResNet-50 + PCA + ELM: {network.backbones: [resnet50.tv_in1k]}

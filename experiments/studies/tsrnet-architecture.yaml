@@ -1,7 +1,8 @@
 # TSRNet's Table 3: what attention, the ELM and PCA each add.
-recipe: tsrnet
-settings:  # ImageNet weights alone
-  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}
+recipe: tsrnet-paper
+settings:
+  split.kind: grouped
+  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}  # ImageNet weights alone
 variants:
   ResNet-50: {network.backbones: [resnet50.tv_in1k], stages.head: null}
   RANet: {stages.head: null}

@@ -1,7 +1,8 @@
 # The number of components, which the TSRNet paper fixes at 4 and leaves open.
-recipe: tsrnet
-settings:  # ImageNet weights alone
-  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}
+recipe: tsrnet-paper
+settings:
+  split.kind: grouped
+  stages: {moco_unlabeled: null, moco_target: null, pretrain: null}  # ImageNet weights alone
 variants:
   1 component: {stages.head.components: 1}
   2 components: {stages.head.components: 2}

@@ -1,6 +1,7 @@
 # TSRNet's Table 5: ImageNet then MoCo ("TS"), ImageNet alone and random weights, for two networks.
-recipe: tsrnet
+recipe: tsrnet-paper
 settings:
+  split.kind: grouped
   stages: {pretrain: null}
 variants:
   RANet from TS:

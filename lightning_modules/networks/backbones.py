@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.attention import CBAM
 from chestlab.lightning_modules.networks.trunks import create_trunk
+from chestlab.lightning_modules.networks.view import View
 
 RANET_PREFIX = "ranet:"
 
@@ -22,9 +23,10 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, *, pretrained: bool = True, image_size: int = 224) -> None:
+    def __init__(self, name: str, *, pretrained: bool = True, image_size: int = 224, view: View | None = None) -> None:
         super().__init__()
-        self.trunk = create_trunk(name, pretrained, image_size)
+        self.view = view or View()
+        self.trunk = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
         statistics = resolve_model_data_config(self.trunk)
         self.register_buffer("mean", torch.tensor(statistics["mean"]).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(statistics["std"]).view(1, -1, 1, 1))
@@ -42,7 +44,7 @@ class Backbone(nn.Module):
         return features.permute(0, 3, 1, 2) if getattr(self.trunk, "output_fmt", "") == "NHWC" else features
 
     def normalise(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return ((self.view(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -61,8 +63,15 @@ class Backbone(nn.Module):
 class RANet(Backbone):
     """A ResNet with a CBAM after its stem and after its last stage, then a transposed convolution and a max-pool."""
 
-    def __init__(self, name: str = "resnet50.tv_in1k", *, pretrained: bool = True, image_size: int = 224) -> None:
-        super().__init__(name, pretrained=pretrained, image_size=image_size)
+    def __init__(
+        self,
+        name: str = "resnet50.tv_in1k",
+        *,
+        pretrained: bool = True,
+        image_size: int = 224,
+        view: View | None = None,
+    ) -> None:
+        super().__init__(name, pretrained=pretrained, image_size=image_size, view=view)
         if not isinstance(self.trunk, ResNet):
             raise ChestlabError(f"RANet is built on a ResNet, and {name} is not one.")
         channels = self.num_features
@@ -80,7 +89,7 @@ class RANet(Backbone):
         return F.max_pool2d(self.upsample(self.final_attention(x)), kernel_size=2)
 
 
-def create_backbone(name: str, *, pretrained: bool = True, image_size: int = 224) -> Backbone:
+def create_backbone(name: str, *, pretrained: bool = True, image_size: int = 224, view: View | None = None) -> Backbone:
     """`name` is a timm name, or `ranet:` and the timm name of a ResNet."""
     kind = RANet if name.startswith(RANET_PREFIX) else Backbone
-    return kind(name.removeprefix(RANET_PREFIX), pretrained=pretrained, image_size=image_size)
+    return kind(name.removeprefix(RANET_PREFIX), pretrained=pretrained, image_size=image_size, view=view)

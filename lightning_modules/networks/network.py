@@ -57,8 +57,10 @@ class Network(nn.Module):
         pooled = [attend(one).mean(dim=(2, 3)) for attend, one in zip(self.attention, maps, strict=True)]
         return self.hidden(torch.cat(pooled, dim=1))
 
-    def features(self, images: Tensor) -> Tensor:
-        return self.embed(self.feature_maps(images))
+    def features(self, images: Tensor, mirror: bool = False) -> Tensor:
+        """With `mirror`, the mean over each image and its mirror image."""
+        features = self.embed(self.feature_maps(images))
+        return (features + self.features(images.flip(-1))) / 2 if mirror else features
 
     def forward(self, images: Tensor) -> Tensor:
         return self.output(self.features(images))

@@ -22,7 +22,17 @@ def test_flips_are_exact_and_nothing_else_changes(copies):
 
 
 @pytest.mark.parametrize(
-    "change", [{"min_crop_area": 0.5}, {"rotation": 15}, {"brightness": 0.4}, {"contrast": 0.4}, {"blur": 1}]
+    "change",
+    [
+        {"min_crop_area": 0.5},
+        {"rotation": 15},
+        {"brightness": 0.4},
+        {"contrast": 0.4},
+        {"blur": 1},
+        {"gamma": 2},
+        {"noise": 0.1},
+        {"erase": 1},
+    ],
 )
 def test_every_sample_gets_its_own_draw_and_the_input_is_untouched(copies, change):
     before = copies.clone()
@@ -46,3 +56,14 @@ def test_the_grid_is_torchs(height, width):
     matrix = torch.randn(5, 2, 3, device=DEVICE)
     expected = torch.nn.functional.affine_grid(matrix, [5, 1, height, width], align_corners=False)
     torch.testing.assert_close(affine_grid(matrix, height, width), expected, atol=1e-5, rtol=0)
+
+
+def test_erasing_paints_one_flat_box_on_about_its_share_of_the_samples():
+    torch.manual_seed(0)
+    erased = Augmentation(**NOTHING, erase=0.3)(torch.zeros(400, 1, 40, 40, device=DEVICE))[:, 0]
+    boxes = erased[erased.amax(dim=(1, 2)) > 0]
+    assert 90 < len(boxes) < 150
+    for box in boxes:
+        rows, columns = box.any(dim=1), box.any(dim=0)
+        assert torch.equal(box, box.max() * (rows[:, None] & columns))
+        assert max(rows.sum(), columns.sum()) <= 16

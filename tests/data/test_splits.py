@@ -119,3 +119,19 @@ def test_too_few_patients_are_refused(tmp_path):
     write_pictures(tmp_path, [f"{label}/{label}{i % 2}/{i}.png" for label in "ab" for i in range(8)])
     with pytest.raises(ChestlabError, match="8 images form only 2 independent groups"):
         make_split(load(tmp_path), SplitSettings(), 0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"folds": 3, "fold": 2}, {"kind": "random"}])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_nested_split_leaves_out_exactly_the_real_test_set(ct, settings, seed):
+    images = load(ct)
+    real = make_split(images, SplitSettings(kind=settings.get("kind", "grouped")), seed)
+    nested = make_split(images, SplitSettings(nested=True, **settings), seed)
+    assert nested.part("unused").rows["id"].tolist() == real.part("test").rows["id"].tolist()
+    assert "without the real test set" in nested.description
+
+
+def test_a_nested_split_leaves_out_a_given_test_set(tmp_path):
+    names = [f"{part}/{label}/{part}{label}{i}/1.png" for part in ("train", "test") for label in "ab" for i in range(6)]
+    split = make_split(load(write_pictures(tmp_path, names)), SplitSettings(nested=True), 0)
+    assert split.part("unused").rows["path"].tolist() == names[12:]

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,6 +19,7 @@ from chestlab.experiments.evaluation.metrics import (
     positive_class,
     threshold_for,
 )
+from chestlab.experiments.evaluation.scoring import blank_centre
 from chestlab.experiments.evaluation.summary import format_figure
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 
@@ -163,3 +165,20 @@ def test_an_interval_does_not_depend_on_the_order_of_the_classes():
     )
     for name, interval in summarise(one)["intervals"].items():
         assert summarise(other)["intervals"][name] == pytest.approx(interval)
+
+
+@pytest.mark.parametrize(("size", "share", "side"), [(10, 0.6, 6), (112, 0.6, 68), (16, 0.99, 14)])
+def test_blanking_leaves_nothing_of_the_centre_and_all_of_the_rest(size, share, side):
+    images = torch.rand(2, 1, size, size, generator=torch.Generator().manual_seed(0))
+    blanked = blank_centre(images, share)
+    centre = blanked != images
+    assert centre.sum() == 2 * side**2
+    assert torch.equal(centre, centre.flip(2, 3))
+    assert torch.equal(blank_centre(images + centre, share), blanked)
+
+
+def test_a_model_that_reads_lungs_fails_with_them_blanked(demo, tmp_path):
+    words = ["evaluate", demo[0] / "tsrnet", "--data", demo[0] / "phantoms/ct", "--out", tmp_path, "--blank"]
+    assert "central 80% of each side blanked" in succeed(*words, 0.8)
+    assert read_json(tmp_path / "metrics.json")["test"]["balanced_accuracy"] < 0.7
+    assert "such as 0.6, and not 60" in chestlab(*words, 60).err

@@ -12,6 +12,7 @@ from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments import runner
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
+from chestlab.lightning_modules.networks.view import View
 from tests.experiments.running import COMPLETE, read_json, results, smoke, succeed
 
 
@@ -65,6 +66,35 @@ def test_every_recipe_has_every_profile_and_only_smoke_shrinks_the_network(recip
     config = load_config(recipe, {"profile": profile})
     assert config.network.pretrained == (profile != "smoke")
     assert (config.network.backbones == load_config(recipe).network.backbones) == (profile != "smoke")
+
+
+@pytest.mark.parametrize("profile", ["full", "cpu", "smoke"])
+@pytest.mark.parametrize("recipe", shipped("recipe"))
+def test_only_the_paper_recipes_split_at_random_or_leave_data_unused(recipe, profile):
+    split = load_config(recipe, {"profile": profile}).split
+    assert (split.kind == "random") == recipe.endswith("-paper")
+    assert (split.draw is not None) == (recipe == "hierarchical-paper" and profile != "smoke")
+
+
+def test_the_paper_recipes_keep_the_papers_settings():
+    tsrnet, hierarchical = load_config("tsrnet-paper"), load_config("hierarchical-paper")
+    moco, training = tsrnet.stages["moco_target"], hierarchical.stages["finetune"]
+    assert (moco.momentum, moco.queue_size, tsrnet.stages["head"].components) == (0.999, 512, 4)
+    assert (training.optimizer.name, training.optimizer.lr, training.batch_size, training.epochs) == (
+        "sgd",
+        1e-4,
+        20,
+        50,
+    )
+    assert hierarchical.split.draw.counts == {"train": 400, "val": 100, "test": 100}
+    assert not any(one.evaluation.mirror or one.network.view != View() for one in (tsrnet, hierarchical))
+
+
+@pytest.mark.parametrize("recipe", ["tsrnet-paper", "hierarchical-paper"])
+def test_a_paper_recipe_runs_and_says_that_its_split_is_random(recipe, ct, xray, tmp_path):
+    printed = succeed(*smoke(recipe, ct if "tsrnet" in recipe else xray, tmp_path))
+    assert "random split (the papers' protocol" in printed
+    assert read_json(tmp_path / "metrics.json")["recipe"] == recipe
 
 
 @pytest.mark.device

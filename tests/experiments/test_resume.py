@@ -5,7 +5,10 @@ import time
 
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from chestlab.experiments.stages.callbacks import EpochRecord
 from tests.experiments.running import Job, chestlab, read_json, results, smoke, succeed, succeed_in_process
 from tests.files import write_pictures
 
@@ -19,7 +22,7 @@ def test_a_changed_setting_or_changed_data_is_refused_and_nothing_is_lost(small_
     assert "already done" in succeed(*smoke("tsrnet", data, run))  # the same data in another place
     before = contents(run)
     assert (
-        "stages.head.components was 4 and is now 2"
+        "stages.head.components was 16 and is now 2"
         in chestlab(*smoke("tsrnet", data, run, "--stages.head.components", 2)).err
     )
     write_pictures(data, ["covid/phantom-000/0.png"])
@@ -77,8 +80,9 @@ def test_a_failed_second_node_does_not_cost_the_first(xray, tmp_path):
     assert "Stage finetune.root: reused" in printed
 
 
-def test_the_kept_epoch_is_the_best_on_validation_data(demo):
-    stage = demo[0] / "tsrnet/stages/finetune"
+def test_the_kept_epoch_is_the_best_on_validation_data(ct, tmp_path):
+    succeed(*smoke("finetune", ct, tmp_path, "--stages.finetune.epochs", 6))
+    stage = tmp_path / "stages/finetune"
     scores = pd.read_csv(stage / "history.csv").set_index("epoch")["val/balanced_accuracy"]
     assert read_json(stage / "done.json")["kept_epoch"] == scores[::-1].idxmax()
 
@@ -129,3 +133,34 @@ def test_a_second_launch_into_the_folder_is_refused_and_sigterm_is_a_failure(ct,
         assert job.process.poll() is None
         job.process.terminate()
         assert job.finish(timeout=60) != 0
+
+
+def test_the_average_is_of_the_second_half_of_the_epochs_across_an_interruption(ct, tmp_path, monkeypatch):
+    after_epoch, record = [], EpochRecord.on_train_epoch_end
+
+    def interrupt_once(callback, trainer, module):
+        record(callback, trainer, module)
+        after_epoch.append({key: value.cpu().clone() for key, value in module.network.state_dict().items()})
+        if len(after_epoch) == 4:
+            raise OSError("power cut")
+
+    monkeypatch.setattr(EpochRecord, "on_train_epoch_end", interrupt_once)
+    words = smoke("finetune", ct, tmp_path, "--stages.finetune", "{epochs: 6, keep: average}")
+    assert "power cut" in chestlab(*words).err
+    assert "resuming" in succeed(*words)
+    assert len(after_epoch) == 6
+    assert "mean of 4 to 6" in (tmp_path / "report.html").read_text()
+    for key, kept in load_file(tmp_path / "stages/finetune/weights.safetensors").items():
+        if kept.is_floating_point():
+            torch.testing.assert_close(kept, torch.stack([weights[key] for weights in after_epoch[3:]]).mean(dim=0))
+
+
+def test_another_split_reuses_unlabelled_pretraining_and_gets_the_same_result(ct, second_ct, tmp_path):
+    def words(name, split_seed):
+        return smoke("tsrnet", ct, tmp_path / name, "--unlabeled", second_ct, "--split.seed", split_seed)
+
+    succeed(*words("first", 0))
+    printed = succeed(*words("reusing", 1), "--reuse", tmp_path / "first")
+    assert [line.split(":")[0] for line in printed.splitlines() if "reused" in line] == ["Stage moco_unlabeled"]
+    succeed(*words("fresh", 1))
+    assert results(tmp_path / "reusing") == results(tmp_path / "fresh")

@@ -1,8 +1,11 @@
 import pandas as pd
 import pytest
 
+from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import shipped
+from chestlab.experiments.run_folder import RunFolder
 from chestlab.experiments.study import load_study
+from chestlab.experiments.study_contrasts import contrast_table
 from tests.experiments.running import chestlab, read_json, succeed
 
 
@@ -13,8 +16,12 @@ def study(name, data, out, *options):
 @pytest.mark.parametrize("name", shipped("study"))
 def test_every_shipped_study_runs(name, ct, second_ct, xray, tmp_path):
     data = [xray] if "hierarchical" in name else [ct, "--pretrain-data", second_ct, "--unlabeled", second_ct]
-    succeed(*study(name, data[0], tmp_path, "--seed", 0, *data[1:]))
-    full_size = load_study(name, {"seed": 0, "data": {"pretrain": "x"}}).trials
+    one_fold = ["--study.only_folds", 0] * (name == "tsrnet-tuning")
+    succeed(*study(name, data[0], tmp_path, "--seed", 0, *data[1:], *one_fold))
+    trials = load_study(name, {"seed": 0, "data": {"pretrain": "x"}}).trials
+    assert all(trial.config.split.kind == "grouped" for trial in trials if trial.variant != "Random")
+    assert all(trial.config.split.nested == name.endswith("tuning") for trial in trials)
+    full_size = [trial for trial in trials if trial.config.split.fold == 0]
     table = pd.read_csv(tmp_path / "results.csv")
     assert table["variant"].tolist() == [trial.variant for trial in full_size]
     assert table["accuracy_mean"].between(0, 1).all()
@@ -34,6 +41,12 @@ def test_variants_share_stages_folds_differ_and_the_study_resumes(ct, tmp_path):
     row, scores = pd.read_csv(tmp_path / "out/results.csv").iloc[0], pd.Series([run["test"]["auc"] for run in runs])
     assert (row["variant"], row["runs"]) == ("'=ELM", 3)
     assert (row["auc_mean"], row["auc_sd"]) == pytest.approx((scores.mean(), scores.std()))
+    difference = pd.read_csv(tmp_path / "out/differences.csv").iloc[0]
+    elm, snn = (
+        pd.concat(map(pd.read_csv, tmp_path.glob(f"out/{name}/*/predictions.csv"))).eval("label == predicted").mean()
+        for name in ("elm", "snn-b")
+    )
+    assert (difference["reference"], difference["accuracy_difference"]) == ("'=ELM", pytest.approx(snn - elm))
     assert r"| SNN \| \<b\> |" in (tmp_path / "out/results.md").read_text()
     assert "epoch" not in succeed(*words)
 
@@ -51,3 +64,27 @@ def test_stand_ins_reach_inside_ranet():
         ["resnet18.a1_in1k"],
         ["ranet:resnet18.a1_in1k"],
     ]
+
+
+def test_contrasts_pair_only_equal_test_sets_and_repeating_one_does_not_narrow_them(ct, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "recipe: probe\nseeds: [0]\ncontrasts: [[weak, plain], [leaky, weak]]\n"
+        "variants: {plain: null, weak: {stages.head: {reducer: pca, components: 1}}, leaky: {split.kind: random}}"
+    )
+    printed = succeed("study", tmp_path / "mine.yaml", "--profile", "smoke", "--data", ct, "--out", tmp_path / "out")
+    table = pd.read_csv(tmp_path / "out/differences.csv")
+    assert table["accuracy_difference"].isna().tolist() == [False, True]
+    assert "not paired" in printed
+    runs = [(name, RunFolder(tmp_path / "out" / name / "seed-0")) for name in ("plain", "weak")]
+    once, thrice = (contrast_table(runs * times, [("weak", "plain")]) for times in (1, 3))
+    assert once["auc_low"][0] < once["auc_high"][0]
+    pd.testing.assert_frame_equal(once, thrice)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"contrasts": [["Tree", "Bush"]]}, "no variant 'Bush'"), ({"only_folds": [1]}, "only_folds, but no folds")],
+)
+def test_a_study_that_contradicts_itself_is_refused(change, message):
+    with pytest.raises(ChestlabError, match=message):
+        load_study("hierarchical-tree", {"study": change})

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import load_file
 
 import chestlab as package
 from chestlab.datamodules import read_image
@@ -161,3 +162,20 @@ def test_the_report_has_every_part(demo):
         "variance of training",
     ]
     assert [part for part in parts if part not in page] == []
+
+
+def test_mirror_and_view_reach_the_head_the_stored_model_grad_cam_and_onnx(ct, tmp_path):
+    options = ["--evaluation.mirror", "true", "--network.view", "{margin: 0.125, standardise: true}"]
+    succeed(*smoke("tsrnet", ct, tmp_path / "run", *options))
+    predictor, splits = package.Predictor(tmp_path / "run", "cpu"), pd.read_csv(tmp_path / "run/splits.csv")
+    images = model_input(predictor, [ct / path for path in splits["path"][splits["split"] == "val"]])
+    with torch.no_grad():
+        features, probability = predictor.model.nodes[0].features(images), predictor.model(images)[0]
+        torch.testing.assert_close(predictor.model(images.flip(-1))[0], probability)
+    fitted_on = load_file(tmp_path / "run/stages/features/features.safetensors")["val"]
+    torch.testing.assert_close(features, fitted_on, atol=1e-3, rtol=1e-2)
+    maps = np.stack([grad_cam(predictor.model, images[0], name)[0][1] for name in ("covid", "non_covid")])
+    assert 0 < maps[:, 4:-4, 4:-4].sum() == pytest.approx(maps.sum())
+    succeed("export", tmp_path / "run", "--out", tmp_path / "model.onnx")
+    exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images.numpy()})[0]
+    np.testing.assert_allclose(exported, probability, atol=1e-3)

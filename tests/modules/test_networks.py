@@ -6,6 +6,7 @@ import torch
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules import Network, create_backbone
 from chestlab.lightning_modules.networks.transfer import load_moco_checkpoint, load_weights
+from chestlab.lightning_modules.networks.view import View
 from tests.modules.training import tiny
 
 IMAGES = torch.rand(2, 1, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -98,3 +99,13 @@ def test_a_checkpoints_code_is_never_run(tmp_path, zipped):
     with pytest.raises(ChestlabError):
         load_moco_checkpoint(tiny(), tmp_path / "a.ckpt")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["ranet:tiny_resnet", "test_vit"])
+def test_a_view_hides_the_margin_and_the_exposure(name):
+    backbone = create_backbone(name, pretrained=False, image_size=40, view=View(margin=0.1, standardise=True)).eval()
+    framed, other_frame = (torch.nn.functional.pad(IMAGES, [4] * 4, value=grey) for grey in (0, 1))
+    assert torch.equal(backbone(framed), backbone(other_frame))
+    torch.testing.assert_close(backbone(0.5 * framed + 0.3), backbone(framed), atol=1e-4, rtol=1e-3)
+    assert not torch.equal(backbone(framed), backbone(framed.flip(-1)))
+    assert backbone(torch.zeros_like(framed)).isfinite().all()
