@@ -8,3 +8,8 @@ variants:
   RANet: {stages.head: null}
   RANet + ELM: {stages.head.reducer: none}
   RANet + PCA + ELM:
+contrasts:
+  - [RANet, ResNet-50]
+  - [RANet + ELM, RANet]
+  - [RANet + PCA + ELM, RANet + ELM]
+  - [RANet + PCA + ELM, RANet]

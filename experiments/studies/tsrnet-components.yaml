@@ -10,3 +10,9 @@ variants:
   8 components: {stages.head.components: 8}
   16 components: {stages.head.components: 16}
   All features: {stages.head.reducer: none}
+contrasts:
+  - [1 component, 4 components]
+  - [2 components, 4 components]
+  - [8 components, 4 components]
+  - [16 components, 4 components]
+  - [All features, 4 components]

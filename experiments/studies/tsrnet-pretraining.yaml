@@ -10,3 +10,8 @@ variants:
   DenseNet-169 from TS: &densenet {network.backbones: [densenet169.tv_in1k]}
   DenseNet-169 from ImageNet: {<<: [*densenet, *imagenet]}
   DenseNet-169 from random: {<<: [*densenet, *random]}
+contrasts:
+  - [RANet from TS, RANet from ImageNet]
+  - [RANet from ImageNet, RANet from random]
+  - [DenseNet-169 from TS, DenseNet-169 from ImageNet]
+  - [DenseNet-169 from ImageNet, DenseNet-169 from random]

@@ -9,3 +9,7 @@ variants:
   ImageNet: {stages.pretrain: null}
   CT: {network.pretrained: false}
   ImageNet + CT:
+contrasts:
+  - [ImageNet, Random]
+  - [CT, ImageNet]
+  - [ImageNet + CT, ImageNet]
