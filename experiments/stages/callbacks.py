@@ -98,25 +98,24 @@ class KeepAverage(Callback):
 
     def __init__(self, epochs: int) -> None:
         self.first_epoch = epochs // 2 + 1
-        self._count = 0
         self._mean: dict[str, Tensor] = {}
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.current_epoch + 1 < self.first_epoch:
+        count = trainer.current_epoch + 2 - self.first_epoch  # of averaged epochs, with this one
+        if count < 1:
             return
-        self._count += 1
         for key, value in module.state_dict().items():
             now = value.detach().to("cpu", copy=True)
-            self._mean[key] = self._mean.get(key, now).lerp(now, 1 / self._count) if now.is_floating_point() else now
+            self._mean[key] = self._mean.get(key, now).lerp(now, 1 / count) if now.is_floating_point() else now
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         module.load_state_dict(self._mean)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count, "mean": self._mean}
+        return {"mean": self._mean}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count, self._mean = state["count"], state["mean"]
+        self._mean = state["mean"]
 
 
 class EpochRecord(Checkpoint):
