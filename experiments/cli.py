@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     compare = add("compare", "Set runs side by side, with their paired differences from the first.")
-    compare.add_argument("first", type=Path, metavar="RUN")
+    compare.add_argument("first", type=Path, metavar="RUN", help="a run, or a variant's folder in a study")
     compare.add_argument("others", type=Path, nargs="+", metavar="RUN")
 
     export = add("export", "Write a run's whole model as one ONNX file.")
@@ -132,5 +132,10 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="default: runs/, and a name made from the config's hash"
     )
     parser.add_argument(
-        "--reuse", type=Path, action="append", default=[], metavar="RUN", help="take over this run's matching stages"
+        "--reuse",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="take over the matching stages of a run, a study, or a folder of them",
     )

@@ -99,6 +99,17 @@ class RunFolder:
         return True
 
 
+def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
+    """The runs at these paths. Each may be a run, a study, or a folder of either."""
+    runs = []
+    for path in paths:
+        records = sorted(record for depth in range(4) for record in path.glob("*/" * depth + "run.json"))
+        if not records:
+            raise ChestlabError(f"{path} is not a run folder, and holds none: there is no run.json.")
+        runs += [RunFolder(record.parent) for record in records]
+    return runs
+
+
 def check_outside_data(out: Path, data: Iterable[Path | None]) -> None:
     for path in data:
         if path and out.resolve().is_relative_to(path.resolve()):

@@ -14,7 +14,7 @@ from chestlab.experiments.config.recipes import dump_config
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.summary import print_results
 from chestlab.experiments.plan import Plan, Step, make_plan
-from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder, check_outside_data
+from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder, check_outside_data, find_runs
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.finish import finish
 from chestlab.experiments.stages.head import extract_features, fit_head
@@ -52,8 +52,9 @@ def run(config: RunConfig, cluster: Cluster, out: Path | None = None, reuse: Seq
 
         cluster.on_leader(begin)
         context = Context(folder, cluster, tracker)
+        donors = cluster.on_leader(lambda: find_runs(reuse))
         for step in plan.steps:
-            _run_step(step, context, [RunFolder(path) for path in reuse])
+            _run_step(step, context, donors)
         if not cluster.on_leader(lambda: folder.is_finished):
             say("Scoring", "bold")
             finish(plan, context)
@@ -75,7 +76,7 @@ def check_run(plan: Plan, out: Path | None, reuse: Sequence[Path]) -> RunFolder:
     if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:  # a sweep may try the same values twice
         path = path / os.environ["WANDB_RUN_ID"] if out else path.with_name(f"{name}-{os.environ['WANDB_RUN_ID']}")
     check_outside_data(path, [data.path, data.unlabeled, data.pretrain])
-    folder, donors = RunFolder(path), [RunFolder(donor) for donor in reuse]
+    folder, donors = RunFolder(path), find_runs(reuse)
     folder.check_available(identity)
     for donor in donors:
         donor.record()
