@@ -33,8 +33,8 @@ class StudySettings(Settings):
     variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
     contrasts: list[tuple[str, str]] | None = None  # (variant, reference); None: each against the first
     only: Names | None = None  # the variants to run
-    seeds: Annotated[list[NonNegativeInt], Listed, Field(min_length=1)] = [0, 1, 2]
-    folds: int | None = Field(default=None, ge=3)  # grouped folds, with the first seed, in place of the seeds
+    seeds: Annotated[list[NonNegativeInt], Listed] = []  # by default three, or one with folds
+    folds: int | None = Field(default=None, ge=3)  # for each seed
     only_folds: Annotated[list[NonNegativeInt], Listed] = []  # by default all
     needs: list[Literal["unlabeled", "pretrain"]] = []
     stand_ins: dict[str, str] = {}  # architecture -> the cheaper network to use for it
@@ -51,7 +51,7 @@ class Trial:
 class Study:
     name: str
     trials: list[Trial]
-    stand_ins: dict[str, str]
+    stand_ins: dict[str, str]  # those that some variant uses
     contrasts: list[tuple[str, str]]
 
 
@@ -74,22 +74,19 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
     base = merge(nest(study.settings), overrides, nest(left_out))
     stand_ins = study.stand_ins | (_SMOKE_STAND_INS if base.get("profile") == "smoke" else {})
 
-    repeats: dict[str, Overrides] = {f"seed-{seed}": {"seed": seed} for seed in study.seeds}
-    if study.folds:
-        seed, folds = study.seeds[0], study.folds
-        repeats = {
-            f"fold-{k}": {"seed": seed, "split": {"folds": folds, "fold": k}} for k in study.only_folds or range(folds)
-        }
-    trials = []
-    for repeat, randomness in repeats.items():
+    trials, standing_in = [], set[str]()
+    for repeat, randomness in _repeats(study).items():
         for variant in chosen:
             labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
             config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
             unread = {"data": dict.fromkeys({"unlabeled", "pretrain"} - config.readable_data)}
-            config = RunConfig.model_validate(_with_stand_ins(merge(config.model_dump(), unread), stand_ins))
+            settings = merge(config.model_dump(), unread)
+            standing_in |= {real for real in stand_ins if _with_stand_ins(settings, {real: ""}) != settings}
+            config = RunConfig.model_validate(_with_stand_ins(settings, stand_ins))
             trials.append(Trial(variant, config, Path(re.sub(r"\W+", "-", variant).strip("-").lower()) / repeat))
     _check_trials(name, study, trials)
-    return Study(path.stem, trials, stand_ins, [pair for pair in contrasts if set(pair) <= set(chosen)])
+    used = {real: cheap for real, cheap in stand_ins.items() if real in standing_in}
+    return Study(path.stem, trials, used, [pair for pair in contrasts if set(pair) <= set(chosen)])
 
 
 def check_study(study: Study, out: Path | None, reuse: Sequence[Path]) -> Path:
@@ -112,6 +109,17 @@ def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Se
     config = study.trials[0].config
     cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
+
+
+def _repeats(study: StudySettings) -> dict[str, Overrides]:
+    """The settings of each repeat, by the name of its folder."""
+    if not study.folds:
+        return {f"seed-{seed}": {"seed": seed} for seed in study.seeds or range(3)}
+    return {
+        f"seed-{seed}-fold-{fold}": {"seed": seed, "split": {"folds": study.folds, "fold": fold}}
+        for seed in study.seeds or [0]
+        for fold in study.only_folds or range(study.folds)
+    }
 
 
 def _check_trials(name: str, study: StudySettings, trials: list[Trial]) -> None:

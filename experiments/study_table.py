@@ -9,11 +9,17 @@ import pandas as pd
 from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.compare import format_difference
 from chestlab.experiments.evaluation.metrics import METRICS
-from chestlab.experiments.evaluation.summary import HEADINGS, INTERVAL_NOTE, format_figure
+from chestlab.experiments.evaluation.summary import (
+    HEADINGS,
+    INTERVAL_NOTE,
+    REPEATS_NOTE,
+    format_difference,
+    format_figure,
+)
 from chestlab.experiments.run_folder import RunFolder
 from chestlab.experiments.study_contrasts import CONTRASTED, ENDS, contrast_table
+from chestlab.experiments.study_convergence import CONVERGENCE, CONVERGENCE_NOTE
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.tracking import log_study_table
 from chestlab.storage import write_file
@@ -47,7 +53,7 @@ def report_study(
         )
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
-    tables = [_show_means(means, caption), *[_show_differences(differences)] * bool(contrasts)]
+    tables = [_show_means(means, caption), *[_show_differences(differences, means["runs"].max() > 1)] * bool(contrasts)]
     write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
     write_csv(out / "results.csv", means)
     write_csv(out / "differences.csv", differences)
@@ -92,17 +98,24 @@ def _show_means(means: pd.DataFrame, caption: str) -> _Shown:
     return _Shown(["Variant", "Split", "Runs", *_SHOWN.values()], cells, caption)
 
 
-def _show_differences(differences: pd.DataFrame) -> _Shown:
+def _show_differences(differences: pd.DataFrame, is_repeated: bool) -> _Shown:
     def cell(row: pd.Series, figure: str) -> str:
         value, low, high = (row[f"{figure}_{end}"] for end in ENDS)
         return "not paired" if pd.isna(value) else format_difference(figure, (value, low, high))
 
-    cells = [
-        [row["variant"], row["reference"], *(cell(row, figure) for figure in CONTRASTED)]
-        for _, row in differences.iterrows()
-    ]
-    caption = f"Paired differences on the runs' pooled test predictions. {INTERVAL_NOTE}"
-    return _Shown(["Variant", "Minus", *(HEADINGS[figure] for figure in CONTRASTED)], cells, caption)
+    rows = [row for _, row in differences.iterrows()]
+    headings = ["Variant", "Minus", *(HEADINGS[figure] for figure in CONTRASTED)]
+    cells = [[row["variant"], row["reference"], *(cell(row, figure) for figure in CONTRASTED)] for row in rows]
+    caption = f"Paired differences on the runs' test images. {REPEATS_NOTE if is_repeated else INTERVAL_NOTE}"
+    if differences["epochs"].isna().all():
+        return _Shown(headings, cells, caption)
+    cells = [[*line, _epochs_cell(row)] for line, row in zip(cells, rows, strict=True)]
+    return _Shown([*headings, "Epochs"], cells, f"{caption} {CONVERGENCE_NOTE}")
+
+
+def _epochs_cell(row: pd.Series) -> str:
+    ours, theirs, low, high = row[list(CONVERGENCE)]
+    return "" if pd.isna(ours) else f"{ours:.1f} and {theirs:.1f}" + f" ({low:+.1f} to {high:+.1f})" * pd.notna(low)
 
 
 def _cell(figure: str, mean: float, deviation: float) -> str:

@@ -9,8 +9,8 @@ import wandb
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
-from chestlab.experiments.evaluation.compare import read_predictions
 from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.evaluation.pooling import read_predictions
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model

@@ -1,4 +1,4 @@
-"""95% intervals that respect groups. They cover the choice of test patients, not the variance of training.
+"""95% intervals that respect groups. They cover the choice of test patients, and with repeats that of training.
 
 A test set may hold as few as eight groups, and a bootstrap's percentiles are then too narrow. So the bootstrap gives
 only the variance; that gives an effective number of samples, and that a Wilson interval with Student's quantile
@@ -6,7 +6,7 @@ only the variance; that gives an effective number of samples, and that a Wilson 
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,12 @@ from chestlab.experiments.evaluation.metrics import Predictions, figures
 _RESAMPLES, _PORTION = 1000, 100
 
 Measure = Callable[[Predictions, np.ndarray], dict[str, np.ndarray]]
+
+
+class Difference(NamedTuple):
+    value: float
+    low: float
+    high: float
 
 
 def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:
@@ -33,22 +39,36 @@ def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str,
     return result | {"intervals": intervals}
 
 
-def paired_difference(first: Predictions, second: Predictions) -> dict[str, tuple[float, float, float] | None]:
-    """For each figure, `second - first` on the same samples, with the ends of its interval."""
+def paired_difference(first: Predictions, second: Predictions) -> dict[str, Difference | None]:
+    """For each figure, `second - first` on the same samples.
+
+    If `first` pools several repeats, the interval covers the variance of training too.
+    """
 
     def differences(weights: np.ndarray) -> dict[str, np.ndarray]:
         before, after = figures(first, weights), figures(second, weights)
         return {name: after[name] - before[name] for name in before}
 
-    variances, result = _variances(first, differences), dict[str, tuple[float, float, float] | None]()
+    by_repeat = differences(first.repeat_rows.astype(float))
+    share_groups = sum(len(set(first.group[rows])) for rows in first.repeat_rows) > len(set(first.group))
+    # Repeats on different patients vary with the patients too, so adding both margins would count those twice.
+    combine = np.hypot if share_groups else np.maximum
+    variances, result = _variances(first, differences), dict[str, Difference | None]()
     for name, (value,) in differences(np.ones((1, len(first.label)))).items():
         groups, _, quantile = _evidence(first, name)
-        if np.isnan(value):
-            result[name] = None
-        else:
-            margin = quantile * np.sqrt(variances[name]) if groups > 1 else 2
-            result[name] = (float(value), float(max(value - margin, -1)), float(min(value + margin, 1)))
+        between_patients = quantile * np.sqrt(variances[name]) if groups > 1 else 2
+        margin = combine(between_patients, margin_of_mean(by_repeat[name]))
+        ends = max(value - margin, -1), min(value + margin, 1)
+        result[name] = None if np.isnan(value) else Difference(float(value), *map(float, ends))
     return result
+
+
+def margin_of_mean(values: np.ndarray, least_variance: float = 0) -> float:
+    """Half the width of Student's interval, over the values that are defined; 0 for fewer than two."""
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return 0
+    return float(stats.t.ppf(0.975, len(values) - 1) * np.sqrt(max(values.var(ddof=1), least_variance) / len(values)))
 
 
 def wilson(value: float, n: float, quantile: float) -> list[float]:

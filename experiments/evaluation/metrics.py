@@ -37,14 +37,16 @@ class Predictions:
     predicted: np.ndarray  # (n,)
     probability: np.ndarray  # (n, classes)
     group: np.ndarray  # (n,) names
+    repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
 
     @classmethod
     def from_table(cls, table: pd.DataFrame, positive: str) -> Self:
-        """From predictions.csv with a `group` column."""
+        """From predictions.csv with a `group` column, and perhaps a `repeat` column."""
         classes = [column[2:] for column in table.columns if column.startswith("p_")]
         label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
         probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
-        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy())
+        repeat = table["repeat"].to_numpy() if "repeat" in table else None
+        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat)
 
     def to_table(self, ids: Sequence[str]) -> pd.DataFrame:
         names = np.array(self.classes, object)
@@ -64,6 +66,12 @@ class Predictions:
         """Counts, with a row per true class."""
         size = len(self.classes)
         return np.bincount(self.label * size + self.predicted, minlength=size**2).reshape(size, size)
+
+    @property
+    def repeat_rows(self) -> np.ndarray:
+        """(repeats, n): which samples each repeat predicted."""
+        repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
+        return np.unique(repeat)[:, None] == repeat
 
     def positive_vs_rest(self, threshold: float | None = None) -> Self:
         """Decided as before or, given a `threshold`, by the positive class's probability."""
@@ -89,11 +97,24 @@ def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarr
     """`METRICS`, once for each row of `weights` (r, n).
 
     With two classes they are the positive class's; with more, means over the classes that have samples.
+    Repeats are scored apart and averaged by their size: a pooled AUC would rank one model's scores against another's.
     """
+    if len(repeats := predictions.repeat_rows) == 1:
+        return _figures_of_one_model(predictions, weights)
+    parts, sizes = [], repeats @ weights.T
+    for rows in repeats:
+        own = {name: getattr(predictions, name)[rows] for name in ("label", "predicted", "probability")}
+        parts.append(_figures_of_one_model(replace(predictions, **own), weights[:, rows]))
+    values = {name: np.ma.masked_invalid([part[name] for part in parts]) for name in METRICS}
+    return {name: np.ma.filled(np.ma.average(values[name], axis=0, weights=sizes), np.nan) for name in METRICS}
+
+
+def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
     label, predicted = predictions.label, predictions.predicted
     total, present = weights.sum(axis=1), np.unique(label)
     by_class = {}
     with np.errstate(invalid="ignore", divide="ignore"):
+        accuracy = weights @ (label == predicted) / total
         for c in {*present, predictions.positive_index}:
             actual, called = weights @ (label == c), weights @ (predicted == c)
             hits, rejections = weights @ ((label == c) & (predicted == c)), weights @ ((label != c) & (predicted != c))
@@ -106,7 +127,7 @@ def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarr
             }
     averaged = [predictions.positive_index] if len(predictions.classes) == 2 else present
     return {
-        "accuracy": weights @ (label == predicted) / total,
+        "accuracy": accuracy,
         "balanced_accuracy": np.mean([by_class[c]["recall"] for c in present], axis=0),
         **{name: np.mean([by_class[c][name] for c in averaged], axis=0) for name in METRICS[2:]},
     }

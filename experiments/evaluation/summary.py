@@ -9,6 +9,7 @@ from chestlab.terminal import say
 
 HEADINGS = dict(zip(METRICS, ["Accuracy", "Balanced", "Precision", "Recall", "Specificity", "F1", "AUC"], strict=True))
 INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
+REPEATS_NOTE = "The interval of a difference includes the variance of training between the repeats."
 
 _SHORTCUTS = {
     "thumbnail_lookup": "Nearest 32x32 thumbnail",
@@ -55,6 +56,14 @@ def format_figure(name: str, value: float | None) -> str:
 def format_interval(name: str, block: dict[str, Any]) -> str:
     interval = block["intervals"][name]
     return "\u2013".join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
+
+
+def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
+    if difference is None:
+        return "undefined"
+    value, low, high = (f"{x:+.3f}" if name == "auc" else f"{100 * x:+.1f}" for x in difference)
+    verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
+    return f"{value} ({low} to {high}), {verdict}"
 
 
 def averaging_note(metrics: dict[str, Any]) -> str:

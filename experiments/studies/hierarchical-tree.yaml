@@ -3,3 +3,4 @@ recipe: hierarchical
 variants:
   Tree:
   Flat: {tree: null}
+contrasts: [[Tree, Flat]]

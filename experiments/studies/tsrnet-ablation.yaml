@@ -10,3 +10,9 @@ variants:
   RANet + ICA + ELM: {stages.head.reducer: ica}
   RANet + ReliefF + ELM: {network.hidden: [10], stages.head.reducer: relieff}
   RANet + PCA + SNN: {stages.head.classifier: snn}
+contrasts:
+  - [RANet + PCA + ELM, ResNet-50 + PCA + ELM]
+  - [RANet + PCA + ELM, DenseNet-169 + PCA + ELM]
+  - [RANet + PCA + ELM, RANet + ICA + ELM]
+  - [RANet + PCA + ELM, RANet + ReliefF + ELM]
+  - [RANet + PCA + ELM, RANet + PCA + SNN]

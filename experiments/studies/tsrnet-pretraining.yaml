@@ -12,6 +12,8 @@ variants:
   DenseNet-169 from random: {<<: [*densenet, *random]}
 contrasts:
   - [RANet from TS, RANet from ImageNet]
+  - [RANet from TS, RANet from random]
   - [RANet from ImageNet, RANet from random]
   - [DenseNet-169 from TS, DenseNet-169 from ImageNet]
+  - [DenseNet-169 from TS, DenseNet-169 from random]
   - [DenseNet-169 from ImageNet, DenseNet-169 from random]

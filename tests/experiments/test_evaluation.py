@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -104,6 +105,51 @@ def test_a_paired_difference_sees_what_separate_intervals_cannot():
     value, low, high = paired_difference(first, second)["accuracy"]
     assert 0 < low < value < high
     assert summarise(second)["intervals"]["accuracy"][0] < summarise(first)["accuracy"]
+
+
+def two_equal_methods(random, repeats, training_effect, same_patients):
+    """Pooled predictions of two methods that are equally good on average, though single trainings are not."""
+    repeat, patients = np.arange(repeats).repeat(400), 100
+    group = np.arange(len(repeat)) // 4 % (patients if same_patients else patients * repeats)
+    image = np.arange(len(repeat)) % (400 if same_patients else len(repeat))
+    shared = 1.5 + 0.7 * random.normal(size=len(group))[group] + 0.7 * random.normal(size=len(group))[image]
+
+    def method():
+        own = 0.3 * random.normal(size=len(group))[group] + 0.4 * random.normal(size=len(group))
+        evidence = shared + own + training_effect * random.normal(size=repeats)[repeat]
+        return replace(binary(group % 2, expit(evidence * (2 * (group % 2) - 1)), group), repeat=repeat)
+
+    return method(), method()
+
+
+def as_one_model(pair):
+    return [replace(one, repeat=None) for one in pair]
+
+
+def test_the_auc_of_repeats_does_not_rank_one_models_scores_against_anothers():
+    pooled = binary([0, 1, 0, 0, 1, 1], [0.1, 0.2, 0.6, 0.8, 0.7, 0.9])
+    apart = summarise(replace(pooled, repeat=np.array([0, 0, 1, 1, 1, 1])))
+    assert (apart["auc"], apart["accuracy"]) == pytest.approx(((2 * 1 + 4 * 0.75) / 6, summarise(pooled)["accuracy"]))
+
+
+def test_repeats_that_disagree_widen_a_difference():
+    pair = two_equal_methods(np.random.default_rng(0), 4, 0.5, same_patients=False)
+    pooled, repeated = (paired_difference(*one)["accuracy"] for one in (as_one_model(pair), pair))
+    assert repeated.value == pytest.approx(pooled.value)
+    assert repeated.high - repeated.low > 2 * (pooled.high - pooled.low)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("training_effect", "same_patients"), [(0, False), (0.15, False), (0.15, True)])
+def test_differences_between_equal_methods_cover_zero(training_effect, same_patients):
+    random = np.random.default_rng(0)
+    trials = [two_equal_methods(random, 3, training_effect, same_patients) for _ in range(100)]
+    with_training, without = (
+        np.mean([low <= 0 <= high for _, low, high in (paired_difference(*pair)["accuracy"] for pair in pairs)])
+        for pairs in (trials, map(as_one_model, trials))
+    )
+    print({"with the variance of training": with_training, "without": without})
+    assert with_training > 0.9
 
 
 def test_calibration_per_patient_and_the_operating_point_on_paper():

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -6,6 +7,7 @@ from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.run_folder import RunFolder
 from chestlab.experiments.study import load_study
 from chestlab.experiments.study_contrasts import contrast_table
+from chestlab.experiments.study_convergence import epochs_to_common_level
 from tests.experiments.running import chestlab, read_json, succeed
 
 
@@ -47,6 +49,7 @@ def test_variants_share_stages_folds_differ_and_the_study_resumes(ct, tmp_path):
         for name in ("elm", "snn-b")
     )
     assert (difference["reference"], difference["accuracy_difference"]) == ("'=ELM", pytest.approx(snn - elm))
+    assert pd.isna(difference["epochs"])  # both have the same network
     assert r"| SNN \| \<b\> |" in (tmp_path / "out/results.md").read_text()
     assert "epoch" not in succeed(*words)
 
@@ -64,6 +67,60 @@ def test_stand_ins_reach_inside_ranet():
         ["resnet18.a1_in1k"],
         ["ranet:resnet18.a1_in1k"],
     ]
+
+
+def test_only_the_stand_ins_in_use_are_named():
+    stand_ins = {"resnet50": "resnet18", "resnet18": "resnet10t", "densenet201": "densenet121"}
+    assert load_study("tsrnet-architecture", {"study": {"stand_ins": stand_ins}}).stand_ins == {"resnet50": "resnet18"}
+
+
+@pytest.mark.parametrize(
+    ("change", "repeats"),
+    [
+        ({}, [(0, 0), (1, 0), (2, 0)]),
+        ({"folds": 3}, [(0, 0), (0, 1), (0, 2)]),
+        ({"folds": 3, "seeds": [4, 5], "only_folds": [0, 2]}, [(4, 0), (4, 2), (5, 0), (5, 2)]),
+    ],
+)
+def test_every_seed_gets_every_fold(change, repeats):
+    trials = load_study("split", {"study": change | {"only": ["Grouped"]}}).trials
+    assert [(trial.config.seed, trial.config.split.fold) for trial in trials] == repeats
+
+
+def test_a_second_study_reuses_the_first_and_folds_pair_across_splits_and_studies(ct, tmp_path):
+    options = ["--study.folds", 3, "--stages.moco_target", "null"]
+    succeed(*study("split", ct, tmp_path / "first", *options, "--study.only", "Grouped"))
+    printed = succeed(*study("split", ct, tmp_path / "second", *options, "--reuse", tmp_path))
+    assert (printed.count("epoch 1/1"), printed.count("Stage finetune: reused")) == (3, 3)
+    grouped, random = (
+        pd.concat(map(pd.read_csv, tmp_path.glob(f"{name}/*/predictions.csv"))).eval("label == predicted").mean()
+        for name in ("first/grouped", "second/random")
+    )
+    row = pd.read_csv(tmp_path / "second/differences.csv").iloc[0]
+    assert row["accuracy_difference"] == pytest.approx(random - grouped)
+    assert pd.isna(row["epochs"])  # their validation sets differ
+    printed = succeed("compare", tmp_path / "first/grouped", tmp_path / "second/random")
+    assert f"{100 * (random - grouped):+.1f} ({100 * row['accuracy_low']:+.1f} to" in printed
+    assert f"{100 * grouped:.1f}%" in printed
+
+
+def test_a_network_that_stalls_early_has_not_converged_sooner():
+    stalled, better = np.array([0.5, 0.7, 0.695, 0.705]), np.array([0.72, 0.8, 0.9, 0.95])
+    assert epochs_to_common_level(stalled, better) == [2, 1]
+
+
+def test_epochs_to_converge_come_from_each_nodes_validation_curve(xray, tmp_path):
+    options = ["--study.only", "Penalised,Plain", "--study.seeds", "0,1", "--stages.finetune.epochs", 3]
+    succeed("study", "hierarchical-loss", "--profile", "smoke", "--data", xray, "--out", tmp_path, *options)
+    curves = [
+        [pd.read_csv(path)["val/balanced_accuracy"] for path in sorted(tmp_path.glob(f"{name}/*/*/*/history.csv"))]
+        for name in ("penalised", "plain")
+    ]
+    expected = [epochs_to_common_level(*pair) for pair in zip(*curves, strict=True)]
+    row = pd.read_csv(tmp_path / "differences.csv").iloc[0]
+    assert len(expected) == 4
+    assert [row["epochs"], row["epochs_reference"]] == pytest.approx(np.mean(expected, axis=0))
+    assert row["epochs_low"] < row["epochs"] - row["epochs_reference"] < row["epochs_high"]
 
 
 def test_contrasts_pair_only_equal_test_sets_and_repeating_one_does_not_narrow_them(ct, tmp_path):

@@ -1,0 +1,49 @@
+"""Which of two variants learns faster."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from chestlab.experiments.evaluation.intervals import margin_of_mean
+from chestlab.experiments.run_folder import HISTORY, RunFolder
+
+CONVERGENCE = ("epochs", "epochs_reference", "epochs_low", "epochs_high")
+CONVERGENCE_NOTE = (
+    "Epochs: how long each takes to come within a point of the lower of their two best validation balanced accuracies, "
+    "and the interval of the difference."
+)
+
+_TOLERANCE = 0.01
+_ROUNDING_VARIANCE = 1 / 6  # of a difference between two whole numbers; a few repeats can agree by chance
+
+
+def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFolder]) -> dict[str, float]:
+    """Means over the repeats and the tree's nodes. Empty unless they train different networks for the same tasks."""
+    repeats = []
+    for pair in zip(variant, reference, strict=True):
+        ours, theirs = map(_classifier_keys, pair)
+        if ours.keys() != theirs.keys() or ours == theirs or len({run.metrics()["fingerprint"] for run in pair}) > 1:
+            return {}
+        nodes = [epochs_to_common_level(*(_validation_curve(run, stage) for run in pair)) for stage in ours]
+        repeats.append(np.mean(nodes, axis=0))
+    epochs = np.transpose(repeats)
+    differences = epochs[0] - epochs[1]
+    margin = margin_of_mean(differences, _ROUNDING_VARIANCE) if len(repeats) > 1 else np.nan
+    ends = differences.mean() - margin, differences.mean() + margin
+    return dict(zip(CONVERGENCE, [*epochs.mean(axis=1), *ends], strict=True))
+
+
+def epochs_to_common_level(*curves: np.ndarray) -> list[int]:
+    """Against its own best, a network that stalls early would seem the fastest."""
+    level = min(curve.max() for curve in curves) - _TOLERANCE
+    return [int(np.argmax(curve >= level)) + 1 for curve in curves]
+
+
+def _classifier_keys(run: RunFolder) -> dict[str, str]:
+    steps: dict[str, str] = run.record()["identity"]["steps"]
+    return {name: key for name, key in steps.items() if run.done(name)["kind"] == "classifier"}
+
+
+def _validation_curve(run: RunFolder, stage: str) -> np.ndarray:
+    return pd.read_csv(run.stage(stage) / HISTORY)["val/balanced_accuracy"].to_numpy()
