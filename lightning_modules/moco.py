@@ -94,7 +94,8 @@ class MoCo(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         features, label, group = self._outputs.collect()
-        if (label != NO_LABEL).all() and len(group.unique()) > 1:
+        # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.
+        if (label != NO_LABEL).all() and all(len(group[label == one].unique()) > 1 for one in label.unique()):
             self.log("val/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)
 
     def on_fit_start(self) -> None:

@@ -153,3 +153,10 @@ def test_knn_accuracy_never_asks_the_same_patient():
     by_patient, label = nn.functional.one_hot(group).float(), group % 2
     assert knn_accuracy(by_patient + 0.01 * torch.randn(48, 8), label, group) < 0.8
     assert knn_accuracy(torch.cat([by_patient, 3 * label[:, None]], dim=1), label, group) == 1
+
+
+@pytest.mark.parametrize(("groups", "is_logged"), [([0, 1, 2, 3], True), ([0, 1, 2, 2], False)])
+def test_knn_accuracy_is_left_out_where_a_class_is_one_patient(groups, is_logged):
+    batch = two_views([0, 1, 2, 3])._replace(label=torch.tensor([0, 0, 1, 1]), group=torch.tensor(groups))
+    (logged,) = plain_trainer().validate(moco(), torch.utils.data.DataLoader([batch], batch_size=None), verbose=False)
+    assert ("val/knn_accuracy" in logged) == is_logged
