@@ -46,7 +46,7 @@ def compare_runs(paths: Sequence[Path]) -> None:
     for path, result in zip(paths[1:], results[1:], strict=True):
         say(f"\n{path} minus {paths[0]}", "bold")
         _print_difference(results[0].predictions, result.predictions, results[0].metrics["positive"])
-    say(f"\n{INTERVAL_NOTE}" + f" {REPEATS_NOTE}" * (results[0].repeats > 1), "dim")
+    say(f"\n{REPEATS_NOTE if results[0].repeats > 1 else INTERVAL_NOTE}", "dim")
 
 
 def _read(path: Path) -> _Result:

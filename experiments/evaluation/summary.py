@@ -9,7 +9,7 @@ from chestlab.terminal import say
 
 HEADINGS = dict(zip(METRICS, ["Accuracy", "Balanced", "Precision", "Recall", "Specificity", "F1", "AUC"], strict=True))
 INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
-REPEATS_NOTE = "The interval of a difference includes the variance of training between the repeats."
+REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
 
 _SHORTCUTS = {
     "thumbnail_lookup": "Nearest 32x32 thumbnail",
