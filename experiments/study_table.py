@@ -115,7 +115,7 @@ def _show_differences(differences: pd.DataFrame, is_repeated: bool) -> _Shown:
 
 def _epochs_cell(row: pd.Series) -> str:
     ours, theirs, low, high = row[list(CONVERGENCE)]
-    return "" if pd.isna(ours) else f"{ours:.1f} and {theirs:.1f}" + f" ({low:+.1f} to {high:+.1f})" * pd.notna(low)
+    return "" if pd.isna(ours) else f"{ours:.1f} and {theirs:.1f}" + f" ({low:+z.1f} to {high:+z.1f})" * pd.notna(low)
 
 
 def _cell(figure: str, mean: float, deviation: float) -> str:

@@ -61,7 +61,7 @@ def format_interval(name: str, block: dict[str, Any]) -> str:
 def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
     if difference is None:
         return "undefined"
-    value, low, high = (f"{x:+.3f}" if name == "auc" else f"{100 * x:+.1f}" for x in difference)
+    value, low, high = (f"{x:+z.3f}" if name == "auc" else f"{100 * x:+z.1f}" for x in difference)
     verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
     return f"{value} ({low} to {high}), {verdict}"
 

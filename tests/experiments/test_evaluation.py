@@ -199,7 +199,7 @@ def test_compare_pairs_runs_and_says_when_test_sets_differ(small_run, ct, tmp_pa
     succeed(*smoke("probe", ct, tmp_path / "other", "--seed", 1))
     first, second = (read_json(run / "metrics.json")["test"]["auc"] for run in (small_run, tmp_path / "same"))
     printed = succeed("compare", small_run, tmp_path / "same")
-    assert f"{second - first:+.3f}" in printed
+    assert f"{second - first:+z.3f}" in printed
     assert "differ" not in printed
     assert "The test sets differ" in succeed("compare", small_run, tmp_path / "other")
 

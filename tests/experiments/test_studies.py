@@ -100,7 +100,7 @@ def test_a_second_study_reuses_the_first_and_folds_pair_across_splits_and_studie
     assert row["accuracy_difference"] == pytest.approx(random - grouped)
     assert pd.isna(row["epochs"])  # their validation sets differ
     printed = succeed("compare", tmp_path / "first/grouped", tmp_path / "second/random")
-    assert f"{100 * (random - grouped):+.1f} ({100 * row['accuracy_low']:+.1f} to" in printed
+    assert f"{100 * (random - grouped):+z.1f} ({100 * row['accuracy_low']:+z.1f} to" in printed
     assert f"{100 * grouped:.1f}%" in printed
 
 
