@@ -10,6 +10,6 @@ evaluation: {mirror: true}
 profiles:
   cpu:
     stages:
-      # So little MoCo gained nothing, at either momentum.
+      # In tuning, so little MoCo gained nothing at either momentum.
       moco_unlabeled: {epochs: 1, momentum: 0.999}
       moco_target: {epochs: 1, momentum: 0.999}
