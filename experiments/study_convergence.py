@@ -11,21 +11,24 @@ from chestlab.experiments.run_folder import HISTORY, RunFolder
 CONVERGENCE = ("epochs", "epochs_reference", "epochs_low", "epochs_high")
 CONVERGENCE_NOTE = (
     "Epochs: how long each takes to come within a point of the lower of their two best validation balanced accuracies, "
-    "and the interval of the difference."
+    "and the interval of the difference. Empty if that level is under 60% in any run."
 )
 
 _TOLERANCE = 0.01
+_LOWEST_LEVEL = 0.6  # with two classes, noise around chance reaches a lower one
 _ROUNDING_VARIANCE = 1 / 6  # of a difference between two whole numbers; a few repeats can agree by chance
 
 
 def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFolder]) -> dict[str, float]:
-    """Means over the repeats and the tree's nodes. Empty unless they train different networks for the same tasks."""
+    """Means over the repeats and the tree's nodes. Empty unless different networks learn the same tasks."""
     repeats = []
     for pair in zip(variant, reference, strict=True):
         ours, theirs = map(_classifier_keys, pair)
         if ours.keys() != theirs.keys() or ours == theirs or len({run.metrics()["fingerprint"] for run in pair}) > 1:
             return {}
         nodes = [epochs_to_common_level(*(_validation_curve(run, stage) for run in pair)) for stage in ours]
+        if not all(nodes):
+            return {}
         repeats.append(np.mean(nodes, axis=0))
     epochs = np.transpose(repeats)
     differences = epochs[0] - epochs[1]
@@ -35,9 +38,9 @@ def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFold
 
 
 def epochs_to_common_level(*curves: np.ndarray) -> list[int]:
-    """Against its own best, a network that stalls early would seem the fastest."""
+    """Against its own best, a network that stalls early would seem the fastest. Empty if one learns nothing."""
     level = min(curve.max() for curve in curves) - _TOLERANCE
-    return [int(np.argmax(curve >= level)) + 1 for curve in curves]
+    return [int(np.argmax(curve >= level)) + 1 for curve in curves] if level >= _LOWEST_LEVEL else []
 
 
 def _classifier_keys(run: RunFolder) -> dict[str, str]:

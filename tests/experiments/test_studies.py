@@ -110,17 +110,23 @@ def test_a_network_that_stalls_early_has_not_converged_sooner():
 
 
 def test_epochs_to_converge_come_from_each_nodes_validation_curve(xray, tmp_path):
-    options = ["--study.only", "Penalised,Plain", "--study.seeds", "0,1", "--stages.finetune.epochs", 3]
-    succeed("study", "hierarchical-loss", "--profile", "smoke", "--data", xray, "--out", tmp_path, *options)
-    curves = [
-        [pd.read_csv(path)["val/balanced_accuracy"] for path in sorted(tmp_path.glob(f"{name}/*/*/*/history.csv"))]
-        for name in ("penalised", "plain")
-    ]
-    expected = [epochs_to_common_level(*pair) for pair in zip(*curves, strict=True)]
-    row = pd.read_csv(tmp_path / "differences.csv").iloc[0]
-    assert len(expected) == 4
-    assert [row["epochs"], row["epochs_reference"]] == pytest.approx(np.mean(expected, axis=0))
-    assert row["epochs_low"] < row["epochs"] - row["epochs_reference"] < row["epochs_high"]
+    command = study("hierarchical-loss", xray, tmp_path, "--study.only", "Penalised,Plain", "--study.seeds", "0,1")
+
+    def with_curves(curves):
+        for pattern, curve in curves.items():
+            for path in tmp_path.glob(f"{pattern}/history.csv"):
+                pd.DataFrame({"val/balanced_accuracy": curve}).to_csv(path)
+        succeed(*command)
+        return pd.read_csv(tmp_path / "differences.csv").iloc[0]
+
+    succeed(*command)
+    late = {"plain/*/*/*.root": [0.5, 0.6, 0.9], "plain/*/*/*.pneumonia": [0.5, 0.9, 0.9]}
+    row = with_curves({"penalised/*/*/*": [0.9, 0.9, 0.9], **late})
+    assert [row["epochs"], row["epochs_reference"]] == [1, 2.5]
+    assert row["epochs_low"] < -1.5 < row["epochs_high"]
+
+    one_stays_at_chance = with_curves({"plain/seed-1/*/*.root": [0.52, 0.49, 0.5]})
+    assert pd.isna(one_stays_at_chance["epochs"])
 
 
 def test_contrasts_pair_only_equal_test_sets_and_repeating_one_does_not_narrow_them(ct, tmp_path):
