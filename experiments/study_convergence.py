@@ -8,15 +8,15 @@ import pandas as pd
 from chestlab.experiments.evaluation.intervals import margin_of_mean
 from chestlab.experiments.run_folder import HISTORY, RunFolder
 
-CONVERGENCE = ("epochs", "epochs_reference", "epochs_low", "epochs_high")
-CONVERGENCE_NOTE = (
-    "Epochs: how long each takes to come within a point of the lower of their two best validation balanced accuracies, "
-    "and the interval of the difference. Empty if that level is under 60% in any run."
-)
-
 _TOLERANCE = 0.01
 _LOWEST_LEVEL = 0.6  # with two classes, noise around chance reaches a lower one
 _ROUNDING_VARIANCE = 1 / 6  # of a difference between two whole numbers; a few repeats can agree by chance
+
+CONVERGENCE = ("epochs", "epochs_reference", "epochs_low", "epochs_high")
+CONVERGENCE_NOTE = (
+    "Epochs: how long each takes to come within a point of the lower of their two best validation balanced accuracies, "
+    f"and the interval of the difference. Empty if that level is under {_LOWEST_LEVEL:.0%} in any run."
+)
 
 
 def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFolder]) -> dict[str, float]:
