@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.batches import BatchDataModule
-from chestlab.datamodules.image_set import ImageSet, choose_classes, load_images
-from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import SPLITS
 from chestlab.datamodules.splits import Split, SplitSettings, make_split

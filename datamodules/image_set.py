@@ -1,6 +1,5 @@
 """A sample table joined with its decoded pictures."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +9,8 @@ import pandas as pd
 
 from chestlab.datamodules.cache import cache_folder, decode_once
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.samples import Sample, SampleTable, class_names
-from chestlab.errors import ChestlabError, bullet_list, did_you_mean
+from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.errors import ChestlabError, bullet_list
 from chestlab.storage import fingerprint
 
 
@@ -24,6 +23,8 @@ class ImageSet:
     cached_pixels: np.ndarray
     cached_thumbnails: np.ndarray
     unreadable: dict[str, str]
+    preprocessing: Preprocessing  # with whatever was inferred from the set filled in
+    notices: list[str]  # of the readers
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,25 +50,6 @@ class ImageSet:
     def fingerprint(self, *columns: str) -> str:
         """Depends on the pictures' content and order and on `columns`, but on no file name."""
         return fingerprint([self.rows[column].tolist() for column in ("id", *columns)])
-
-
-def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
-    """Keep the `wanted` classes; by default, all that the layout does not mark as optional."""
-    present = {sample.label for sample in table.samples}
-    notices = list(table.notices)
-    if wanted is None:
-        chosen = present - set(table.optional_classes)
-        for name in sorted(present - chosen):
-            option = ",".join(sorted(present))
-            notices.append(f"{name} is left out, as in the paper. To include it: --data.classes {option}")
-    else:
-        spelling = class_names([*present, *wanted])
-        chosen = {label for label in present if spelling[label] in {spelling[name] for name in wanted}}
-        for name in wanted:
-            if spelling[name] not in {spelling[label] for label in present}:
-                found = ", ".join(sorted(present))
-                raise ChestlabError(f"{table.root} has no class '{name}', only {found}.{did_you_mean(name, present)}")
-    return replace(table, samples=[sample for sample in table.samples if sample.label in chosen], notices=notices)
 
 
 def load_images(
@@ -96,7 +78,9 @@ def load_images(
         path=rows["path"] + suffix,
         series=rows["series"].mask(in_volume & (rows["series"] == ""), rows["digest"]),
     )
-    return ImageSet(table, rows.drop(columns="digest"), decoded.pixels, decoded.thumbnails, unreadable)
+    return ImageSet(
+        table, rows.drop(columns="digest"), decoded.pixels, decoded.thumbnails, unreadable, preprocessing, []
+    )
 
 
 def _in_series_order(rows: pd.DataFrame) -> pd.DataFrame:

@@ -122,11 +122,12 @@ def _draw_all(
     draw: _Draw, classes: Sequence[str], patients: int, slices: int, size: int, seed: int
 ) -> Iterator[tuple[str, np.ndarray, list[Lesion]]]:
     random = np.random.default_rng(seed)
+    name = f"phantom-{seed}" if seed else "phantom"  # another seed draws other patients
     for patient in range(patients * len(classes)):
         label, chest = classes[patient % len(classes)], _Chest(random, size)
         for number in range(slices):
             pixels, lesions = draw(chest, label)
-            yield f"{label}/phantom-{patient:03}/{number}.png", pixels + random.normal(0, 0.01, pixels.shape), lesions
+            yield f"{label}/{name}-{patient:03}/{number}.png", pixels + random.normal(0, 0.01, pixels.shape), lesions
 
 
 def _write(folder: Path, pictures: Iterator[tuple[str, np.ndarray, list[Lesion]]]) -> Path:

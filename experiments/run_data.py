@@ -6,8 +6,8 @@ import numpy as np
 
 from chestlab.datamodules.duplicates import find_matches
 from chestlab.datamodules.groups import find_groups
-from chestlab.datamodules.image_set import ImageSet, choose_classes, load_images
-from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
@@ -31,7 +31,7 @@ def load_run_data(config: RunConfig) -> RunData:
     if data.path is None:
         raise ChestlabError("No data was given. Add --data with a folder of images or a manifest.")
     # Every path is looked at before any image is decoded.
-    table = choose_classes(find_samples(data.path, columns=data.columns), data.classes)
+    table = choose_classes(find_samples(data.path, **dict(data.selection)), data.classes)
     unlabeled_table = data.unlabeled and find_samples(data.unlabeled, labelled=False)
     pretrain_table = data.pretrain and choose_classes(find_samples(data.pretrain), None)
 

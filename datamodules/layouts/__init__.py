@@ -1,5 +1,6 @@
 """From a folder or manifest to a sample table. A layout is recognised by its files."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -7,17 +8,26 @@ from chestlab.datamodules.layouts.class_folders import read_class_folders
 from chestlab.datamodules.layouts.files import list_images
 from chestlab.datamodules.layouts.manifest import Columns, read_manifest
 from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, luna_scan, read_covid_ct
+from chestlab.datamodules.layouts.selection import Selection, choose_classes
 from chestlab.datamodules.readers import looks_like_image
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.errors import ChestlabError
 
-__all__ = ["Columns", "find_samples"]
+__all__ = ["Columns", "Selection", "choose_classes", "find_samples"]
 
 
 def find_samples(
-    location: str | PathLike[str], *, labelled: bool = True, columns: Columns | None = None
+    location: str | PathLike[str],
+    *,
+    labelled: bool = True,
+    columns: Columns | None = None,
+    classes: Sequence[str] | None = None,
 ) -> SampleTable:
-    path = Path(location)
+    table = _read(Path(location), labelled, columns)
+    return table if classes is None else choose_classes(table, classes)
+
+
+def _read(path: Path, labelled: bool, columns: Columns | None) -> SampleTable:
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. Expected a folder of images, or a CSV or xlsx manifest.")
     if path.is_file():

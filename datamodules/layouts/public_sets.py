@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from chestlab.datamodules.layouts.spreadsheet import read_columns
 from chestlab.datamodules.samples import SPLITS, Sample, SampleTable
 from chestlab.errors import ChestlabError, some_of
-from chestlab.storage import read_text
+from chestlab.text import read_text
 
 _SARSCOV2_NAME = re.compile(r"(non-)?covid \(\d+\)\.\w+", re.IGNORECASE)
 _RADIOGRAPHY_NAME = re.compile(r"(covid|covid-19|normal|viral pneumonia|lung_opacity)( ?\(\d+\)|-\d+)\.\w+", re.I)

@@ -10,7 +10,7 @@ from typing import Any
 from zipfile import BadZipFile, is_zipfile
 
 from chestlab.errors import ChestlabError, some_of
-from chestlab.storage import read_text
+from chestlab.text import read_text
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 250_000_000

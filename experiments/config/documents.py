@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from chestlab.errors import ChestlabError, did_you_mean
-from chestlab.storage import read_text
+from chestlab.text import read_text
 
 _SHIPPED = {"recipe": Path(__file__).parents[1] / "recipes", "study": Path(__file__).parents[1] / "studies"}
 

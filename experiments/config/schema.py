@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
-from chestlab.datamodules.layouts import Columns
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.splits import SplitSettings
 from chestlab.heads.pipeline import HeadSettings
@@ -19,17 +19,19 @@ Overrides = dict[str, Any]
 Names = Annotated[list[str], Listed]
 
 
-class DataSettings(Preprocessing):
+class DataSettings(Selection, Preprocessing):
     path: Path | None = None
     unlabeled: Path | None = None
     pretrain: Path | None = None
-    classes: Names | None = None
-    columns: Columns = Columns()
     cache: Path | None = None
 
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(**self.model_dump(include=set(Selection.model_fields)))
 
 
 class NetworkSettings(Settings):

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.groups import Groups, find_groups
-from chestlab.datamodules.image_set import ImageSet, choose_classes, load_images
-from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable, class_names
 from chestlab.errors import ChestlabError
 from chestlab.experiments.cluster import Cluster, choose_device

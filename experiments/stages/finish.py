@@ -68,7 +68,7 @@ def _assemble(plan: Plan, context: Context) -> Model:
         classes=split.images.classes,
         positive=plan.positive,
         tree=plan.tree.to_list(),
-        preprocessing=plan.config.data.preprocessing,
+        preprocessing=split.images.preprocessing,
         split=split.description,
         synthetic=split.images.table.synthetic,
         nodes=[node.card for node in nodes],

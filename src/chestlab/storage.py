@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from charset_normalizer import from_bytes
-
 from chestlab.errors import ChestlabError
 
 FORMAT = 1  # of run.json, metrics.json, model.json and audit.json
@@ -51,14 +49,6 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise ChestlabError(f"{path} has format {version}, and this chestlab reads up to {FORMAT}. Upgrade chestlab.")
     return content
-
-
-def read_text(path: Path) -> str:
-    """Read a file that a person saved, in whichever encoding."""
-    decoded = from_bytes(path.read_bytes()).best()
-    if decoded is None:
-        raise ChestlabError(f"{path} is not a text file. Save it as UTF-8.")
-    return str(decoded)
 
 
 def fingerprint(content: Any) -> str:

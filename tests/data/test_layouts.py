@@ -3,8 +3,8 @@ from openpyxl import Workbook
 
 from chestlab.datamodules import Columns, Preprocessing
 from chestlab.datamodules.groups import find_groups
-from chestlab.datamodules.image_set import choose_classes, load_images
-from chestlab.datamodules.layouts import find_samples, spreadsheet
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts import choose_classes, find_samples, spreadsheet
 from chestlab.datamodules.samples import Sample, class_names
 from chestlab.errors import ChestlabError
 from tests.files import chest_volume, picture, write_dicom, write_pictures, write_volume

@@ -1,0 +1,15 @@
+"""Reading a file that a person saved, in whichever encoding."""
+
+from pathlib import Path
+
+import chardet
+
+from chestlab.errors import ChestlabError
+
+
+def read_text(path: Path) -> str:
+    content = path.read_bytes()
+    encoding = chardet.detect(content, max_bytes=len(content) or 1)["encoding"]
+    if encoding is None:
+        raise ChestlabError(f"{path} is not a text file. Save it as UTF-8.")
+    return content.decode(encoding)
