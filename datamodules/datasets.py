@@ -1,6 +1,6 @@
 """LightningDataModules that start from a path."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import ClassVar
@@ -34,11 +34,16 @@ class ImageDataModule(BatchDataModule):
         split: SplitSettings | None = None,
         classes: Sequence[str] | None = None,
         columns: Columns | None = None,
+        where: Mapping[str, str] | None = None,
+        patient_pattern: str | None = None,
         augmentation: Augmentation | None = None,
         seed: int = 0,
         cache: Path | None = None,
     ) -> None:
-        self.table = choose_classes(find_samples(path, labelled=self.labelled, columns=columns), classes)
+        table = find_samples(
+            path, labelled=self.labelled, columns=columns, classes=classes, where=where, patient_pattern=patient_pattern
+        )
+        self.table = choose_classes(table, classes)
         if self.layout not in (None, self.table.layout):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
         names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []

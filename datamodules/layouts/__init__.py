@@ -1,12 +1,13 @@
 """From a folder or manifest to a sample table. A layout is recognised by its files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
 from chestlab.datamodules.layouts.class_folders import read_class_folders
 from chestlab.datamodules.layouts.files import list_images
 from chestlab.datamodules.layouts.manifest import Columns, read_manifest
+from chestlab.datamodules.layouts.patients import with_patients_by_pattern
 from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, luna_scan, read_covid_ct
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
 from chestlab.datamodules.readers import looks_like_image
@@ -22,18 +23,24 @@ def find_samples(
     labelled: bool = True,
     columns: Columns | None = None,
     classes: Sequence[str] | None = None,
+    where: Mapping[str, str] | None = None,
+    patient_pattern: str | None = None,
 ) -> SampleTable:
-    table = _read(Path(location), labelled, columns)
+    table = _read(Path(location), labelled, columns, where or {})
+    if patient_pattern:
+        table = with_patients_by_pattern(table, patient_pattern)
     return table if classes is None else choose_classes(table, classes)
 
 
-def _read(path: Path, labelled: bool, columns: Columns | None) -> SampleTable:
+def _read(path: Path, labelled: bool, columns: Columns | None, where: Mapping[str, str]) -> SampleTable:
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. Expected a folder of images, or a CSV or xlsx manifest.")
     if path.is_file():
         if looks_like_image(path) or path.suffix.lower() == ".zip":
             raise ChestlabError(f"{path} is an image or an archive. Expected a folder, or a CSV or xlsx manifest.")
-        return read_manifest(path, columns or Columns(), labelled)
+        return read_manifest(path, columns or Columns(), labelled, where)
+    if where:
+        raise ChestlabError(f"--data.where filters a manifest's rows, but {path} is a folder.")
 
     notices: list[str] = []
     paths = list_images(path, notices)

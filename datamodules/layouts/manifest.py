@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -34,8 +35,9 @@ class Columns(Settings):
     split: str | None = None
 
 
-def read_manifest(manifest: Path, columns: Columns, labelled: bool) -> SampleTable:
+def read_manifest(manifest: Path, columns: Columns, labelled: bool, where: Mapping[str, str]) -> SampleTable:
     named = {key: [heading] for key, heading in columns.model_dump(exclude_none=True).items()}
+    named |= {f"where.{heading}": [heading] for heading in where}
     # Some sets name their files after the patient and have no other column for them.
     headings = _HEADINGS | {"path": _HEADINGS["path"] + _PATIENT_HEADINGS} | named
     required = list(dict.fromkeys(["path", *(["label"] if labelled else []), *named]))
@@ -43,6 +45,9 @@ def read_manifest(manifest: Path, columns: Columns, labelled: bool) -> SampleTab
         (line, {key: "" if cell.casefold() in _BLANKS else cell for key, cell in row.items()})
         for line, row in read_columns(manifest, headings, required)
     ]
+    for heading, values in where.items():
+        wanted = {value.strip().casefold() for value in values.split(",")}
+        rows = [(line, row) for line, row in rows if row[f"where.{heading}"].casefold() in wanted]
     notices = []
     if labelled and (unlabelled := [str(line) for line, row in rows if not row["label"]]):
         notices.append(f"Left out {len(unlabelled)} rows of the manifest without a label: lines {some_of(unlabelled)}.")

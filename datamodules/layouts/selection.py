@@ -15,6 +15,8 @@ class Selection(Settings):
 
     classes: Annotated[list[str], Listed] | None = None
     columns: Columns = Columns()
+    where: dict[str, str] = {}  # a manifest's column, and the values to keep, with commas between them
+    patient_pattern: str | None = None  # a regular expression for the id in a path, or `none`; by default inferred
 
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
