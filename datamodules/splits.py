@@ -1,17 +1,24 @@
 """Dividing pictures into training, validation and test sets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from chestlab.datamodules.dealing import deal, place
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.samples import SPLITS
 from chestlab.errors import ChestlabError, some_of
 from chestlab.settings import Settings
+
+_FEW_FOR_VALIDATION = 10  # images of a class
+
+_Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]
 
 
 class Draw(Settings):
@@ -64,11 +71,8 @@ class Split:
     nested: bool = False
 
     def __post_init__(self) -> None:
-        if self.kept_together != "nothing":
-            rows = self.images.rows
-            sides = rows[rows["split"].isin(SPLITS)].groupby("group")["split"].nunique()
-            if (sides > 1).any():
-                raise ChestlabError(f"These groups lie on two sides of the split: {some_of(sides.index[sides > 1])}.")
+        if self.kept_together != "nothing" and (crossing := crossing_groups(self.images.rows)):
+            raise ChestlabError(f"These groups lie on two sides of the split: {some_of(crossing)}.")
 
     @property
     def kind(self) -> str:
@@ -85,6 +89,11 @@ class Split:
         return self.images.where(self.images.rows["split"].isin(names))
 
 
+def crossing_groups(rows: pd.DataFrame) -> list[str]:
+    sides = rows[rows["split"].isin(SPLITS)].groupby("group")["split"].nunique()
+    return list(sides.index[sides > 1])
+
+
 def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
     if len(images.classes) < 2:
         raise ChestlabError(
@@ -94,20 +103,25 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     groups = groups or find_groups(images)
     rows = images.rows.assign(group=groups.names)
     is_random = settings.kind == "random"
-    notices = [] if is_random else list(groups.notices)
+    notices = list(groups.notices)
     afresh = is_random or settings.folds or settings.nested or not settings.use_given
     given = not afresh and bool((rows["split"] != "").any())
     units = rows["id" if is_random else "group"]
+    # Exact counts, and groups that are inferred anew each time, cannot keep their sides as a set grows.
+    method = deal if is_random or settings.draw or groups.kept_together == "inferred patients" else place
+    if settings.nested and method is place:
+        random = random.spawn(1)[0]  # the same spots again would leave the inner test set empty
+    assign = partial(method, random=random)
 
     if given:
-        rows["split"] = _keep_given(rows, settings.shares, random, notices)
+        rows["split"] = _keep_given(rows, settings.shares, assign, notices)
     elif settings.nested:
         outer = make_split(images, settings.model_copy(update={"nested": False, "folds": None}), seed, groups)
         inner = outer.images.rows["split"].isin(["train", "val"])
         rows["split"] = "unused"
-        rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, random)
+        rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, assign)
     else:
-        rows["split"] = _divide(units, rows["label"], settings, random)
+        rows["split"] = _divide(units, rows["label"], settings, assign)
     if settings.draw:
         rows["split"] = _trim(rows, settings.draw, random)
     _check_every_class_is_everywhere(rows, units, given)
@@ -115,35 +129,14 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested)
 
 
-def _divide(units: pd.Series, labels: pd.Series, settings: SplitSettings, random: np.random.Generator) -> np.ndarray:
+def _divide(units: pd.Series, labels: pd.Series, settings: SplitSettings, assign: _Assign) -> np.ndarray:
     if not settings.folds:
-        return np.array(SPLITS)[deal(units, labels, list(settings.shares.values()), random)]
-    folds = deal(units, labels, [1.0] * settings.folds, random)
+        return np.array(SPLITS)[assign(units, labels, list(settings.shares.values()))]
+    folds = assign(units, labels, [1.0] * settings.folds)
     return np.select([folds == settings.fold, folds == (settings.fold + 1) % settings.folds], ["test", "val"], "train")
 
 
-def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
-    """A part number for each row, such that a unit stays whole and each part gets about its share of each class."""
-    unit, label = pd.factorize(units)[0], pd.factorize(labels)[0]
-    counts = np.zeros((unit.max() + 1, label.max() + 1))
-    np.add.at(counts, (unit, label), 1)
-    wanted = np.outer(np.array(shares) / sum(shares), counts.sum(axis=0))
-
-    def attempt() -> tuple[float, np.ndarray]:
-        filled, part_of = np.zeros_like(wanted), np.empty(len(counts), int)
-        for one in random.permutation(len(counts)):
-            part_of[one] = part = (filled @ counts[one]).argmin()
-            filled[part] += counts[one] / wanted[part]
-        return np.abs(filled - 1).mean() + 100 * (filled == 0).sum(), part_of
-
-    # Few large units fall unevenly, so the most even of several deals is taken. Only the class counts decide.
-    attempts = np.clip(1000 // len(counts), 1, 20)
-    return min((attempt() for _ in range(attempts)), key=lambda result: result[0])[1][unit]
-
-
-def _keep_given(
-    rows: pd.DataFrame, shares: dict[str, float], random: np.random.Generator, notices: list[str]
-) -> np.ndarray:
+def _keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: _Assign, notices: list[str]) -> np.ndarray:
     """The given split with its test set whole: where a group crosses sides, its earlier side goes unused."""
     rank = rows["split"].map({"": -1, "train": 0, "val": 1, "test": 2})
     leaks = (rank >= 0) & (rank < rank.groupby(rows["group"]).transform("max"))
@@ -159,8 +152,14 @@ def _keep_given(
     if missing and (pool := sides == "train").any():
         notices.append(f"The given split has no {' or '.join(missing)} set, so one is taken from its training set.")
         names = ["train", *missing]
-        parts = deal(rows["group"][pool], rows["label"][pool], [shares[name] for name in names], random)
+        parts = assign(rows["group"][pool], rows["label"][pool], [shares[name] for name in names])
         sides[pool] = np.array(names)[parts]
+    validated = rows["label"][sides == "val"].value_counts()
+    if "val" not in missing and len(validated) and validated.min() < _FEW_FOR_VALIDATION:
+        notices.append(
+            f"The given validation set is tiny, with {validated.min()} images of {validated.idxmin()}, so the chosen "
+            "epoch, calibration and threshold are unreliable. To split afresh: --split.use_given false"
+        )
     return sides
 
 

@@ -73,8 +73,12 @@ def _parser() -> argparse.ArgumentParser:
     study.add_argument("name", metavar="NAME", help=f"a YAML file, or: {', '.join(shipped('study'))}")
     _add_run_options(study)
 
-    columns_help = "A manifest's headings can be named: --data.columns.path NAME (or label, patient, source, split)."
-    audit = add("audit", "Check a data set for duplicates, leaks and shortcuts.", columns_help)
+    data_help = (
+        "--data.columns.path NAME names a manifest's heading (or label, patient, source, split). "
+        "--data.where.COLUMN A,B keeps only such rows, and --data.classes A,B only those classes. "
+        "--data.patient_pattern REGEX finds patient ids in paths."
+    )
+    audit = add("audit", "Check a data set for duplicates, leaks and shortcuts.", data_help)
     audit.add_argument("path", type=Path, metavar="PATH", help="a folder or manifest")
     audit.add_argument("--against", type=Path, metavar="PATH", help="a second set, to look for images in both")
     audit.add_argument("--out", type=Path, default=Path("runs/audit"), metavar="DIR")
@@ -85,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
 
-    evaluate = add("evaluate", "Score a finished run on another set.", columns_help)
+    evaluate = add("evaluate", "Score a finished run on another set.", data_help)
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument("--data", type=Path, required=True, metavar="PATH")
     evaluate.add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -103,6 +107,12 @@ def _parser() -> argparse.ArgumentParser:
         default=0,
         metavar="SHARE",
         help="hide this central share of each side, to see what the model takes from outside the lungs",
+    )
+
+    evaluate.add_argument(
+        "--other-patients",
+        action="store_true",
+        help="the set numbers its patients in its own way, so an id that the run also has is someone else",
     )
 
     compare = add("compare", "Set runs side by side, with their paired differences from the first.")

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from chestlab.errors import ChestlabError, bullet_list
@@ -11,7 +12,7 @@ from chestlab.experiments.config.options import parse_options, parse_value
 from chestlab.experiments.launch import adopt_launcher, launched_processes, relaunch
 
 if TYPE_CHECKING:
-    from chestlab.datamodules.layouts import Columns
+    from chestlab.datamodules.layouts import Selection
     from chestlab.experiments.cluster import Cluster
     from chestlab.experiments.config.schema import HardwareSettings
 
@@ -37,13 +38,17 @@ def run(arguments: Namespace, invocation: Invocation) -> int:
         print(dump_config(config), end="")
         return 0
     from chestlab.experiments import runner
-    from chestlab.experiments.plan import make_plan
+    from chestlab.experiments.cluster import Cluster
+    from chestlab.experiments.preparation import prepare
 
+    recipe = Path(arguments.recipe)
+    repeats_a_run = recipe.name == "config.yaml" and recipe.with_name("run.json").is_file()
+    places = arguments.out, arguments.reuse, recipe.parent if repeats_a_run else None
     return _on_devices(
         config.hardware,
         invocation,
-        check=lambda: runner.check_run(make_plan(config), arguments.out, arguments.reuse),
-        work=lambda cluster: runner.run(config, cluster, arguments.out, arguments.reuse),
+        check=lambda: prepare(config, Cluster.alone(), *places),
+        work=lambda cluster: runner.run(config, cluster, *places),
     )
 
 
@@ -64,7 +69,7 @@ def study(arguments: Namespace, invocation: Invocation) -> int:
 def audit(arguments: Namespace, invocation: Invocation) -> None:
     from chestlab.experiments.pages.audit import write_audit
 
-    write_audit(arguments.path, arguments.out, arguments.against, _columns(invocation))
+    write_audit(arguments.path, arguments.out, arguments.against, _selection(invocation))
 
 
 def predict(arguments: Namespace, invocation: Invocation) -> None:
@@ -88,13 +93,11 @@ def evaluate(arguments: Namespace, invocation: Invocation) -> None:
         if not equals:
             raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
         mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
-    from chestlab.experiments.evaluation.external import evaluate_run
+    from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
     from chestlab.experiments.evaluation.summary import print_results
 
-    columns = _columns(invocation)
-    print_results(
-        evaluate_run(arguments.run, arguments.data, arguments.out, mapping, arguments.only, columns, arguments.blank)
-    )
+    options = Evaluation(_selection(invocation), mapping, arguments.only, arguments.blank, arguments.other_patients)
+    print_results(evaluate_run(arguments.run, arguments.data, arguments.out, options))
 
 
 def compare(arguments: Namespace, invocation: Invocation) -> None:
@@ -143,14 +146,15 @@ def _overrides(arguments: Namespace, invocation: Invocation) -> dict[str, Any]:
     return nest(options)
 
 
-def _columns(invocation: Invocation) -> "Columns":
-    from chestlab.datamodules.layouts import Columns
+def _selection(invocation: Invocation) -> "Selection":
+    from chestlab.datamodules.layouts import Selection
+    from chestlab.experiments.config.validation import validate
 
     options = parse_options(invocation.settings)
-    keys = {f"data.columns.{name}": name for name in Columns.model_fields}
-    if unknown := [key for key in options if key not in keys]:
+    known = [["data", name] for name in Selection.model_fields]
+    if unknown := [key for key in options if key.split(".")[:2] not in known]:
         raise ChestlabError(f"This command has no option --{unknown[0]}. See its --help.")
-    return Columns(**{keys[key]: value for key, value in options.items()})
+    return validate(Selection, nest(options).get("data", {}), "data")
 
 
 def _refuse_settings(invocation: Invocation) -> None:

@@ -2,12 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
-
-import pandas as pd
 
 from chestlab.datamodules.batches import check_batch_fits
 from chestlab.datamodules.image_set import ImageSet
@@ -23,7 +21,9 @@ from chestlab.experiments.config.schema import (
 )
 from chestlab.experiments.config.validation import override
 from chestlab.experiments.evaluation.metrics import positive_class
+from chestlab.experiments.migrations import FORMAT_1_SETTINGS
 from chestlab.experiments.run_data import RunData, load_run_data
+from chestlab.experiments.stored_run import StoredRun
 from chestlab.lightning_modules.class_tree import Node, build_tree
 from chestlab.settings import Settings
 from chestlab.storage import fingerprint
@@ -49,6 +49,7 @@ class Step:
     classes: list[str]
     starts: dict[str, "Step"] = field(default_factory=dict)  # backbone -> the step that pretrained it
     source: "Step | None" = None  # the step whose whole output this one reads
+    done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
 
     @property
     def inputs(self) -> list["Step"]:
@@ -59,26 +60,44 @@ class Step:
         return int(fingerprint([self.config.seed, self.name]), 16) % 2**31
 
     @cached_property
+    def checkpoint_hash(self) -> str | None:
+        checkpoint = self.network.checkpoint
+        return hashlib.sha256(checkpoint.read_bytes()).hexdigest() if checkpoint else None
+
+    @cached_property
     def key(self) -> str:
+        """A finished step keeps the key that it was made under, unless one of its inputs is made anew."""
+        if self.done and list(self.done["inputs"].values()) == [step.key for step in self.inputs]:
+            return self.done["key"]
+        return self.key_as_new
+
+    @cached_property
+    def key_as_new(self) -> str:
         """A hash of all that decides this step's output, and of no path."""
-        config, checkpoint = self.config, self.network.checkpoint
+        config = self.config
         trains = isinstance(self.settings, TrainingStage)
         # MoCo's validation set is only watched. Left out here, it lets all folds share one unlabelled stage.
         deciding = {"train": self.parts["train"]} if self.kind == "moco" else self.parts
         return fingerprint(
             {
                 "kind": [self.kind, _VERSIONS[self.kind]],
-                "settings": self.settings.model_dump(mode="json", exclude={"network", "nodes", "only"}),
-                "network": self.network.model_dump(mode="json", exclude={"checkpoint"}),
-                "checkpoint": checkpoint and hashlib.sha256(checkpoint.read_bytes()).hexdigest(),
+                "settings": _in_effect(self.settings.model_dump(mode="json", exclude={"network", "nodes", "only"})),
+                "network": _in_effect(self.network.model_dump(mode="json", exclude={"checkpoint"})),
+                "checkpoint": self.checkpoint_hash,
                 "data": {name: images.fingerprint("label") for name, images in deciding.items()},
-                "preprocessing": config.data.preprocessing.model_dump(),
+                "preprocessing": _in_effect(self.parts["train"].preprocessing.model_dump()),
                 "classes": None if self.kind == "moco" else self.classes,
                 "seed": self.seed,
                 "hardware": [config.hardware.devices, config.hardware.precision] if trains else None,
                 "inputs": [step.key for step in self.inputs],
             }
         )
+
+
+def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is switched off stays out of the key, so that adding one leaves stored stages reusable."""
+    values = {name: _in_effect(value) if isinstance(value, dict) else value for name, value in settings.items()}
+    return {name: value for name, value in values.items() if value or name in FORMAT_1_SETTINGS}
 
 
 @dataclass(frozen=True)
@@ -90,16 +109,16 @@ class Plan:
     steps: list[Step]
     last_steps: dict[str, Step]  # by node of the tree
 
-    @cached_property
+    @property
     def data_fingerprint(self) -> str:
-        """Equal for runs with the same pictures, labels and split: those whose figures can be compared."""
-        images = self.data.split.images
-        return images.assign(group=pd.factorize(images.rows["group"])[0]).fingerprint("label", "group", "split")
+        return self.data.fingerprint
 
 
-def make_plan(config: RunConfig) -> Plan:
+def make_plan(config: RunConfig, own: StoredRun | None = None, relatives: Sequence[StoredRun] = ()) -> Plan:
+    """`own` is this run as its folder has it. Of `relatives`, it takes the split where that fits."""
     _refuse_unused_data(config)
-    data = load_run_data(config)
+    data = load_run_data(config, own, relatives)
+    done = own.done if own else {}
     classes = data.split.images.classes
     tree = build_tree(config.tree, classes)
     positive = positive_class(classes, config.evaluation.positive)
@@ -108,11 +127,12 @@ def make_plan(config: RunConfig) -> Plan:
     latest: dict[str, Step] = {}
     for name, stage in config.stages.items():
         if isinstance(stage, MoCoStage | PretrainStage) and (step := _pretraining(name, stage, config, data, latest)):
+            step = replace(step, done=done.get(name, {}))
             steps.append(step)
             latest |= dict.fromkeys(step.network.backbones, step)
     last_steps = {}
     for node in tree.decisions:
-        steps += _node_steps(node, tree, config, data, latest)
+        steps += _node_steps(node, tree, config, data, latest, done)
         last_steps[node.name] = steps[-1]
     _check_steps(steps, last_steps.values())
     return Plan(config, data, tree, positive, steps, last_steps)
@@ -148,7 +168,14 @@ def _pretraining(
     return Step(name, stage.kind, config, stage, network, parts, classes, _starts(network, latest))
 
 
-def _node_steps(node: Node, tree: Node, config: RunConfig, data: RunData, latest: dict[str, Step]) -> list[Step]:
+def _node_steps(
+    node: Node,
+    tree: Node,
+    config: RunConfig,
+    data: RunData,
+    latest: dict[str, Step],
+    done: Mapping[str, dict[str, Any]],
+) -> list[Step]:
     parts = {}
     for part in ("train", "val"):
         images = data.split.part(part)
@@ -160,7 +187,10 @@ def _node_steps(node: Node, tree: Node, config: RunConfig, data: RunData, latest
     def add(name: str, kind: str, settings: Settings) -> None:
         source = steps[-1] if steps else None
         starts = {} if source else _starts(network, latest)
-        steps.append(Step(name + suffix, kind, config, settings, network, parts, node.choices, starts, source))
+        name += suffix
+        steps.append(
+            Step(name, kind, config, settings, network, parts, node.choices, starts, source, done.get(name, {}))
+        )
 
     for name, stage in sorted(config.stages.items(), key=lambda item: item[1].kind == "head"):
         if isinstance(stage, ClassifierStage | HeadStage):
@@ -202,7 +232,7 @@ def _check_steps(steps: list[Step], last_steps: Iterable[Step]) -> None:
             )
         if step.network.checkpoint and not step.network.checkpoint.is_file():
             raise ChestlabError(f"The checkpoint {step.network.checkpoint} does not exist.")
-        if isinstance(step.settings, TrainingStage):
+        if isinstance(step.settings, TrainingStage) and not step.done:
             try:
                 check_batch_fits(len(step.parts["train"]), step.settings.batch_size, step.config.hardware.devices)
             except ChestlabError as error:

@@ -3,7 +3,7 @@
 import json
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from chestlab import __version__
-from chestlab.errors import ChestlabError, bullet_list
+from chestlab.errors import ChestlabError
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
 CHECKPOINT = "last.ckpt"
 HISTORY = "history.csv"
-TRAINED_ON = "trained_on.npy"
 SPLIT_COLUMNS = ["id", "path", "label", "group", "split"]
 _DONE = "done.json"
 _RESULTS = ("metrics.json", "predictions.csv", "report.html", "model/model.json")
@@ -38,6 +37,12 @@ class RunFolder:
     def is_finished(self) -> bool:
         return all((self / name).is_file() for name in _RESULTS)
 
+    @property
+    def is_empty(self) -> bool:
+        if not self.path.exists():
+            return True
+        return self.path.is_dir() and {path.name for path in self.path.iterdir()} <= _OWN_HIDDEN_FILES
+
     def record(self) -> dict[str, Any]:
         if not (self / "run.json").is_file():
             raise ChestlabError(f"{self.path} is not a run folder: it has no run.json.")
@@ -48,19 +53,8 @@ class RunFolder:
             raise ChestlabError(f"{self.path} holds no finished run: it has no metrics.json.")
         return read_versioned_json(self / "metrics.json")
 
-    def check_available(self, identity: dict[str, Any]) -> None:
-        """Refuse anything but a new or empty folder, or one that holds this very run."""
-        if (self / "run.json").is_file():
-            if changes := _differences(self.record()["identity"], identity):
-                raise ChestlabError(
-                    f"{self.path} holds a different run:{bullet_list(changes)}\n"
-                    f"Choose another --out. With --reuse {self.path} it takes over the stages that still match."
-                )
-        elif self.path.exists() and (self.path.is_file() or {p.name for p in self.path.iterdir()} - _OWN_HIDDEN_FILES):
-            raise ChestlabError(f"{self.path} exists and is not a run folder. Choose a new or empty one as --out.")
-
     @contextmanager
-    def claim(self, identity: dict[str, Any], wandb_id: str | None) -> Iterator[None]:
+    def claim(self, identity: dict[str, Any], wandb_id: str | None, check: Callable[[], None]) -> Iterator[None]:
         """Hold the folder for this run alone. The lock ends with the process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -68,7 +62,7 @@ class RunFolder:
         except Timeout:
             raise ChestlabError(f"Another chestlab process is using {self.path}. Wait for it, or stop it.") from None
         with lock:
-            self.check_available(identity)
+            check()  # again, as another run may have taken the folder meanwhile
             if not (self / "run.json").is_file():
                 record = {"format": FORMAT, "chestlab": __version__, "wandb_id": wandb_id or secrets.token_hex(5)}
                 write_json(self / "run.json", record | {"identity": identity})
@@ -114,17 +108,3 @@ def check_outside_data(out: Path, data: Iterable[Path | None]) -> None:
     for path in data:
         if path and out.resolve().is_relative_to(path.resolve()):
             raise ChestlabError(f"{out} lies inside the data, {path}, where nothing is written. Choose another --out.")
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    before, now = old["settings"], new["settings"]
-    changes = [
-        f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
-        for key in dict.fromkeys([*before, *now])
-        if before.get(key) != now.get(key)
-    ]
-    if not changes and old["data"] != new["data"]:
-        changes.append("the images, their labels or their split have changed")
-    if not changes and old["steps"] != new["steps"]:
-        changes.append("the pretraining data, a checkpoint, the order of stages or chestlab's method has changed")
-    return changes[:10]

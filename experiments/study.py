@@ -1,5 +1,6 @@
 """Variants of one recipe, repeated over seeds or folds, in one table."""
 
+import glob
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
 from chestlab.experiments.plan import make_plan
+from chestlab.experiments.preparation import find_older_run, prepare
 from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.runner import check_run, run
+from chestlab.experiments.runner import run
 from chestlab.experiments.study_table import report_study
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
@@ -91,11 +93,9 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
 
 def check_study(study: Study, out: Path | None, reuse: Sequence[Path]) -> Path:
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
-    first = make_plan(study.trials[0].config)
-    # Named after the first trial, so that adding seeds or variants resumes in the same folder.
-    out = out or Path("runs") / f"{study.name}-{fingerprint([step.key for step in first.steps])[:8]}"
+    out = out or _default_folder(study)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
-        check_run(make_plan(trial.config), out / trial.folder, reuse)
+        prepare(trial.config, Cluster.alone(), out / trial.folder, [*_runs_in(out), *reuse])
     return out
 
 
@@ -104,11 +104,24 @@ def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Se
     finished: list[tuple[str, RunFolder]] = []
     for number, trial in enumerate(study.trials, 1):
         say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
-        siblings = cluster.on_leader(lambda: [record.parent for record in sorted(root.glob("*/*/run.json"))])
+        siblings = cluster.on_leader(lambda: _runs_in(root))
         finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])))
     config = study.trials[0].config
     cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
+
+
+def _default_folder(study: Study) -> Path:
+    """Named after the first trial, so that adding seeds or variants resumes in the same folder."""
+    first = study.trials[0]
+    folders = Path("runs").glob(f"{glob.escape(study.name)}-{'?' * 8}")
+    if older := find_older_run(first.config, (folder / first.folder for folder in folders)):
+        return older.parents[1]
+    return Path("runs") / f"{study.name}-{fingerprint([step.key for step in make_plan(first.config).steps])[:8]}"
+
+
+def _runs_in(study_folder: Path) -> list[Path]:
+    return [record.parent for record in sorted(study_folder.glob("*/*/run.json"))]
 
 
 def _repeats(study: StudySettings) -> dict[str, Overrides]:

@@ -73,11 +73,14 @@ def _curve(title: str, axes: dict[str, np.ndarray]) -> Any:
 
 def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: Predictions) -> Any:
     """The test pictures whose true class got the least probability."""
-    images = plan.data.split.part("test")
+    images = plan.data.split.images
+    positions = pd.Index(images.rows["id"]).get_indexer(table["id"])
     model = Model.load(folder.path) if "gradcam" in plan.config.wandb.upload else None
     examples = wandb.Table(columns=["id", "label", "predicted", "image"])
-    for row in np.argsort(predictions.probability[np.arange(len(table)), predictions.label])[:_MOST_PICTURES]:
-        pixels, (identifier, label, predicted) = images.pixels([row]), table.loc[row, ["id", "label", "predicted"]]
+    worst_first = np.argsort(predictions.probability[np.arange(len(table)), predictions.label])
+    for row in worst_first[positions[worst_first] >= 0][:_MOST_PICTURES]:
+        pixels = images.pixels([positions[row]])
+        identifier, label, predicted = table.loc[row, ["id", "label", "predicted"]]
         maps = grad_cam(model, as_input(pixels, torch.device("cpu"))[0], predicted) if model else []
         examples.add_data(identifier, label, predicted, wandb.Image(overlay(pixels[0], maps)))
     return examples

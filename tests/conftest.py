@@ -26,7 +26,7 @@ def _private_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ct(tmp_path_factory):
-    """90 slices of 30 patients, of which 54 are for training. Tests must not change it."""
+    """90 slices of 30 patients. Tests must not change it."""
     return write_ct_phantoms(tmp_path_factory.mktemp("ct"), patients=15, slices=3, size=64)
 
 

@@ -58,7 +58,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
         "shared_with_second_set": [[paths[row], other_paths[matches[row]]] for row in np.flatnonzero(matches >= 0)],
         "given_split_leaks": [members.tolist() for _, members in crossing.groupby("group")["path"]],
         **_baselines(images),
-        "notices": images.table.notices + groups.notices,
+        "notices": images.table.notices + images.notices + groups.notices,
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")

@@ -7,8 +7,8 @@ import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import balanced_accuracy_score
 
+from chestlab.datamodules.dealing import deal
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.splits import deal
 
 Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
 
@@ -35,7 +35,7 @@ def border(train: ImageSet, test: ImageSet) -> np.ndarray:
     train = _at_most(train, _MOST_FITTED)
     frame = np.ones(train.cached_thumbnails.shape[1:], bool)
     frame[_BORDER_PIXELS:-_BORDER_PIXELS, _BORDER_PIXELS:-_BORDER_PIXELS] = False
-    return _forest(train.thumbnails[:, frame], train).predict(test.thumbnails[:, frame])
+    return _ask_forest(train, train.thumbnails[:, frame], test.thumbnails[:, frame])
 
 
 def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
@@ -51,7 +51,7 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
         sizes / rows["width"] / rows["height"],
     ]
     features = np.column_stack([*numbers, pd.get_dummies(rows[["format", "mode"]])]).astype(float)
-    return _forest(features[: len(train)], train).predict(features[len(train) :])
+    return _ask_forest(train, features[: len(train)], features[len(train) :])
 
 
 BASELINES: dict[str, Baseline] = {
@@ -78,9 +78,11 @@ def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> f
     return float(balanced_accuracy_score(np.concatenate(labels), np.concatenate(guesses)))
 
 
-def _forest(features: np.ndarray, train: ImageSet) -> RandomForestClassifier:
+def _ask_forest(train: ImageSet, known: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    # Numbers, not names: scikit-learn's class weights fail on a name such as "0".
+    names, numbers = np.unique(train.rows["label"].to_numpy(str), return_inverse=True)
     forest = RandomForestClassifier(50, min_samples_leaf=3, class_weight="balanced", random_state=0)
-    return forest.fit(features, train.rows["label"].to_numpy(str))
+    return names[forest.fit(known, numbers).predict(asked)]
 
 
 def _centred(pixels: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from chestlab.experiments.config.documents import parse_yaml
 # Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
 _TEXT_KEYS = (
     *("data.path", "data.unlabeled", "data.pretrain", "data.cache", "data.columns.", "network.checkpoint"),
+    *("data.where.", "data.patient_pattern"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
 )
 

@@ -156,7 +156,7 @@ class RunConfig(Settings):
         settings = self.model_dump(
             mode="json",
             exclude={
-                "data": {"path", "unlabeled", "pretrain", "cache", "columns"},
+                "data": {"path", "unlabeled", "pretrain", "cache", "columns", "where", "patient_pattern"},
                 "hardware": {"accelerator", "compile"},
                 "wandb": True,
             },

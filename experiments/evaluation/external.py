@@ -1,7 +1,7 @@
 """Scoring a finished run on another set."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +10,33 @@ import pandas as pd
 
 from chestlab.datamodules.groups import Groups, find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
+from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable, class_names
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.metrics import Predictions
 from chestlab.experiments.evaluation.scoring import prediction_blocks, run_model
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.run_data import shares_with
-from chestlab.experiments.run_folder import SPLIT_COLUMNS, TRAINED_ON, RunFolder, check_outside_data
-from chestlab.experiments.tables import read_csv, write_csv
+from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder, check_outside_data
+from chestlab.experiments.tables import write_csv
+from chestlab.experiments.trained_on import Seen
 from chestlab.storage import FORMAT, write_json
 from chestlab.terminal import notify
 
 _OUTPUTS = {"metrics.json", "predictions.csv", "splits.csv"}
 
 
-def evaluate_run(
-    run: Path,
-    data: Path,
-    out: Path,
-    mapping: Mapping[str, list[str]] | None = None,
-    only_split: str | None = None,
-    columns: Columns | None = None,
-    blank: float = 0,
-) -> dict[str, Any]:
-    """`mapping` gives, for a class of the data, the model's classes that count as right; none leaves it out."""
+@dataclass(frozen=True)
+class Evaluation:
+    selection: Selection
+    mapping: Mapping[str, list[str]]  # a class of the data -> the model's classes that are right; none leaves it out
+    only_split: str | None = None
+    blank: float = 0
+    other_patients: bool = False  # an id that the run also has is someone else
+
+
+def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> dict[str, Any]:
+    only_split, blank = options.only_split, options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run)
@@ -43,8 +44,8 @@ def evaluate_run(
     if out.exists() and (out.is_file() or any(p.name not in _OUTPUTS for p in out.glob("[!.]*"))):
         raise ChestlabError(f"{out} holds something other than an evaluation. Choose a new folder as --out.")
     check_outside_data(out, [data])
-    table = find_samples(data, columns=columns)
-    meanings = _meanings(table, model.card.classes, mapping or {})
+    table = find_samples(data, **dict(options.selection))
+    meanings = _meanings(table, model.card.classes, options.mapping)
     table = choose_classes(table, list(meanings))
     images = load_images(table, model.card.preprocessing)
     groups = find_groups(images)
@@ -53,10 +54,19 @@ def evaluate_run(
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
         raise ChestlabError(f"{data} comes with no {only_split} split.")
-    seen = _was_trained_on(images, groups, folder, trained["split"] == "random") & asked
+    pictures, patients = _was_trained_on(images, groups, folder, options.other_patients)
+    seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
+    notices = table.notices + images.notices + groups.notices
+    if seen.any():
+        notices.append(f"Left out {seen.sum()} images: the run trained or chose on them, or on their patients.")
+    if by_id_alone.any():
+        notices[-1] += (
+            f" Of these, {by_id_alone.sum()} share only a patient id with it "
+            f"({some_of(pd.unique(groups.names[by_id_alone]), 3)}). "
+            "If this set numbers its patients in its own way, add --other-patients."
+        )
     if seen.sum() == asked.sum():
-        raise ChestlabError(f"{run} was trained on all of these images, so nothing is left to score.")
-    notices = table.notices + [f"Left out {seen.sum()} images that the run trained or chose on."] * bool(seen.any())
+        raise ChestlabError(f"{run} was trained on all of these images, so nothing is left to score. {notices[-1]}")
     for notice in notices:
         notify(notice)
 
@@ -107,13 +117,14 @@ def _meanings(table: SampleTable, classes: list[str], mapping: Mapping[str, list
     return {name: targets for name, targets in meanings.items() if targets}
 
 
-def _was_trained_on(images: ImageSet, groups: Groups, folder: RunFolder, random_split: bool) -> np.ndarray:
-    thumbnails = np.load(folder / TRAINED_ON, allow_pickle=False)
-    if random_split:  # such a run has seen nearly every patient of its own set, as its label says
-        return shares_with(images, thumbnails, None)
-    splits = read_csv(folder / "splits.csv")
-    patients = splits["group"][splits["split"].isin(["train", "val"])]
-    return shares_with(images, thumbnails, groups.names) | images.rows["header_patient"].isin(patients).to_numpy()
+def _was_trained_on(
+    images: ImageSet, groups: Groups, folder: RunFolder, other_patients: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which images the run knows by their pictures, and which by their patients' ids."""
+    seen, none = Seen.read(folder), np.zeros(len(images), bool)
+    if folder.metrics()["split"] == "random":  # such a run has seen nearly every patient of its own set, and says so
+        return seen.pictures_in(images, None), none
+    return seen.pictures_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
 
 
 def _in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, list[str]]) -> Predictions:

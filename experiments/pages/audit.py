@@ -8,7 +8,7 @@ from PIL import Image
 
 from chestlab.datamodules.audit.checks import audit_images
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.pages.rendering import image_url, write_page
@@ -20,12 +20,15 @@ PREVIEW = Preprocessing(image_size=96)
 _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
 
 
-def write_audit(path: Path, out: Path, against: Path | None = None, columns: Columns | None = None) -> dict[str, Any]:
+def write_audit(
+    path: Path, out: Path, against: Path | None = None, selection: Selection | None = None
+) -> dict[str, Any]:
     check_outside_data(out, [path, against])
+    options = dict(selection or Selection())
     try:
-        table = find_samples(path, columns=columns)
+        table = find_samples(path, **options)
     except NoClassFoldersError:
-        table = find_samples(path, labelled=False)
+        table = find_samples(path, labelled=False, **options)
     other_table = against and find_samples(against, labelled=False)
     images = load_images(table, PREVIEW, allow_unreadable=True)
     others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None

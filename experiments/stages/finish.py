@@ -12,12 +12,11 @@ from chestlab.experiments.evaluation.scoring import model_blocks, prediction_blo
 from chestlab.experiments.inference.model import Model, ModelCard, NodeModel
 from chestlab.experiments.pages.report import write_report
 from chestlab.experiments.plan import Plan
-from chestlab.experiments.run_folder import TRAINED_ON
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.head import read_head
 from chestlab.experiments.stages.weights import final_network
 from chestlab.experiments.tables import write_csv
-from chestlab.storage import FORMAT, atomic_write, write_json
+from chestlab.storage import FORMAT, write_json
 
 
 def finish(plan: Plan, context: Context) -> None:
@@ -44,8 +43,7 @@ def finish(plan: Plan, context: Context) -> None:
         }
         metrics["operating_point"]["target_sensitivity"] = sensitivity
         model.save(folder / "model")
-        with atomic_write(folder / TRAINED_ON) as file:
-            np.save(file, plan.data.trained_on())
+        plan.data.trained_on().write(folder)
         write_csv(folder / "predictions.csv", predictions.to_table(test.rows["id"]))
         write_report(plan, folder, metrics, predictions, model)
         write_json(folder / "metrics.json", metrics)  # last, as it marks the run finished

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from chestlab.errors import ChestlabError
 
-FORMAT = 1  # of run.json, metrics.json, model.json and audit.json
+FORMAT = 2  # of every JSON file that has one; experiments/migrations.py reads the earlier ones
 
 
 @contextmanager

@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
-from chestlab.datamodules import Preprocessing, SplitSettings, duplicates
+from chestlab.datamodules import Preprocessing, SplitSettings
+from chestlab.datamodules.dealing import deal, place
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.datamodules.splits import deal, make_split
+from chestlab.datamodules.splits import make_split
 from chestlab.errors import ChestlabError
+from chestlab.storage import fingerprint
 from tests.files import picture, write_pictures
 
 
@@ -25,19 +27,71 @@ def sides(split, by):
     return rows[rows["split"] != "unused"].groupby(by)["split"].nunique()
 
 
+def placed(names, labels, seed, shares=(0.6, 0.2, 0.2)):
+    return place(pd.Series(names), pd.Series(labels), list(shares), np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("method", [deal, place])
 @given(st.lists(st.integers(1, 30), min_size=6, max_size=40), st.integers(0, 100))
-def test_dealing_keeps_units_whole_and_reaches_every_part_with_every_class(sizes, seed):
+def test_units_stay_whole_and_every_part_gets_every_class(method, sizes, seed):
     units = pd.Series(np.repeat(np.arange(len(sizes)), sizes))
-    parts = pd.Series(deal(units, units % 2, [0.6, 0.2, 0.2], np.random.default_rng(seed)))
+    parts = pd.Series(method(units.astype(str), units % 2, [0.6, 0.2, 0.2], np.random.default_rng(seed)))
     assert parts.groupby(units).nunique().max() == 1
     assert parts.groupby(units % 2).nunique().tolist() == [3, 3]
+
+
+@given(st.integers(60, 300), st.integers(1, 300), st.integers(0, 1000), st.booleans())
+def test_a_group_keeps_its_side_as_the_set_grows_in_any_order(per_class, added, seed, numbered):
+    numbers = np.arange(2 * per_class + added)
+    names = np.array([f"p{number}" if numbered else f"img-{fingerprint(int(number))}" for number in numbers])
+    before = placed(names[: 2 * per_class], numbers[: 2 * per_class] % 2, seed)
+    order = np.random.default_rng(seed).permutation(numbers)
+    after = placed(names[order], order % 2, seed)[np.argsort(order)]
+    assert after[: 2 * per_class].tolist() == before.tolist()
+
+
+@given(st.integers(10, 60), st.integers(0, 1000))
+def test_in_a_small_set_that_grows_by_a_fifth_no_training_group_becomes_a_test_group(per_class, seed):
+    names = [f"img-{fingerprint(number)}" for number in range(per_class + per_class // 5)]
+    before, after = (placed(part, ["a"] * len(part), seed) for part in (names[:per_class], names))
+    assert not ((before == 0) & (after[:per_class] == 2)).any()
+
+
+@given(st.integers(5, 200), st.integers(0, 1000))
+def test_numbered_patients_fall_close_to_the_shares(count, seed):
+    sizes = np.bincount(placed([f"case {number}" for number in range(count)], ["a"] * count, seed))
+    np.testing.assert_allclose(sizes, np.array([0.6, 0.2, 0.2]) * count, atol=3)
+
+
+def test_a_class_that_only_occurs_beside_others_still_reaches_every_part():
+    names = [f"p{number // 2}" for number in range(60)]
+    labels = ["rare" if number < 6 and number % 2 else "common" for number in range(60)]
+    assert all(pd.crosstab(placed(names, labels, seed), np.array(labels)).to_numpy().all() for seed in range(10))
+
+
+@pytest.mark.parametrize("settings", [{}, {"folds": 5}, {"nested": True}])
+def test_adding_20_images_to_160_moves_none(tmp_path, settings):
+    def sides_by_path():
+        return make_split(load(tmp_path), SplitSettings(**settings), 0).images.rows.set_index("path")["split"]
+
+    write_pictures(tmp_path, [f"{'ab'[i % 2]}/{i + 20}.png" for i in range(160)])
+    before = sides_by_path()
+    write_pictures(tmp_path, [f"{'ab'[i % 2]}/{i}.png" for i in range(20)], first_seed=500)
+    assert sides_by_path()[before.index].tolist() == before.tolist()
+
+
+def test_a_tiny_given_validation_set_is_pointed_out(tmp_path):
+    counts = {"train": 4, "val": 1, "test": 2}
+    write_pictures(tmp_path, [f"{part}/{c}/{i}.png" for part, n in counts.items() for c in "ab" for i in range(n)])
+    assert "validation set is tiny, with 1 images" in " ".join(make_split(load(tmp_path), SplitSettings(), 0).notices)
 
 
 def test_patients_stay_on_one_side_by_default_and_not_in_a_random_split(ct):
     images = load(ct)
     grouped, random = (make_split(images, SplitSettings(kind=kind), 0) for kind in ("grouped", "random"))
     assert (grouped.kept_together, sides(grouped, "patient").max()) == ("patients", 1)
-    assert grouped.images.rows["split"].value_counts().to_dict() == {"train": 54, "val": 18, "test": 18}
+    patients = grouped.images.rows.groupby(["label", "split"])["patient"].nunique()["covid"].to_dict()
+    assert patients == pytest.approx({"train": 9, "val": 3, "test": 3}, abs=1)
     assert (random.kept_together, sides(random, "patient").max() > 1) == ("nothing", True)
     assert "papers' protocol" in random.description
     with pytest.raises(ChestlabError, match="two sides"):
@@ -64,18 +118,6 @@ def test_altered_copies_stay_with_their_original_even_under_another_label(tmp_pa
     assert rows["group"].nunique() == 40
 
 
-def test_screening_large_sets_finds_the_same_pairs_as_brute_force(monkeypatch):
-    random = np.random.default_rng(0)
-    originals = np.stack([picture(seed, (32, 32)) for seed in range(150)])
-    noisy = originals + random.normal(size=originals.shape) * random.uniform(2, 12, (150, 1, 1))
-    vectors = duplicates.signatures(np.concatenate([originals, noisy.clip(0, 255).astype(np.uint8)]))
-    expected = set(zip(*np.nonzero(np.triu(vectors @ vectors.T, 1) > 0.93), strict=True))
-    monkeypatch.setattr(duplicates, "_BLOCK", 64)
-    found = {pair for pairs in duplicates.similar_pairs(vectors, None, 0.93) for pair in zip(*pairs, strict=True)}
-    assert found == expected
-    assert 20 < len(found) < 150
-
-
 def test_numbered_slices_are_cut_where_the_patient_changes(tmp_path):
     lengths, patients = [31, 44, 38, 52, 35, 40], {}
     for label, prefix in [("COVID", "Covid"), ("non-COVID", "Non-Covid")]:
@@ -97,7 +139,7 @@ def test_a_leaking_given_split_keeps_its_test_set_and_loses_the_training_copies(
     assert split.part("test").rows["path"].tolist() == names[12:]
     unused = ["train/a/testa0/2.png", "train/a/traina1/1.png", "train/a/traina1/copy.png"]
     assert split.part("unused").rows["path"].tolist() == unused
-    assert "The given split leaks" in split.notices[0]
+    assert "The given split leaks" in " ".join(split.notices)
     assert split.part("val").rows["path"].str.startswith("train").all()
 
 

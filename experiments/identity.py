@@ -1,0 +1,70 @@
+"""What makes a run the one that it is, and how a command differs from the run in a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from chestlab import __version__
+from chestlab.experiments.config.documents import read_document
+from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.plan import Plan
+from chestlab.experiments.run_folder import RunFolder
+from chestlab.storage import fingerprint
+
+
+def identity_of(plan: Plan) -> dict[str, Any]:
+    split = plan.data.split
+    checkpoints = sorted({step.checkpoint_hash for step in plan.steps if step.checkpoint_hash})
+    return {
+        "settings": flatten(plan.config.shareable() | {"tree": plan.tree.to_list()}),
+        "data": plan.data_fingerprint,
+        "samples": plan.data.samples,
+        "kept_together": split.kept_together,
+        "given": split.given,
+        "other_inputs": fingerprint([plan.data.other_sets, checkpoints]),
+        "steps": {step.name: step.key for step in plan.steps},
+    }
+
+
+def changed_settings(stored: dict[str, Any], config: RunConfig) -> list[str]:
+    """Dotted keys. The tree is left out, as it depends on the data. A setting newer than the run counts only if set."""
+    now, chosen = flatten(config.shareable()), flatten(config.model_dump(exclude_defaults=True))
+    keys = dict.fromkeys([*stored, *(key for key in now if key in chosen)])
+    return [key for key in keys if key.split(".")[0] != "tree" and stored.get(key) != now.get(key)]
+
+
+def differences(folder: RunFolder, plan: Plan) -> list[str]:
+    """Why the folder's run is not this one. The stages' keys do not count, so they may change between versions."""
+    record, new = folder.record(), identity_of(plan)
+    old = record["identity"]
+    before, now = old["settings"], new["settings"]
+    if keys := changed_settings(before, plan.config) + ["tree"] * (before["tree"] != now["tree"]):
+        return [_change(key, before.get(key), now.get(key)) for key in keys[:10]]
+    if old["data"] != new["data"]:
+        return ["the images, their labels or their split have changed"]
+    if list(old["steps"]) != list(new["steps"]):
+        return [_change("the order of stages", list(old["steps"]), list(new["steps"]))]
+    same_inputs = old.get("other_inputs") == new["other_inputs"]
+    if same_inputs or (record["chestlab"] != __version__ and _may_have_the_same_inputs(folder, plan)):
+        return []
+    return ["the pretraining data or a checkpoint has changed"]
+
+
+def _may_have_the_same_inputs(folder: RunFolder, plan: Plan) -> bool:
+    """Another version may have taken other pictures from the same sets, so their paths may vouch for them."""
+    if folder.record()["identity"]["steps"] == {step.name: step.key_as_new for step in plan.steps}:
+        return True
+    return _other_paths(read_document(folder / "config.yaml")) == _other_paths(plan.config.model_dump())
+
+
+def _other_paths(settings: dict[str, Any]) -> dict[str, Path]:
+    return {
+        key: Path(value).expanduser().resolve()
+        for key, value in flatten(settings).items()
+        if value and (key in ("data.unlabeled", "data.pretrain") or key.endswith("network.checkpoint"))
+    }
+
+
+def _change(what: str, before: Any, now: Any) -> str:
+    return f"{what} was {json.dumps(before)} and is now {json.dumps(now)}"

@@ -1,0 +1,60 @@
+"""All that chestlab knows of earlier formats. They are brought up to date as they are read, and not on disk.
+
+Format 2 adds `trained_on.json`, four entries to the identity in `run.json`, and settings that format 1 ran without.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.patient_ids import patient_key
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import read_document
+from chestlab.experiments.tables import read_csv
+from chestlab.storage import read_versioned_json
+
+# Format 1 put these into its stages' keys even when they were switched off. Never add to them.
+FORMAT_1_SETTINGS = frozenset(
+    """
+    activation alpha augment backbone backbones batch_size blur bn_groups brightness class_weight classifier components
+    contrast dropout epochs erase frozen gamma hidden horizontal_flip image_size images keep kind lr margin
+    min_crop_area mirror momentum name noise optimizer outputs penalty pretrained queue_size reducer reference_batch
+    rotation schedule slices_per_scan squeeze_excite standardise temperature vertical_flip view warmup weight_decay
+    window_level window_width
+    """.split()  # noqa: SIM905
+)
+
+
+def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
+    """The identity in `record`, which is the content of the run's run.json."""
+    if record["format"] > 1:
+        return record["identity"]
+    identity = record["identity"] | {"samples": None, "other_inputs": None}
+    if (run / "metrics.json").is_file():
+        metrics = read_versioned_json(run / "metrics.json")
+        given = metrics["split_description"].startswith("given")
+        return identity | {"kept_together": metrics["kept_together"], "given": given}
+    return identity | {"kept_together": _kept_together(identity["settings"], run), "given": False}
+
+
+def format_1_patients(run: Path) -> set[str]:
+    """Format 1 named only one patient of each group, and missed many ids. So its data is asked too, if still there."""
+    rows = read_csv(run / "splits.csv")
+    rows = rows[rows["split"].isin(["train", "val"])]
+    patients = {group for group in rows["group"] if not group.startswith(("img-", "scan-", "inferred-"))}
+    with suppress(ChestlabError, OSError):
+        data = read_document(run / "config.yaml")["data"]
+        files = set(rows["path"].str.replace(r"#\d+$", "", regex=True))
+        table = find_samples(data["path"], columns=Columns(**data["columns"]), classes=data["classes"])
+        patients |= {sample.patient for sample in table.samples if sample.path in files}
+    return set(map(patient_key, patients)) - {""}
+
+
+def _kept_together(settings: dict[str, Any], run: Path) -> str:
+    if settings["split.kind"] == "random":
+        return "nothing"
+    groups = read_csv(run / "splits.csv")["group"]
+    if groups.str.startswith("inferred-").any():
+        return "inferred patients"
+    return "duplicates only" if groups.str.startswith("img-").any() else "patients"

@@ -1,0 +1,104 @@
+"""Finding a run's folder and the runs that it builds on, and refusing whatever would fail later. Nothing is written."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from chestlab import __version__
+from chestlab.errors import ChestlabError, bullet_list
+from chestlab.experiments.cluster import Cluster
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.identity import changed_settings, differences, identity_of
+from chestlab.experiments.plan import Plan, make_plan
+from chestlab.experiments.run_folder import RunFolder, check_outside_data, find_runs
+from chestlab.experiments.stages.weights import check_buildable
+from chestlab.experiments.stored_run import StoredRun
+from chestlab.experiments.trained_on import saw_other_pixels
+from chestlab.storage import fingerprint
+from chestlab.terminal import notify
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    folder: RunFolder
+    donors: list[RunFolder]
+
+
+def prepare(
+    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None = None
+) -> Prepared:
+    """`original` is the run whose config.yaml this one repeats. All ranks call this together."""
+    name = "".join(letter if letter.isalnum() else "-" for letter in config.recipe)
+    if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:  # a sweep may try the same values twice
+        out = out / os.environ["WANDB_RUN_ID"] if out else Path("runs") / f"{name}-{os.environ['WANDB_RUN_ID']}"
+    out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
+    donors = cluster.on_leader(lambda: find_runs(reuse))
+    own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
+    related = [RunFolder(original), *donors] if original else donors
+    relatives = cluster.on_leader(lambda: list(_splits_of(related, config)))
+    plan = cluster.everywhere(lambda: make_plan(config, own, relatives))
+    folder = RunFolder(out or Path("runs") / f"{name}-{fingerprint(identity_of(plan))[:8]}")
+
+    def check() -> list[RunFolder]:
+        check_outside_data(folder.path, [config.data.path, config.data.unlabeled, config.data.pretrain])
+        check_available(folder, plan)
+        usable = [donor for donor in donors if _may_lend(donor, plan)]
+        check_buildable(step for step in plan.steps if not any(one.find_stage(step.key) for one in [folder, *usable]))
+        return usable
+
+    return Prepared(plan, folder, cluster.on_leader(check))
+
+
+def check_available(folder: RunFolder, plan: Plan) -> None:
+    """Refuse anything but a new or empty folder, or one that holds this very run."""
+    if (folder / "run.json").is_file():
+        if changes := differences(folder, plan):
+            raise ChestlabError(
+                f"{folder.path} holds a different run:{bullet_list(changes)}\n"
+                f"Choose another --out. With --reuse {folder.path} it takes over the stages that still match."
+            )
+    elif not folder.is_empty:
+        raise ChestlabError(f"{folder.path} exists and is not a run folder. Choose a new or empty one as --out.")
+
+
+def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
+    """Which of `paths` holds this run under the name that another version of chestlab gave it."""
+    data = config.data.path or Path()
+    root = data.parent if data.is_file() else data
+    for folder in map(RunFolder, sorted(paths)):
+        with suppress(ChestlabError):
+            stored = folder.record()["chestlab"] != __version__ and _with_these_settings(folder, config)
+            is_likely = stored and (root / stored.rows["file"][0]).exists()
+            if stored and is_likely and not differences(folder, make_plan(config, stored)):
+                return folder.path
+    return None
+
+
+def _with_these_settings(folder: RunFolder, config: RunConfig) -> StoredRun | None:
+    if not (folder / "run.json").is_file() or changed_settings(folder.record()["identity"]["settings"], config):
+        return None
+    return StoredRun.read(folder)
+
+
+def _splits_of(folders: Iterable[RunFolder], config: RunConfig) -> Iterator[StoredRun]:
+    """A run for each different split that was made with the same split settings."""
+    seen = set()
+    for folder in folders:
+        identity = folder.record()["identity"]
+        changed = changed_settings(identity["settings"], config)
+        differs = any(key.startswith("split.") or (key == "seed" and config.split.seed is None) for key in changed)
+        if not differs and identity["data"] not in seen and (stored := StoredRun.read(folder)):
+            seen.add(identity["data"])
+            yield stored
+
+
+def _may_lend(donor: RunFolder, plan: Plan) -> bool:
+    """A key covers the files and the settings, but not how a version of chestlab read them."""
+    if donor.record()["chestlab"] == __version__ or not any(donor.find_stage(step.key) for step in plan.steps):
+        return True
+    if saw_other_pixels(donor, plan.data.split.images):
+        notify(f"Nothing is reused from {donor.path}: it read these files as other pictures.")
+        return False
+    return True

@@ -1,0 +1,126 @@
+"""A run's split: the one that it stored, the one of a run that it builds on, or else a new one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from chestlab.datamodules.groups import Groups, find_groups
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import choose_classes, find_samples
+from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.datamodules.splits import Split, crossing_groups, make_split
+from chestlab.errors import ChestlabError, some_of
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.stored_run import StoredRun, split_fingerprint
+
+_CONTENT = len("img-") + 16  # the part of an id that comes from the file
+
+
+class RunSplit(NamedTuple):
+    split: Split
+    fingerprint: str  # of splits.csv
+    samples: str  # a fingerprint of the data as it was read, before it was split
+
+
+def load_split(path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun]) -> RunSplit:
+    """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
+    data = config.data
+    try:
+        table = choose_classes(find_samples(path, **dict(data.selection)), data.classes)
+        images = load_images(table, data.preprocessing, data.cache)
+    except ChestlabError:
+        if own and (kept := _as_it_was_read(own, path, None, config)):
+            return kept
+        raise
+    if own and not _fits(own, images) and (kept := _as_it_was_read(own, path, table, config)):
+        return kept
+
+    groups = find_groups(images)
+    if own and _fits(own, images):
+        with suppress(ChestlabError):  # its split stands even if no new one could be made
+            if (new := _new(images, groups, config)).fingerprint == own.identity["data"]:
+                return new
+        return _keep(own, images, groups)
+    new = _new(images, groups, config)
+    if new.fingerprint not in [relative.identity["data"] for relative in relatives]:
+        for relative in relatives:
+            if _fits(relative, images) and not _leaks(relative, images, groups):
+                return _keep(relative, images, groups)
+    return new
+
+
+def _new(images: ImageSet, groups: Groups, config: RunConfig) -> RunSplit:
+    split = make_split(images, config.split, config.seed, groups)
+    return RunSplit(split, split_fingerprint(split.images.rows), _samples(images))
+
+
+def _samples(images: ImageSet) -> str:
+    return images.fingerprint("label", "patient", "split")
+
+
+def _fits(stored: StoredRun, images: ImageSet) -> bool:
+    if not stored.is_older and stored.identity["samples"] != _samples(images):
+        return False
+    before, now = (set(zip(rows["id"], rows["label"], strict=True)) for rows in (stored.rows, images.rows))
+    return before == now
+
+
+def _stored_rows(stored: StoredRun, images: ImageSet) -> pd.DataFrame:
+    """The stored row of each picture and its `position`; for a slice that was not chosen then, its file's."""
+    rows = stored.rows.assign(position=stored.rows.index)
+    by_id = rows.set_index("id").reindex(images.rows["id"]).reset_index(drop=True)
+    by_file = rows.drop_duplicates("file").set_index("file").reindex(images.rows["file"]).reset_index(drop=True)
+    return by_id[["group", "split", "position"]].fillna(by_file)
+
+
+def _leaks(stored: StoredRun, images: ImageSet, groups: Groups) -> list[str]:
+    if stored.identity["kept_together"] == "nothing":
+        return []
+    return crossing_groups(_stored_rows(stored, images).assign(group=groups.names))
+
+
+def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
+    notices = ["The run keeps its stored images, labels and split, which a new run would read or divide differently."]
+    if leaks := _leaks(stored, images, groups):
+        notices.append(
+            f"That split has {len(leaks)} patients or pictures on two sides ({some_of(leaks, 3)}), "
+            "so its figures are too high. A new run, with another --out, keeps them together."
+        )
+    rows, identity = _stored_rows(stored, images), stored.identity
+    kept = images.assign(group=rows["group"], split=rows["split"])
+    kept = replace(kept, rows=kept.rows.iloc[rows["position"].argsort(kind="stable")].reset_index(drop=True))
+    split = Split(kept, identity["kept_together"], identity["given"], notices, identity["settings"]["split.nested"])
+    return RunSplit(split, identity["data"], _samples(images))
+
+
+def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, config: RunConfig) -> RunSplit | None:
+    """The files and labels in splits.csv, where an older chestlab read the data differently. None if they changed."""
+    files = own.rows.drop_duplicates("file").set_index("file")
+    if not own.is_older or not path.exists() or (table and _has_changed(files["label"], table, path)):
+        return None
+    today = {sample.path: sample for sample in table.samples} if table else {}
+    samples = [today.get(file, Sample(file))._replace(label=label) for file, label in files["label"].items()]
+    root, layout = (path.parent, "manifest") if path.is_file() else (path, "class folders")
+    table = SampleTable(root, table.layout if table else layout, samples)
+    images = load_images(table, config.data.preprocessing, config.data.cache, allow_unreadable=True)
+    then = images.rows["file"].map(files["id"])
+    if images.unreadable or (images.rows["id"].str[:_CONTENT] != then.str[:_CONTENT]).any():
+        return None
+    if not own.is_finished and set(images.rows["id"]) != set(own.rows["id"]):
+        raise ChestlabError(
+            f"{own.path} was begun by chestlab {own.version}, which took wrong pictures from this data, such as a "
+            "scanner's localizers. It cannot be finished on them. Choose another --out."
+        )
+    return _keep(own, images, find_groups(images))
+
+
+def _has_changed(stored_labels: pd.Series, table: SampleTable, path: Path) -> bool:
+    """A newer reading leaves files out and renames classes. It adds files only from a workbook's further sheets."""
+    now = pd.DataFrame(table.samples)
+    before = now["path"].map(stored_labels)
+    added = before.isna().any() and path.suffix.lower() != ".xlsx"
+    return bool(added or (now["label"].groupby(before).nunique() > 1).any())

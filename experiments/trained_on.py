@@ -1,0 +1,76 @@
+"""The pictures and patients that a run trained or chose on, and finding them again in another set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.duplicates import find_matches
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.patient_ids import patient_key
+from chestlab.experiments.migrations import format_1_patients
+from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.tables import read_csv
+from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
+
+_THUMBNAILS = "trained_on.npy"
+_IDS = "trained_on.json"
+_DECODER_NOISE = 2  # grey levels
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Enough of some pictures to recognise them, their scans and their patients."""
+
+    thumbnails: np.ndarray
+    patients: set[str]
+    series: set[str]
+
+    @classmethod
+    def of(cls, sets: Iterable[ImageSet]) -> Self:
+        sets = list(sets)
+        rows = pd.concat(images.rows for images in sets)
+        patients = set(map(patient_key, {*rows["patient"], *rows["header_patient"]}))
+        return cls(np.concatenate([images.thumbnails for images in sets]), patients - {""}, set(rows["series"]) - {""})
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        thumbnails = np.load(folder / _THUMBNAILS, allow_pickle=False)
+        if folder.metrics()["format"] == 1:
+            return cls(thumbnails, format_1_patients(folder.path), set())
+        ids = read_versioned_json(folder / _IDS)
+        return cls(thumbnails, set(ids["patients"]), set(ids["series"]))
+
+    def write(self, folder: RunFolder) -> None:
+        with atomic_write(folder / _THUMBNAILS) as file:
+            np.save(file, self.thumbnails)
+        write_json(folder / _IDS, {"format": FORMAT, "patients": sorted(self.patients), "series": sorted(self.series)})
+
+    def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
+        """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
+        found = find_matches(images.thumbnails, self.thumbnails) >= 0
+        if groups is None:
+            return found
+        return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)
+
+    def patients_in(self, images: ImageSet, groups: np.ndarray) -> np.ndarray:
+        """Which of `images` have the id of a patient who was seen."""
+        ids = images.rows[["patient", "header_patient"]].map(patient_key)
+        return _whole_groups(ids.isin(self.patients).any(axis=1).to_numpy(), groups)
+
+
+def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
+    """Whether a finished run's thumbnails differ from those that the same files give now."""
+    if not (folder / _THUMBNAILS).is_file():
+        return False
+    rows = read_csv(folder / "splits.csv")
+    now = pd.Index(images.rows["id"]).get_indexer(rows["id"][rows["split"].isin(["train", "val"])])
+    then = np.load(folder / _THUMBNAILS, allow_pickle=False)[: len(now)]  # the labelled set comes first
+    gap = np.abs(then[now >= 0].astype(np.int16) - images.thumbnails[now[now >= 0]]).mean(axis=(1, 2))
+    return bool((gap > _DECODER_NOISE).any())
+
+
+def _whole_groups(found: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return pd.Series(found).groupby(groups).transform("any").to_numpy()
