@@ -1,28 +1,32 @@
 """Decoding every file once, into memory-mapped arrays keyed by content and preprocessing."""
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from chestlab.datamodules.readers import Preprocessing, UnreadableError, read_pictures
-from chestlab.datamodules.readers.volume import is_volume, voxel_file
-from chestlab.storage import atomic_write, fingerprint, write_file
+from chestlab.datamodules.cache_packs import THUMBNAIL_SIZE, Entry, JoinedRows, Pack, Place, Stored
+from chestlab.datamodules.cache_shelf import Shelf, scale_key, settings_key
+from chestlab.datamodules.cache_space import cache_limit, cache_usage, clear_cache
+from chestlab.datamodules.digests import file_digest
+from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
+from chestlab.datamodules.readers.grey_scale import choose_scale, infer_scale
+from chestlab.datamodules.readers.volume import is_volume
+from chestlab.errors import ChestlabError
+from chestlab.storage import fingerprint
 from chestlab.terminal import progress
 
-THUMBNAIL_SIZE = 32
-_VERSION = 1  # raise it when a reader's output changes
-_LARGE_FILE_BYTES = 16_000_000
-_COLUMNS = ["file", "slice", "width", "height", "format", "mode", "header_patient", "series", "position"]
+__all__ = ["THUMBNAIL_SIZE", "Decoded", "cache_folder", "cache_limit", "cache_usage", "clear_cache", "decode_once"]
+
+_COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode", "header_patient", "series", "position"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,11 +34,16 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Decoded:
+    """A file is known here by its position in the list of files."""
+
     digests: list[str]  # of each file's content
-    pictures: pd.DataFrame  # a row per picture; `file` is its position in the list of files
-    pixels: np.ndarray  # uint8 (pictures, size, size)
-    thumbnails: np.ndarray  # uint8 (pictures, 32, 32), the same for every image size
+    pictures: pd.DataFrame  # a row per picture, in the files' order; `cache_row` indexes the two arrays
+    pixels: np.ndarray | JoinedRows  # uint8 (rows, size, size)
+    thumbnails: np.ndarray | JoinedRows  # uint8 (rows, 32, 32), the same for every image size
     unreadable: dict[int, str]
+    notes: dict[int, list[str]]  # for `Notes`
+    preprocessing: Preprocessing  # with the grey scale that was inferred
+    scale_notices: list[str]
 
 
 def cache_folder(chosen: Path | None = None) -> Path:
@@ -42,90 +51,101 @@ def cache_folder(chosen: Path | None = None) -> Path:
 
 
 def decode_once(files: Sequence[Path], preprocessing: Preprocessing, cache: Path) -> Decoded:
-    """Open the files' cache entry, building it first if need be. Of processes that share a disk, one builds it."""
-    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    digests = list(_in_threads(lambda file: _digest(file, cache), files, "Checking files"))
-    entry = cache / fingerprint([_VERSION, preprocessing.model_dump(), digests])
-    entry.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(entry / "lock"):
-        decoded = _open(entry, digests, preprocessing.image_size)
-        if decoded is None or decoded.unreadable:  # a failure may have been a passing one
-            _build(entry, files, preprocessing)
-            decoded = _open(entry, digests, preprocessing.image_size)
-    if decoded is None:
-        raise OSError(f"The cache entry {entry} was removed while it was being built.")
-    return decoded
-
-
-def _digest(file: Path, cache: Path) -> str:
+    """Decode the files that the cache lacks. Of processes that share a disk and a set, one does it."""
     try:
-        parts = dict.fromkeys([file, voxel_file(file)])
-        return fingerprint([_content_hash(part, cache) for part in parts])
-    except (OSError, ValueError):
-        return "unreadable"  # decoding will say why
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        digests = list(_in_threads(lambda file: file_digest(file, cache), files, "Checking files"))
+        with _in_turn(cache / f"chestlab-{fingerprint([settings_key(preprocessing), digests])}.lock"):
+            return _fill(Shelf(cache, preprocessing, set(digests)), files, digests, preprocessing)
+    except OSError as error:
+        raise ChestlabError(
+            f"The cache {cache} cannot be written: {error.strerror or error}. "
+            "Set CHESTLAB_CACHE (or data.cache, which overrides it) to a folder with room that you may write to."
+        ) from error
 
 
-def _content_hash(file: Path, cache: Path) -> str:
-    status = file.stat()
-    memo = None
-    if status.st_size > _LARGE_FILE_BYTES:  # or every launch would read LUNA16's 120 GB again
-        identity = [str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        memo = cache / "hashes" / fingerprint(identity)
-        if memo.is_file() and len(known := memo.read_text()) == 64:
-            return known
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    if memo:
-        memo.parent.mkdir(exist_ok=True)
-        memo.write_text(digest)
-    return digest
-
-
-def _build(entry: Path, files: Sequence[Path], preprocessing: Preprocessing) -> None:
-    def decode(file: Path) -> list[tuple[list[Any], np.ndarray, np.ndarray]] | str:
+@contextmanager
+def _in_turn(lock: Path) -> Iterator[None]:
+    """This only saves work: packs are safe without it, so its file need not stay."""
+    with FileLock(lock):
         try:
-            pictures = read_pictures(file, preprocessing)
-        except UnreadableError as error:
-            return error.reason
-        return [
-            (
-                [p.slice, p.pixels.shape[1], p.pixels.shape[0], p.format, p.mode, p.patient, p.series, p.position],
-                p.resized(preprocessing.image_size),
-                p.resized(THUMBNAIL_SIZE),
-            )
-            for p in pictures
-        ]
-
-    rows, unreadable = [], []
-    (entry / "index.json").unlink(missing_ok=True)
-    threads = 2 if any(map(is_volume, files)) else 8  # each thread holds one whole volume
-    with atomic_write(entry / "pixels.u8") as pixels, atomic_write(entry / "thumbnails.u8") as thumbnails:
-        for number, result in enumerate(_in_threads(decode, files, "Decoding images", threads)):
-            if isinstance(result, str):
-                unreadable.append([number, result])
-                continue
-            for facts, image, thumbnail in result:
-                rows.append([number, *facts])
-                pixels.write(image.tobytes())
-                thumbnails.write(thumbnail.tobytes())
-    write_file(entry / "index.json", json.dumps({"pictures": rows, "unreadable": unreadable}))
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
 
 
-def _open(entry: Path, digests: list[str], size: int) -> Decoded | None:
-    """None if the entry is missing or damaged."""
-    try:
-        index = json.loads((entry / "index.json").read_bytes())
-        count = len(index["pictures"])
-        pixels, thumbnails = (
-            np.memmap(entry / name, np.uint8, "r", shape=(count, side, side))
-            if count
-            else np.empty((0, side, side), np.uint8)
-            for name, side in [("pixels.u8", size), ("thumbnails.u8", THUMBNAIL_SIZE)]
+def _fill(shelf: Shelf, files: Sequence[Path], digests: list[str], given: Preprocessing) -> Decoded:
+    """A new file may change the set's grey scale. Then those that were read with another are decoded again."""
+    failures: dict[int, str] = {}  # never stored, since a failure may be a passing one
+
+    def decoded(numbers: list[int], preprocessing: Preprocessing) -> Iterator[Stored]:
+        threads = 2 if any(is_volume(files[number]) for number in numbers) else 8  # each holds one whole volume
+        results = _in_threads(
+            lambda number: _decode(files[number], digests[number], preprocessing), numbers, "Decoding images", threads
         )
-    except (FileNotFoundError, ValueError):
-        return None
-    pictures = pd.DataFrame(index["pictures"], columns=_COLUMNS).astype({"file": int, "slice": int})
-    return Decoded(digests, pictures, pixels, thumbnails, dict(index["unreadable"]))
+        for number, result in zip(numbers, results, strict=True):
+            if isinstance(result, str):
+                failures[number] = result
+            else:
+                yield result
+
+    while True:
+        preprocessing, notices = infer_scale(map(shelf.evidence.get, digests), given)
+        places = [shelf.find(digest, preprocessing) for digest in digests]
+        lacking = [number for number, place in enumerate(places) if place is None]
+        alone = {"", *(digests[number] for number in failures)}  # a copy under another name may yet be readable
+        one_of_each = {n if digests[n] in alone else digests[n]: n for n in lacking if n not in failures}
+        if not one_of_each:
+            unreadable = {number: failures[number] for number in lacking}
+            return _assemble(digests, places, unreadable, preprocessing, notices)
+        shelf.store(decoded(list(one_of_each.values()), preprocessing))
+
+
+def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | str:
+    """A string says why the file is unreadable."""
+    try:
+        pictures = read_pictures(file, preprocessing)
+    except LeftOutError as error:
+        return Entry(digest, "", None, [error.note], []), np.empty(0, np.uint8), np.empty(0, np.uint8)
+    except UnreadableError as error:
+        return error.reason
+    if not digest:
+        return "changed while it was being read"
+    evidence, notes = pictures[0].evidence, pictures[0].notes
+    facts = [[p.slice, *p.pixels.shape[::-1], p.format, p.mode, p.patient, p.series, p.position] for p in pictures]
+    return (
+        Entry(digest, scale_key(evidence, preprocessing), evidence, notes, facts),
+        np.stack([picture.resized(preprocessing.image_size) for picture in pictures]),
+        np.stack([picture.resized(THUMBNAIL_SIZE) for picture in pictures]),
+    )
+
+
+def _assemble(
+    digests: list[str],
+    places: list[Place | None],
+    unreadable: dict[int, str],
+    preprocessing: Preprocessing,
+    scale_notices: list[str],
+) -> Decoded:
+    first_rows: dict[Pack, int] = {}
+    total, rows, notes = 0, [], {}
+    for number, (entry, pack, row) in ((number, place) for number, place in enumerate(places) if place):
+        if pack not in first_rows:
+            first_rows[pack], total = total, total + len(pack.pixels)
+            with suppress(OSError):
+                os.utime(pack.folder)  # eviction goes by this
+        rows += [(number, at, *facts) for at, facts in enumerate(entry.pictures, first_rows[pack] + row)]
+        if said := list(filter(None, [*entry.notes, choose_scale(entry.evidence, preprocessing).note])):
+            notes[number] = said
+    pictures = pd.DataFrame(rows, columns=_COLUMNS).astype({"file": int, "cache_row": int, "slice": int})
+    pixels = _joined([pack.pixels for pack in first_rows], preprocessing.image_size)
+    thumbnails = _joined([pack.thumbnails for pack in first_rows], THUMBNAIL_SIZE)
+    return Decoded(digests, pictures, pixels, thumbnails, unreadable, notes, preprocessing, scale_notices)
+
+
+def _joined(parts: list[np.ndarray], side: int) -> np.ndarray | JoinedRows:
+    return parts[0] if len(parts) == 1 else JoinedRows(parts, side)
 
 
 def _in_threads(work: Callable[[T], R], items: Sequence[T], description: str, most: int = 8) -> Iterator[R]:

@@ -1,5 +1,6 @@
 """A sample table joined with its decoded pictures."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.cache import cache_folder, decode_once
+from chestlab.datamodules.cache_packs import JoinedRows
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.readers.notes import Notes
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.storage import fingerprint
@@ -20,8 +23,8 @@ class ImageSet:
 
     table: SampleTable
     rows: pd.DataFrame
-    cached_pixels: np.ndarray
-    cached_thumbnails: np.ndarray
+    cached_pixels: np.ndarray | JoinedRows
+    cached_thumbnails: np.ndarray | JoinedRows
     unreadable: dict[str, str]
     preprocessing: Preprocessing  # with whatever was inferred from the set filled in
     notices: list[str]  # of the readers
@@ -56,7 +59,7 @@ def load_images(
     table: SampleTable, preprocessing: Preprocessing, cache: Path | None = None, *, allow_unreadable: bool = False
 ) -> ImageSet:
     cache = cache_folder(cache)
-    if table.layout != "manifest" and cache.resolve().is_relative_to(table.root.resolve()):
+    if table.layout != "manifest" and Path(os.path.realpath(cache)).is_relative_to(table.root.resolve()):
         raise ChestlabError(f"The cache {cache} would lie inside the data, {table.root}. Set CHESTLAB_CACHE elsewhere.")
     files = [table.root / sample.path for sample in table.samples]
     decoded = decode_once(files, preprocessing, cache)
@@ -65,9 +68,15 @@ def load_images(
         listed = bullet_list(f"{path} {reason}" for path, reason in unreadable.items())
         raise ChestlabError(f"Unreadable files in {table.root}; repair or remove them:{listed}")
 
+    notes = Notes()
+    for number, said in decoded.notes.items():
+        notes.add(table.samples[number].path, said)
+    notices = decoded.scale_notices + notes.notices()
+    if decoded.pictures.empty and decoded.notes and not allow_unreadable:
+        raise ChestlabError(f"{table.root} holds no picture to classify:{bullet_list(notices)}")
+
     samples = pd.DataFrame(table.samples, columns=list(Sample._fields)).assign(digest=decoded.digests)
-    rows = decoded.pictures.assign(cache_row=np.arange(len(decoded.pictures))).join(samples, on="file")
-    rows = _in_series_order(rows)
+    rows = _in_series_order(decoded.pictures.join(samples, on="file"))
     in_volume = rows["slice"] >= 0
     suffix = ("#" + rows["slice"].astype(str)).where(in_volume, "")
     content = "img-" + rows["digest"] + suffix.str.replace("#", "s")
@@ -79,11 +88,17 @@ def load_images(
         series=rows["series"].mask(in_volume & (rows["series"] == ""), rows["digest"]),
     )
     return ImageSet(
-        table, rows.drop(columns="digest"), decoded.pixels, decoded.thumbnails, unreadable, preprocessing, []
+        table,
+        rows.drop(columns="digest"),
+        decoded.pixels,
+        decoded.thumbnails,
+        unreadable,
+        decoded.preprocessing,
+        notices,
     )
 
 
 def _in_series_order(rows: pd.DataFrame) -> pd.DataFrame:
-    """The names of DICOM files do not follow their slices' order."""
+    """The names of DICOM files do not follow their slices' order. Slices at one position keep theirs."""
     first_file = rows.groupby("series")["file"].transform("min").where(rows["series"] != "", rows["file"])
-    return rows.iloc[np.lexsort((rows["cache_row"], rows["position"], first_file))].reset_index(drop=True)
+    return rows.iloc[np.lexsort((rows["position"], first_file))].reset_index(drop=True)

@@ -51,6 +51,34 @@ def write_volume(path: Path, voxels, direction=(1, 1, 1), compress=False):
     return path
 
 
+def item(**tags):
+    """One item of a DICOM sequence."""
+    dataset = Dataset()
+    dataset.update(tags)
+    return dataset
+
+
+def write_values(path: Path, values):
+    """A PNG or TIFF in the depth of `values`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(values).save(path)
+    return path
+
+
+def up_to(white, seed=0):
+    return np.rint(picture(seed) / 255 * white).astype(np.uint16)
+
+
+def chest_slice(seed=0):
+    """Hounsfield units from -1024 up: air, a body and its lungs."""
+    hounsfield = chest_volume(seed, 1, [0])[0]
+    return np.where(hounsfield == 40, picture(seed, (64, 64)).astype(np.int16) - 100, hounsfield.clip(-1024))
+
+
+def lung_window(hounsfield):
+    return ((hounsfield.astype(float) + 1350) / 1500).clip(0, 1)
+
+
 def chest_volume(seed=0, slices=20, lungs=range(5, 15)):
     """Hounsfield units: padding, a body, and in some slices lungs of unequal size."""
     voxels = np.full((slices, 64, 64), -3024, np.int16)

@@ -7,12 +7,20 @@ from pathlib import Path
 import numpy as np
 from PIL import UnidentifiedImageError
 
-from chestlab.datamodules.readers.picture import Picture, Preprocessing
+from chestlab.datamodules.readers.picture import NotAChestPicture, Picture, Preprocessing
 from chestlab.datamodules.readers.raster import read_raster
 from chestlab.datamodules.readers.volume import is_volume, read_volume
 from chestlab.errors import ChestlabError
 
-__all__ = ["Picture", "Preprocessing", "UnreadableError", "looks_like_image", "read_image", "read_pictures"]
+__all__ = [
+    "LeftOutError",
+    "Picture",
+    "Preprocessing",
+    "UnreadableError",
+    "looks_like_image",
+    "read_image",
+    "read_pictures",
+]
 
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom", ".ima"}
 _RASTER_START = re.compile(rb"\x89PNG|\xff\xd8\xff|II\*\x00|MM\x00\*|BM.{4}\x00{4}", re.DOTALL)
@@ -27,6 +35,14 @@ class UnreadableError(ChestlabError):
 
     def __str__(self) -> str:
         return f"{self.path} {self.reason}"
+
+
+class LeftOutError(UnreadableError):
+    """The file is sound, but is no picture to classify. A set or a prediction goes on without it."""
+
+    @property
+    def note(self) -> str:
+        return f"Left out {{files}}: each {self.reason}."
 
 
 def read_image(path: str | PathLike[str], preprocessing: Preprocessing | None = None) -> np.ndarray:
@@ -51,6 +67,8 @@ def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
         if is_volume(path):
             return read_volume(path, preprocessing)
         return [read_raster(path, preprocessing)]
+    except NotAChestPicture as error:
+        raise LeftOutError(path, f"is {error}") from error
     except ChestlabError as error:
         raise UnreadableError(path, str(error)) from error
     except UnidentifiedImageError as error:
@@ -71,5 +89,7 @@ def looks_like_image(path: Path) -> bool:
 
 
 def _first_bytes(path: Path) -> bytes:
+    if path.is_fifo():
+        raise OSError("it is a pipe, not a file")  # opening it would block for ever
     with path.open("rb") as file:
         return file.read(132)

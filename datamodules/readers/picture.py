@@ -1,20 +1,19 @@
 """What every reader returns, and the rules that they share."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.errors import ChestlabError
-from chestlab.settings import Settings
+from chestlab.settings import Listed, Settings
 
 MAX_PIXELS = 80_000_000
 MAX_SLICES = 5_000
 MAX_VOXELS = 1_500_000_000
-
-_BIT_DEPTHS = (8, 10, 12, 14, 16, 32)
-_AIR = -500  # only Hounsfield units go below this
 
 
 class Preprocessing(Settings):
@@ -24,6 +23,13 @@ class Preprocessing(Settings):
     window_level: float = -600
     window_width: PositiveFloat = 1500
     slices_per_scan: PositiveInt = 8
+    # For files that do not state their range. If neither is given, both are inferred from the set.
+    white_levels: Annotated[list[PositiveFloat], Listed, Field(min_length=1)] | None = None  # one for each depth
+    ct_offset: float | None = None  # such files are CT, stored as Hounsfield units plus this
+
+
+class NotAChestPicture(Exception):
+    """A sound file that is left out, such as a CT localizer. The message says what it is."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Picture:
     patient: str = ""
     series: str = ""  # a hash: no header text but the patient id is kept
     position: float = 0.0  # within a series, from feet to head
+    evidence: Evidence | None = None  # on the grey scale, where the file does not state one
+    notes: tuple[str, ...] = ()  # for `Notes`
 
     def resized(self, size: int) -> np.ndarray:
         """uint8 (size, size). The picture is stretched, so that none of it is cut off."""
@@ -55,22 +63,6 @@ def check_size(width: int, height: int, slices: int = 1) -> None:
 
 def apply_window(values: np.ndarray, level: float, width: float) -> np.ndarray:
     return np.clip((values.astype(np.float32) - level) / width + 0.5, 0, 1).astype(np.float32)
-
-
-def to_unit_range(values: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """Scale values whose file does not state their range."""
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ChestlabError("holds values that are not finite")
-    if low < _AIR:
-        return apply_window(values, preprocessing.window_level, preprocessing.window_width)
-    if low < 0:
-        return apply_window(values, (low + high) / 2, (high - low) or 1)
-    if values.dtype.kind == "f" and high <= 1:
-        return values.astype(np.float32)
-    # Scanners store 10, 12 or 14 bits in 16, so white is the top of the smallest usual depth that fits.
-    white = next((2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits), high)
-    return (values / white).clip(max=1).astype(np.float32)
 
 
 def luminance(rgb: np.ndarray) -> np.ndarray:

@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, luminance, to_unit_range
+from chestlab.datamodules.readers.evidence import examine
+from chestlab.datamodules.readers.grey_scale import choose_scale
+from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, luminance
 from chestlab.errors import ChestlabError
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")
@@ -19,14 +21,17 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
             raise ChestlabError("holds several pages; save one picture per file, or the stack as NIfTI")
         file_format, mode = str(image.format), image.mode
         if mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1]):
-            pixels = _deep_colour(path, image, preprocessing)
+            values, white_is_zero = _deep_colour(path, image), False
         elif mode == "F" or mode.startswith("I"):
             white_is_zero = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
-            pixels = to_unit_range(np.asarray(ImageOps.exif_transpose(image)), preprocessing)
-            pixels = 1 - pixels if white_is_zero else pixels
+            values = np.asarray(ImageOps.exif_transpose(image))
         else:
-            pixels = np.asarray(_grey_on_black(ImageOps.exif_transpose(image)), np.float32) / 255
-    return Picture(pixels, file_format, mode)
+            grey = _grey_on_black(ImageOps.exif_transpose(image))
+            return Picture(np.asarray(grey, np.float32) / 255, file_format, mode)
+    evidence = examine(values)
+    pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)
+    pixels = luminance(pixels) if pixels.ndim == 3 else pixels
+    return Picture(1 - pixels if white_is_zero else pixels, file_format, mode, evidence=evidence)
 
 
 def _grey_on_black(image: Image.Image) -> Image.Image:
@@ -35,15 +40,16 @@ def _grey_on_black(image: Image.Image) -> Image.Image:
     return image.getchannel("L") if image.mode == "LAB" else image.convert("L")
 
 
-def _deep_colour(path: Path, image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+def _deep_colour(path: Path, image: Image.Image) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
     import SimpleITK
 
+    def upright(channel: np.ndarray) -> np.ndarray:
+        plane = Image.fromarray(channel)
+        plane.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return np.asarray(ImageOps.exif_transpose(plane))
+
     values = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(str(path), imageIO=f"{image.format}ImageIO"))
     if values.shape[-1] < 3:  # grey and alpha
-        grey = to_unit_range(values[..., 0], preprocessing)
-    else:
-        grey = luminance(to_unit_range(values[..., :3], preprocessing))
-    upright = Image.fromarray(grey)
-    upright.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return np.asarray(ImageOps.exif_transpose(upright))
+        return upright(values[..., 0])
+    return np.dstack([upright(values[..., channel]) for channel in range(3)])

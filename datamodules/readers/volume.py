@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, to_unit_range
+from chestlab.datamodules.readers.evidence import examine
+from chestlab.datamodules.readers.grey_scale import choose_scale
+from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size
 from chestlab.errors import ChestlabError
 
 VOLUME_SUFFIXES = (".mhd", ".mha", ".nii", ".nii.gz")
@@ -36,33 +39,56 @@ def voxel_file(path: Path) -> Path:
 def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     import SimpleITK
 
-    voxel_file(path)
     file_format = "MetaImage" if path.suffix.lower() in (".mhd", ".mha") else "NIfTI"
+    image = _upright(_read_grey_volume(path, file_format))
+    voxels = SimpleITK.GetArrayViewFromImage(image)
+    evidence = examine(voxels)
+    scale = choose_scale(evidence, preprocessing)
+
+    def scaled(index: int) -> np.ndarray:
+        return scale.apply(voxels[index], preprocessing)
+
+    return [
+        Picture(scaled(index), file_format, str(voxels.dtype), slice=index, evidence=evidence)
+        for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
+    ]
+
+
+def _read_grey_volume(path: Path, file_format: str) -> Any:
+    """An ITK image with three axes."""
+    import SimpleITK
+
+    # A tilted gantry shears the axes. Only their rough direction matters here, so ITK may square them, and quietly.
+    os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    voxel_file(path)
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
-        if reader.GetDimension() > 3 or reader.GetNumberOfComponents() > 1:
+        size = reader.GetSize()
+        if any(length > 1 for length in size[3:]) or reader.GetNumberOfComponents() > 1:
             raise ChestlabError("has a time axis or several channels; expected one grey volume")
-        check_size(*reader.GetSize())
+        check_size(*size[:3])
         if file_format == "NIfTI":
             _check_nifti_is_whole(path, reader)
+        if len(size) > 3:
+            reader.SetExtractSize([*size[:3], *[0] * len(size[3:])])
         image = reader.Execute()
     except RuntimeError as error:
         raise ChestlabError(f"is damaged or is not {file_format}") from error
-    if image.GetDimension() == 3 and image.GetSize()[2] > 1:
-        image = SimpleITK.DICOMOrient(image, "LPS")
-    voxels = SimpleITK.GetArrayViewFromImage(image).reshape(-1, image.GetHeight(), image.GetWidth())
-    extremes = np.array([voxels.min(), voxels.max()])
+    return SimpleITK.JoinSeries(image) if len(size) == 2 else image
 
-    def scaled(index: int) -> np.ndarray:
-        # With the volume's extremes appended, every slice gets the same scale.
-        return to_unit_range(np.append(voxels[index], extremes), preprocessing)[:-2].reshape(voxels.shape[1:])
 
-    return [
-        Picture(scaled(index), file_format, str(voxels.dtype), slice=index)
-        for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
-    ]
+def _upright(image: Any) -> Any:
+    """Axial slices from the feet up. A lone slice stays in its own plane, with the front or the head at the top."""
+    import SimpleITK
+
+    image = SimpleITK.DICOMOrient(image, "LPS")
+    across, front_to_back, slices = image.GetSize()
+    if slices > 1 and 1 in (across, front_to_back):
+        return SimpleITK.DICOMOrient(image, "LIP" if front_to_back == 1 else "PIL")
+    return image
 
 
 def choose_slices(read_slice: Callable[[int], np.ndarray], n_slices: int, wanted: int) -> list[int]:

@@ -1,9 +1,10 @@
 """Predicting on users' files with a finished run."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby, islice
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ import pandas as pd
 import torch
 
 from chestlab.datamodules.layouts.files import walk_images
-from chestlab.datamodules.readers import UnreadableError, read_pictures
+from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
+from chestlab.datamodules.readers.evidence import Evidence
+from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
+from chestlab.datamodules.readers.notes import Notes
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.cluster import choose_device
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
@@ -21,7 +25,7 @@ from chestlab.experiments.tables import to_csv
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 
-Location = str | PathLike[str]
+Location = str | os.PathLike[str]
 Row = dict[str, Any]
 
 
@@ -39,17 +43,19 @@ class Predictor:
         self.device = choose_device(accelerator)
         self.model = Model.load(Path(run)).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.classes: list[str] = self.model.card.classes
+        self.notices: list[str] = []  # what the latest prediction inferred or left out
 
     def predict(self, *paths: Location) -> pd.DataFrame:
         """`path, predicted, p_<class>...` for files, and for all images beneath folders.
 
-        Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`.
+        Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`. What was
+        inferred or left out is printed, and is in `attrs["notices"]`.
         """
         failures: list[str] = []
         table = pd.DataFrame(self.rows(paths, failures.append), columns=self._columns(gradcam=False))
         if failures:
             warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=2)
-        table.attrs["unreadable"] = failures
+        table.attrs.update(unreadable=failures, notices=self.notices)
         return table
 
     def write_csv(self, paths: Sequence[Location], out: Path, gradcam: Path | None = None) -> tuple[int, list[str]]:
@@ -62,7 +68,7 @@ class Predictor:
                 file.write(to_csv(pd.DataFrame(portion, columns=columns), header=not count).encode())
                 count += len(portion)
             if not count:
-                raise ChestlabError(f"Nothing to predict on:{bullet_list(failures)}")
+                raise ChestlabError(f"Nothing to predict on:{bullet_list(failures or self.notices)}")
         return count, failures
 
     def rows(
@@ -77,24 +83,31 @@ class Predictor:
         return ["path", "predicted", *(f"p_{name}" for name in self.classes), *["gradcam"] * gradcam]
 
     def _items(self, paths: Sequence[Location], on_failure: Callable[[str], None]) -> Iterator[_Item]:
-        preprocessing = self.model.card.preprocessing
-        for path in map(Path, paths):
-            notices: list[str] = []
-            file = None
-            for file in walk_images(path, notices) if path.is_dir() else [path]:
-                try:
-                    pictures = read_pictures(file, preprocessing)
-                except UnreadableError as error:
-                    on_failure(str(error))
-                    continue
-                for picture in pictures:
-                    name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
-                    series = (file.parent, picture.series) if picture.series else None
-                    yield _Item(name, picture.resized(preprocessing.image_size), series, picture.position)
-            if file is None:
-                on_failure(f"{path} holds no images")
-            for notice in notices:
-                notify(notice)
+        preprocessing, notes, notices = self.model.card.preprocessing, Notes(), list[str]()
+        surveyed = has_scale(preprocessing)
+        for file in _files(paths, on_failure, notices):
+            try:
+                pictures = read_pictures(file, preprocessing)
+                evidence = pictures[0].evidence
+                if not surveyed and evidence and evidence.kind != "hounsfield":
+                    # The model has no grey scale for such files, so they are a set of their own, as in `evaluate`.
+                    preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
+                    notices += inferred
+                    surveyed, pictures = True, read_pictures(file, preprocessing)
+            except LeftOutError as error:
+                notes.add(str(file), [error.note])
+                continue
+            except UnreadableError as error:
+                on_failure(str(error))
+                continue
+            notes.add(str(file), [*pictures[0].notes, choose_scale(evidence, preprocessing).note])
+            for picture in pictures:
+                name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
+                series = (file.parent, picture.series) if picture.series else None
+                yield _Item(name, picture.resized(preprocessing.image_size), series, picture.position)
+        self.notices = notices + notes.notices()
+        for notice in self.notices:
+            notify(notice)
 
     def _results(self, items: Iterator[_Item], gradcam: Path | None) -> Iterator[tuple[Any, float, Row]]:
         count = 0
@@ -118,6 +131,26 @@ class Predictor:
         return str(path)
 
 
+def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        file = None
+        try:
+            for file in walk_images(path, notices) if path.is_dir() else [path]:
+                yield file
+        except OSError as error:
+            on_failure(f"{error.filename or path} cannot be read: {error.strerror}")
+        else:
+            if file is None:
+                on_failure(f"{path} holds no images")
+
+
+def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
+    """Faults are passed over here, since they are reported when their turn comes."""
+    for file in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
+        with suppress(UnreadableError):
+            yield read_pictures(file, preprocessing)[0].evidence
+
+
 def _check_outputs(paths: Sequence[Location], out: Path, gradcam: Path | None) -> None:
     if out.is_dir():
         raise ChestlabError(f"{out} is a folder. --out takes the name of a CSV file.")
@@ -125,5 +158,6 @@ def _check_outputs(paths: Sequence[Location], out: Path, gradcam: Path | None) -
         with out.open("rb") as file:
             if not b"path,predicted,".startswith(file.read(15)):
                 raise ChestlabError(f"{out} exists and is not an earlier output of predict. Choose another --out.")
-    if gradcam and any(gradcam.resolve().is_relative_to(Path(path).resolve()) for path in paths):
+    # Unlike `Path.resolve`, `realpath` does not raise on a link that loops.
+    if gradcam and any(Path(os.path.realpath(gradcam)).is_relative_to(os.path.realpath(path)) for path in paths):
         raise ChestlabError(f"Overlays in {gradcam} would be read as input. Choose a folder outside it.")

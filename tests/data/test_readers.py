@@ -12,7 +12,7 @@ from pydicom import Dataset, uid
 from chestlab.datamodules import Preprocessing, read_image
 from chestlab.datamodules.readers import read_pictures
 from chestlab.errors import ChestlabError
-from tests.files import chest_volume, picture, write_dicom, write_volume
+from tests.files import chest_volume, lung_window, picture, write_dicom, write_volume
 
 PICTURE = picture()
 
@@ -25,10 +25,6 @@ def assert_same_picture(path, expected=PICTURE / 255, tolerance=0.004):
 
 def scaled(bits):
     return np.rint(PICTURE / 255 * (2**bits - 1)).astype(np.uint16)
-
-
-def lung_window(hounsfield):
-    return ((hounsfield.astype(float) + 1350) / 1500).clip(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +93,44 @@ def test_volumes_give_their_lung_slices_in_one_orientation(tmp_path, name, compr
     assert [one.slice for one in pictures] == [6, 8, 10, 12, 14]
     for one in pictures:
         np.testing.assert_allclose(one.pixels, lung_window(voxels[one.slice]), atol=1e-6)
+
+
+@pytest.mark.parametrize("order", ["RAS", "LAS", "PIR", "SRA"])
+@pytest.mark.parametrize("slices", [slice(None), slice(8, 9)])
+def test_storage_order_does_not_change_a_volume_or_a_lone_slice(tmp_path, order, slices):
+    image = SimpleITK.GetImageFromArray(chest_volume()[slices])
+    SimpleITK.WriteImage(image, str(tmp_path / "plain.nii"))
+    SimpleITK.WriteImage(SimpleITK.DICOMOrient(image, order), str(tmp_path / "turned.nii.gz"))
+    np.testing.assert_array_equal(read_image(tmp_path / "turned.nii.gz"), read_image(tmp_path / "plain.nii"))
+
+
+def test_a_flat_nifti_file_and_a_coronal_slice_are_upright(tmp_path):
+    flat = SimpleITK.GetImageFromArray(PICTURE[::-1, ::-1])
+    flat.SetDirection([-1, 0, 0, -1])
+    SimpleITK.WriteImage(flat, str(tmp_path / "flat.nii"))
+    assert_same_picture(tmp_path / "flat.nii")
+    assert_same_picture(write_volume(tmp_path / "coronal.nii", PICTURE[::-1, None, :]))
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.mha"])
+def test_a_fourth_axis_is_refused_only_if_it_has_a_length(tmp_path, name):
+    image = SimpleITK.GetImageFromArray(chest_volume())
+    SimpleITK.WriteImage(SimpleITK.JoinSeries([image]), str(tmp_path / name))
+    assert_same_picture(tmp_path / name, lung_window(chest_volume()[10]))
+    SimpleITK.WriteImage(SimpleITK.JoinSeries([image, image]), str(tmp_path / name))
+    with pytest.raises(ChestlabError, match="time axis"):
+        read_image(tmp_path / name)
+
+
+@pytest.mark.parametrize("shear", [0.002, 0.4])
+def test_a_volume_from_a_tilted_gantry_is_read_quietly(tmp_path, capfd, shear):
+    path = write_volume(tmp_path / "a.nii", chest_volume(), direction=(-1, -1, 1))
+    with path.open("r+b") as file:
+        for place, content in [(252, struct.pack("<h", 0)), (304, struct.pack("<f", shear))]:  # qform_code, srow_y[2]
+            file.seek(place)
+            file.write(content)
+    assert_same_picture(path, lung_window(chest_volume()[10]))
+    assert not capfd.readouterr().err
 
 
 def test_a_multi_frame_dicom_file_is_a_volume(tmp_path):

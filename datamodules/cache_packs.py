@@ -1,0 +1,170 @@
+"""A pack is a folder of the cache with the pictures of many files. It is written once and never changed."""
+
+import json
+import os
+import secrets
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from chestlab.datamodules.readers.evidence import Evidence
+from chestlab.storage import write_file
+
+THUMBNAIL_SIZE = 32
+PIXELS, THUMBNAILS, INDEX = "pixels.u8", "thumbnails.u8", "index.json"
+CONTENTS = "contents.json"  # written last: without it, a pack does not count
+_PACK_BYTES = 1_000_000_000  # the most that a kill wastes, and the step in which the cache shrinks
+
+
+class Entry(NamedTuple):
+    """What one file gave."""
+
+    digest: str
+    scale: str  # the grey scale that was used, if the file states none
+    evidence: Evidence | None
+    notes: Sequence[str]
+    pictures: list[list[Any]]  # the facts of each; none if the file is left out
+
+    @property
+    def key(self) -> str:
+        return f"{self.digest} {self.scale}"
+
+
+Stored = tuple[Entry, np.ndarray, np.ndarray]  # with its pixels and its thumbnails
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """For as long as `pixels` is mapped, the pack is marked as in use."""
+
+    folder: Path
+    pixels: np.ndarray
+    thumbnails: np.ndarray
+
+
+class Place(NamedTuple):
+    entry: Entry
+    pack: Pack
+    row: int  # of the entry's first picture
+
+    def stored(self) -> Stored:
+        rows = slice(self.row, self.row + len(self.entry.pictures))
+        return self.entry, self.pack.pixels[rows], self.pack.thumbnails[rows]
+
+
+class JoinedRows:
+    """Several memory maps, indexed as if they were one array."""
+
+    def __init__(self, parts: Sequence[np.ndarray], side: int) -> None:
+        self._parts = [np.asarray(part) for part in parts]  # views: a memmap is slow to index
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.shape = (int(self._starts[-1]), side, side)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        flat = np.ravel(rows)
+        parts = np.searchsorted(self._starts, flat, side="right") - 1
+        result = np.empty((len(flat), *self.shape[1:]), np.uint8)
+        for place, (part, row) in enumerate(zip(parts.tolist(), (flat - self._starts[parts]).tolist(), strict=True)):
+            result[place] = self._parts[part][row]
+        return result.reshape(*np.shape(rows), *self.shape[1:])
+
+
+def listed_keys(folder: Path) -> set[str]:
+    """The keys of a pack's entries, without opening it. None are listed while it is unfinished."""
+    try:
+        return set(map(str, json.loads((folder / CONTENTS).read_bytes())["keys"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+
+def open_pack(folder: Path, size: int) -> list[Place]:
+    """Empty if the pack is damaged, or has just been evicted."""
+    try:
+        with (folder / PIXELS).open("rb") as pixels, (folder / THUMBNAILS).open("rb") as thumbnails:
+            _mark_in_use(pixels)
+            if json.loads((folder / CONTENTS).read_bytes())["checksums"] != _checksums(folder):
+                return []
+            entries = [
+                Entry(digest, scale, evidence and Evidence(*evidence), tuple(notes), pictures)
+                for digest, scale, evidence, notes, pictures in json.loads((folder / INDEX).read_bytes())
+            ]
+            *rows, count = np.cumsum([0, *(len(entry.pictures) for entry in entries)]).tolist()
+            pack = Pack(folder, _mapped(pixels, count, size), _mapped(thumbnails, count, THUMBNAIL_SIZE))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return []
+    return [Place(entry, pack, row) for entry, row in zip(entries, rows, strict=True)]
+
+
+def write_packs(cache: Path, settings_key: str, size: int, files: Iterable[Stored]) -> Iterator[list[Place]]:
+    """Store `files` in as many new packs as they need, and open each."""
+    remaining = iter(files)
+    for first in remaining:
+        folder = cache / f"{settings_key}-{secrets.token_hex(8)}"
+        folder.mkdir(mode=0o700)
+        with (folder / PIXELS).open("w+b") as pixels:
+            _mark_in_use(pixels)
+            _fill_pack(folder, pixels, chain([first], remaining))
+            places = open_pack(folder, size)
+        if not places:
+            raise OSError(f"{folder.name} was removed or changed while it was being written")
+        yield places
+
+
+def _fill_pack(folder: Path, pixels: BinaryIO, files: Iterator[Stored]) -> None:
+    entries = []
+    with (folder / THUMBNAILS).open("wb") as thumbnails:
+        for entry, images, small_images in files:
+            entries.append(entry)
+            pixels.write(images.tobytes())
+            thumbnails.write(small_images.tobytes())
+            if pixels.tell() >= _PACK_BYTES:
+                break
+        for file in (pixels, thumbnails):
+            file.flush()
+            os.fsync(file.fileno())
+    write_file(folder / INDEX, json.dumps(entries))
+    write_file(folder / CONTENTS, json.dumps({"keys": [one.key for one in entries], "checksums": _checksums(folder)}))
+
+
+def claim(file: BinaryIO) -> bool:
+    """Lock `file` against all others until it is closed. False if it is in use, by this process too."""
+    if sys.platform != "win32":  # where a file in use cannot be deleted anyway
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)  # some network disks have no locks
+    return True
+
+
+def _mark_in_use(file: BinaryIO) -> None:
+    """The lock outlives `file` in any memory map made of it, and ends with the process however that dies."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def _mapped(file: BinaryIO, count: int, side: int) -> np.ndarray:
+    shape = (count, side, side)
+    return np.memmap(file, np.uint8, "r", shape=shape) if count else np.empty(shape, np.uint8)
+
+
+def _checksums(folder: Path) -> list[int]:
+    checksums = []
+    for name in (PIXELS, THUMBNAILS, INDEX):
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+        checksums.append(checksum)
+    return checksums

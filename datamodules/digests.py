@@ -1,0 +1,40 @@
+"""Naming a file by its content. Pictures' ids are made of these names, and stored runs hold the ids."""
+
+import hashlib
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from chestlab.datamodules.readers.volume import voxel_file
+from chestlab.storage import fingerprint
+
+MEMO_FOLDER = "hashes"
+_LARGE_FILE_BYTES = 16_000_000
+
+
+def file_digest(file: Path, cache: Path) -> str:
+    """Empty if the file cannot be opened; decoding will say why."""
+    try:
+        if not file.is_file():
+            return ""
+        return fingerprint([_content_hash(part, cache) for part in dict.fromkeys([file, voxel_file(file)])])
+    except (OSError, ValueError):
+        return ""
+
+
+def _content_hash(file: Path, cache: Path) -> str:
+    status = file.stat()
+    memo = None
+    if status.st_size > _LARGE_FILE_BYTES:  # or every launch would read LUNA16's 120 GB again
+        identity = [str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        memo = cache / MEMO_FOLDER / fingerprint(identity)
+        with suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", known := memo.read_text()):
+                return known
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    if memo:
+        with suppress(OSError):  # that is no fault of the file's
+            memo.parent.mkdir(exist_ok=True)
+            memo.write_text(digest)
+    return digest

@@ -1,0 +1,48 @@
+"""Telling the pictures of a chest from the rest of a scanner's export."""
+
+import re
+
+import numpy as np
+from pydicom import Dataset, uid
+
+from chestlab.datamodules.readers.picture import NotAChestPicture
+from chestlab.errors import ChestlabError
+
+_PAPERWORK = {"SR", "PR", "KO", "DOC", "REG", "RTSTRUCT", "RTPLAN", "RTRECORD"}
+_MAPS = {"SEG", "RTDOSE"}
+_X_RAYS = {"CR", "DX", "DR", "RG"}
+# Makers' words, in ImageType or in a CT series' description
+_LOCALIZER = re.compile(r"locali[sz]er|scout|topogram|surview|scanogram", re.IGNORECASE)
+_DOSE_PAGE = re.compile(
+    r"dose[ _]?(info|report|record|summary|screen|sheet)|patient protocol|som\d prot", re.IGNORECASE
+)
+
+
+def check_is_chest_picture(header: Dataset) -> None:
+    """Raises `NotAChestPicture` for a sound file of another kind, and `ChestlabError` for a picture that was lost."""
+    modality = str(header.get("Modality") or "")
+    if "Rows" not in header or "PixelData" not in header:
+        if modality in _PAPERWORK | _MAPS or _has_class_without_picture(header):
+            raise NotAChestPicture("a DICOM object without a picture, such as a report or a presentation state")
+        raise ChestlabError("is a DICOM file without a picture; was it cut off?")
+    if modality in _PAPERWORK | _MAPS:
+        raise NotAChestPicture("a document, a segmentation or a dose map")
+    if modality in _X_RAYS:  # also one that was saved from a screen
+        return
+
+    image_type = [str(word).upper() for word in np.ravel(header.get("ImageType") or [])]
+    words = " ".join(image_type)
+    if modality == "CT" and "AXIAL" not in image_type:
+        words += f" {header.get('SeriesDescription') or ''}"
+    if _LOCALIZER.search(words):
+        raise NotAChestPicture("a localizer (scout view)")
+
+    if _DOSE_PAGE.search(words) or (modality == "CT" and "SCREEN SAVE" in image_type):
+        raise NotAChestPicture("a dose report or another saved screen")
+
+
+def _has_class_without_picture(header: Dataset) -> bool:
+    sop_class = uid.UID(str(header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID") or ""))
+    if sop_class.is_private:
+        return sop_class.is_valid and "Rows" not in header
+    return sop_class.type == "SOP Class" and "Image Storage" not in sop_class.name

@@ -1,0 +1,24 @@
+"""Summing up what the readers had to say about many files."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+
+class Notes:
+    """A note is a sentence with `{files}` in it. It becomes one notice, however many files it is true of."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def add(self, file: str, notes: Iterable[str]) -> None:
+        for note in filter(None, notes):
+            self._counts[note] += 1
+            self._examples.setdefault(note, file)
+
+    def notices(self) -> list[str]:
+        return [note.replace("{files}", self._files(note)) for note in self._counts]
+
+    def _files(self, note: str) -> str:
+        count, example = self._counts[note], self._examples[note]
+        return f"1 file ({example})" if count == 1 else f"{count:,} files (such as {example})"
