@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,9 @@ SPLITS = ("train", "val", "test")
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 _SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
 _PUBLIC_SPELLINGS = {
     **dict.fromkeys(["covid", "covid19", "ctcovid"], "covid"),
@@ -22,7 +23,8 @@ _PUBLIC_SPELLINGS = {
     "viralpneumonia": "viral_pneumonia",
     "lungopacity": "lung_opacity",
 }
-
+_LETTER, _GAP = r"[^\W\d_]", r"(?:[\s_]+|-| - )"
+_WORD_GAP = re.compile(rf"(?<={_LETTER}){_GAP}(?=[^\W_])|(?<=\d){_GAP}(?={_LETTER})")
 
 PUBLIC_CLASSES = frozenset(_PUBLIC_SPELLINGS.values())
 
@@ -52,18 +54,25 @@ class SampleTable:
 
 
 def split_name(text: str) -> str:
-    """`train`, `val` or `test` for their usual spellings; otherwise empty."""
-    return _SPLIT_NAMES.get(text.strip().casefold(), "")
+    """`train`, `val` or `test` for their usual spellings, such as `Training set`; otherwise empty."""
+    return _SPLIT_NAMES.get(re.sub(r"[\s_+/-]|(data|dataset|set|split|images)$", "", text.strip().casefold()), "")
+
+
+@lru_cache(maxsize=4096)
+def class_key(label: str) -> str:
+    """Equal for the spellings of one class. Signs, and whatever lies between two digits, tell classes apart."""
+    key = whole_number(unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".\0"))
+    return _PUBLIC_SPELLINGS.get(re.sub(r"(?<=\w)[ _-]+(?=\w)", "", key)) or _WORD_GAP.sub("", key)
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
-    """Map each spelling to one class name: the public name if there is one, else the first in any letter case."""
-    first: dict[str, str] = {}
-    keys = {label: unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") for label in sorted(set(labels))}
-    return {
-        label: _PUBLIC_SPELLINGS.get(re.sub(r"(?<=\w)[ _-]+(?=\w)", "", key)) or first.setdefault(key, label)
-        for label, key in keys.items()
-    }
+    """Map each spelling to one class name: the public name if there is one, else the first spelling."""
+    first = {name: name for name in PUBLIC_CLASSES}
+    return {label: first.setdefault(class_key(label), label) for label in sorted(set(labels))}
+
+
+def whole_number(text: str) -> str:
+    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", text)  # 1.0 is how a column with gaps comes back from pandas
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:

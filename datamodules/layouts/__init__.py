@@ -1,20 +1,27 @@
 """From a folder or manifest to a sample table. A layout is recognised by its files."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from chestlab.datamodules.layouts.class_folders import read_class_folders
-from chestlab.datamodules.layouts.files import list_images
-from chestlab.datamodules.layouts.manifest import Columns, read_manifest
-from chestlab.datamodules.layouts.patients import with_patients_by_pattern
-from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, luna_scan, read_covid_ct
+from chestlab.datamodules.layouts.class_folders import UNLABELLED, read_class_folders, read_unlabelled
+from chestlab.datamodules.layouts.columns import Columns
+from chestlab.datamodules.layouts.files import list_images, why_packed
+from chestlab.datamodules.layouts.label_files import check_class_folders
+from chestlab.datamodules.layouts.manifest import read_manifest
+from chestlab.datamodules.layouts.patients import NO_PATTERN, with_patients_by_pattern
+from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, read_covid_ct
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
+from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.readers import looks_like_image
-from chestlab.datamodules.samples import Sample, SampleTable
-from chestlab.errors import ChestlabError
+from chestlab.datamodules.samples import Sample, SampleTable, class_key
+from chestlab.errors import ChestlabError, some_of
 
 __all__ = ["Columns", "Selection", "choose_classes", "find_samples"]
+
+_EXPECTED = "Expected a folder of images, or a CSV or xlsx manifest."
 
 
 def find_samples(
@@ -26,27 +33,59 @@ def find_samples(
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
 ) -> SampleTable:
-    table = _read(Path(location), labelled, columns, where or {})
-    if patient_pattern:
+    path = Path(location)
+    selection = Selection(
+        classes=None if classes is None else list(classes),
+        columns=columns or Columns(),
+        where=dict(where or {}),
+        patient_pattern=patient_pattern or None,
+    )
+    if not path.exists():
+        raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
+    table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
+    if patient_pattern and patient_pattern.casefold() != NO_PATTERN:
         table = with_patients_by_pattern(table, patient_pattern)
+    if table.numbered_by_patient and all(sample.patient for sample in table.samples):
+        table = replace(table, numbered_by_patient=False)
     return table if classes is None else choose_classes(table, classes)
 
 
-def _read(path: Path, labelled: bool, columns: Columns | None, where: Mapping[str, str]) -> SampleTable:
-    if not path.exists():
-        raise ChestlabError(f"{path} does not exist. Expected a folder of images, or a CSV or xlsx manifest.")
-    if path.is_file():
-        if looks_like_image(path) or path.suffix.lower() == ".zip":
-            raise ChestlabError(f"{path} is an image or an archive. Expected a folder, or a CSV or xlsx manifest.")
-        return read_manifest(path, columns or Columns(), labelled, where)
-    if where:
-        raise ChestlabError(f"--data.where filters a manifest's rows, but {path} is a folder.")
+def _read_file(path: Path, selection: Selection, labelled: bool) -> SampleTable:
+    if not path.is_file() or looks_like_image(path):
+        raise ChestlabError(f"{path} is {'an image' if path.is_file() else 'no ordinary file'}. {_EXPECTED}")
+    if advice := why_packed(path):
+        raise ChestlabError(f"{path} is not a manifest. {advice}")
+    return read_manifest(path, selection, labelled)
 
+
+def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTable:
+    if selection.where:
+        raise ChestlabError(f"--data.where filters a manifest's rows, but {root} is a folder. Give the manifest.")
     notices: list[str] = []
-    paths = list_images(path, notices)
+    paths = list_images(root, notices)
+    infer_ids = selection.patient_pattern is None
     if not labelled:
-        return SampleTable(path, "unlabelled images", [Sample(p, patient=luna_scan(p)) for p in paths], notices)
-    if covid_ct := read_covid_ct(path, paths, notices):
+        with suppress(ChestlabError):  # unlabelled images are of use without the set's lists
+            if covid_ct := read_covid_ct(root, paths, []):
+                patients = {sample.path: sample.patient for sample in covid_ct.samples}
+                return SampleTable(root, UNLABELLED, [Sample(p, patient=patients.get(p, "")) for p in paths], notices)
+        return read_unlabelled(root, paths, notices, infer_ids)
+    if covid_ct := read_covid_ct(root, paths, notices):
         return covid_ct
-    table = read_class_folders(path, paths, notices)
-    return as_sarscov2_ct(table) or as_radiography(table) or table
+    table = read_class_folders(root, paths, notices, infer_ids)
+    if public_set := as_sarscov2_ct(table) or as_radiography(table):
+        return public_set
+    folders = set(map(class_key, {sample.label for sample in table.samples}))
+    if selection.classes and folders >= set(map(class_key, selection.classes)):
+        return table
+    return _without_unsorted(replace(table, notices=table.notices + check_class_folders(table, paths)))
+
+
+def _without_unsorted(table: SampleTable) -> SampleTable:
+    labels = {sample.label for sample in table.samples}
+    unsorted = set(filter(is_placeholder, labels))
+    if not unsorted or unsorted == labels:
+        return table
+    notice = f"Left out as no class, unless --data.classes names it: {some_of(sorted(unsorted))}."
+    samples = [sample for sample in table.samples if sample.label not in unsorted]
+    return replace(table, samples=samples, notices=[*table.notices, notice])

@@ -3,43 +3,100 @@
 from itertools import groupby
 from pathlib import Path
 
-from chestlab.datamodules.samples import PUBLIC_CLASSES, Sample, SampleTable, class_names, split_name
+from chestlab.datamodules.layouts.patient_folders import Branch, look_like_ids
+from chestlab.datamodules.layouts.patient_names import names_a_person
+from chestlab.datamodules.layouts.patients import Place, infer_patients
+from chestlab.datamodules.layouts.vocabulary import (
+    has_digit,
+    holds_many_patients,
+    is_day,
+    is_numeric_date,
+    is_public_class,
+    is_site,
+    is_storage,
+    mostly,
+)
+from chestlab.datamodules.samples import Sample, SampleTable, class_names, split_name
 from chestlab.errors import ChestlabError, some_of
 
+UNLABELLED = "unlabelled images"
 _NEUTRAL_FOLDERS = {"images", "image", "imgs", "img"}  # these name neither a class nor a patient
+
+Folders = dict[str, list[str]]  # for each folder with images, the names on the way to it that mean something
 
 
 class NoClassFoldersError(ChestlabError):
     pass
 
 
-def read_class_folders(root: Path, paths: list[str], notices: list[str]) -> SampleTable:
-    folders = {path: [part for part in path.split("/")[:-1] if part.lower() not in _NEUTRAL_FOLDERS] for path in paths}
-    splits = {path: next(filter(None, map(split_name, parts)), "") for path, parts in folders.items()}
+def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
+    """Has no samples if no image lies in a class folder."""
+    folders = _from_the_class_down(paths)
+    splits = {folder: next(filter(None, map(split_name, folder.split("/"))), "") for folder in folders}
     if len(set(splits.values())) == 1:  # a lone `train` folder is a wrapper, not a split
-        splits = dict.fromkeys(paths, "")
-    # Unzipping often leaves COVID/COVID/.
-    folders = {
-        path: [name for name, _ in groupby(part for part in parts if not split_name(part))]
-        for path, parts in folders.items()
-    }
-    depth = _wrapper_depth(list(folders.values()))
-    folders = _class_first({path: parts[depth:] for path, parts in folders.items()})
-    names = class_names(parts[0] for parts in folders.values() if parts)
-    if not names:
-        manifests = [path.name for path in sorted(root.iterdir()) if path.suffix.lower() in (".csv", ".xlsx")]
-        advice = f"If {manifests[0]} lists their labels, give that file as the data." if manifests else ""
-        raise NoClassFoldersError(
-            f"{root} holds images but no class folders. Expected one folder of images per class. {advice}".strip()
-        )
-    if loose := [path for path, parts in folders.items() if not parts]:
+        splits = dict.fromkeys(folders, "")
+    if loose := [path for path in paths if not folders[_parent(path)]]:
         notices.append(f"Left out, as they are in no class folder: {some_of(loose, 3)}.")
+    paths = [path for path in paths if folders[_parent(path)]]
+    places = _places(paths, folders)
+    patients = infer_patients(places, notices, within_classes=True) if infer_ids else [""] * len(paths)
     samples = [
-        Sample(path, names[parts[0]], patient="".join(parts[1:2]), split=splits[path])
-        for path, parts in folders.items()
-        if parts
+        Sample(path, place.branch.label, patient, split=splits[_parent(path)])
+        for path, place, patient in zip(paths, places, patients, strict=True)
     ]
     return SampleTable(root, "class folders", samples, notices)
+
+
+def read_unlabelled(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
+    """Where the images lie in class folders all the same, their patients get the ids that they have with labels."""
+    folders = _from_the_class_down(paths)
+    top = {parts[0] for parts in folders.values() if parts}
+    in_classes = len(top) > 1 and not look_like_ids(top) and not mostly(map(names_a_person, top))
+    if not in_classes:
+        folders = {folder: ["", *_meaningful(folder)] for folder in folders}
+    places = _places(paths, folders)
+    patients = infer_patients(places, notices, within_classes=in_classes) if infer_ids else [""] * len(paths)
+    samples = [Sample(path, patient=patient) for path, patient in zip(paths, patients, strict=True)]
+    return SampleTable(root, UNLABELLED, samples, notices)
+
+
+def are_no_classes(names: set[str]) -> bool:
+    """Whether these folders are evidently patients, or the parts of a download."""
+    return mostly(map(names_a_person, names)) or all(map(is_storage, names))
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _places(paths: list[str], folders: Folders) -> list[Place]:
+    names = class_names(parts[0] for parts in folders.values() if parts)
+    branches = {f: Branch(names[parts[0]] if parts else "", tuple(parts[1:])) for f, parts in folders.items()}
+    return [Place(branches[folder], name) for folder, _, name in (path.rpartition("/") for path in paths)]
+
+
+def _from_the_class_down(paths: list[str]) -> Folders:
+    folders = {folder: _meaningful(folder) for folder in dict.fromkeys(map(_parent, paths))}
+    folders = _below_uneven_wrappers(folders)
+    depth = _wrapper_depth(list(folders.values()))
+    return _class_first({folder: parts[depth:] for folder, parts in folders.items()})
+
+
+def _meaningful(folder: str) -> list[str]:
+    parts = (part for part in folder.split("/") if part and part.lower() not in _NEUTRAL_FOLDERS)
+    return [name for name, _ in groupby(part for part in parts if not split_name(part))]  # unzipping leaves a/a/
+
+
+def _below_uneven_wrappers(folders: Folders) -> Folders:
+    """In `train/a` beside `x/test/a`, `x` is a wrapper and no class."""
+    below, wrappers = {}, set()
+    for folder in folders:
+        parts = folder.split("/")
+        depth = next((depth for depth, part in enumerate(parts) if split_name(part)), len(parts))
+        below[folder] = _meaningful("/".join(parts[depth:]))
+        wrappers.add("/".join([*parts[:depth], ""]))
+    nested = len(wrappers) > 1 and all(wrapper.startswith(min(wrappers, key=len)) for wrapper in wrappers)
+    return below if nested and all(below.values()) else folders
 
 
 def _wrapper_depth(folders: list[list[str]]) -> int:
@@ -47,22 +104,24 @@ def _wrapper_depth(folders: list[list[str]]) -> int:
     depth = 0
     while True:
         names = {parts[depth] for parts in folders if len(parts) > depth}
-        has_subfolders = any(len(parts) > depth + 1 for parts in folders)
-        if len(names) != 1 or not has_subfolders:
+        below = {parts[depth + 1] for parts in folders if len(parts) > depth + 1}
+        if len(names) != 1 or not below:
             return depth
-        below = class_names(parts[depth + 1] for parts in folders if len(parts) > depth + 1).values()
-        if _is_public(names.pop()) and not any(map(_is_public, below)):
+        if is_public_class(names.pop()) and not any(map(is_public_class, below)):
             return depth
         depth += 1
 
 
-def _class_first(folders: dict[str, list[str]]) -> dict[str, list[str]]:
-    """`patient/covid/` is told from `class/patient/` by the public class names."""
+def _class_first(folders: Folders) -> Folders:
+    """`patient/class/` and `site/class/` are told from `class/patient/` by the names on either level."""
     first, second = ({"".join(parts[level : level + 1]) for parts in folders.values() if parts} for level in (0, 1))
-    if len(second) > 1 and all(map(_is_public, second)) and not any(map(_is_public, first)):
-        return {path: parts[1::-1] for path, parts in folders.items()}
+    if len(second) < 2 or "" in second or any(map(is_public_class, first)):
+        return folders
+    above_classes = all(
+        names_a_person(name) or is_site(name) or is_storage(name) or is_day(name) or is_numeric_date(name)
+        for name in first
+    )
+    like_classes = all(is_public_class(name) or not (has_digit(name) or holds_many_patients(name)) for name in second)
+    if all(map(is_public_class, second)) or (above_classes and like_classes and not look_like_ids(second)):
+        return {folder: parts[1::-1] + parts[2:] for folder, parts in folders.items()}
     return folders
-
-
-def _is_public(name: str) -> bool:
-    return class_names([name])[name] in PUBLIC_CLASSES

@@ -1,7 +1,9 @@
 """Finding the images beneath a folder."""
 
+import filecmp
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,31 +15,39 @@ _CLUTTER = re.compile(r"\..*|__macosx|@eadir|thumbs\.db|desktop\.ini|dicomdir", 
 _MASK_FOLDER = re.compile(r"((lung|infection)[ _-]?)?masks?|seg-lungs.*", re.IGNORECASE)
 _MASK_FILE = re.compile(r".+[_-]mask(\.\w+)+", re.IGNORECASE)
 _COMPANIONS = {".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".raw", ".zraw"}
+_ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"}
+_ARRAY_FILES = {".npz", ".npy", ".h5", ".hdf5", ".mat", ".pt", ".pkl", ".parquet", ".tfrec", ".tfrecord"}
+_COPIES_COMPARED = 5
 
 
 def walk_images(folder: Path, notices: list[str]) -> Iterator[Path]:
     """Yield the image files beneath `folder` in natural order; at the end, add what was passed over to `notices`."""
+    return (folder / path for path in relative_images(folder, notices))
+
+
+def relative_images(folder: Path, notices: list[str]) -> Iterator[str]:
+    """Like `walk_images`, as paths from `folder` with forward slashes."""
     masks: list[str] = []
     others: list[str] = []
 
-    def walk(here: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    def walk(here: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
         real = here.resolve()
         if real in ancestors:  # a link that leads back up
             return
         for name, is_folder in _entries(here):
             path = here / name
             if (_MASK_FOLDER if is_folder else _MASK_FILE).fullmatch(name):
-                masks.append(path.relative_to(folder).as_posix())
+                masks.append(prefix + name)
             elif is_folder:
-                yield from walk(path, ancestors | {real})
+                yield from walk(path, f"{prefix}{name}/", ancestors | {real})
             elif path.suffix.lower() in _COMPANIONS:
                 continue
             elif looks_like_image(path):
-                yield path
+                yield prefix + name
             else:
-                others.append(path.relative_to(folder).as_posix())
+                others.append(prefix + name)
 
-    yield from walk(folder, frozenset())
+    yield from walk(folder, "", frozenset())
     if masks:
         notices.append(f"Masks are not read as images: {some_of(masks, 3)}.")
     if others:
@@ -46,20 +56,58 @@ def walk_images(folder: Path, notices: list[str]) -> Iterator[Path]:
 
 def list_images(folder: Path, notices: list[str]) -> list[str]:
     """The relative paths of the images beneath `folder`, of which there must be some."""
-    paths = [path.relative_to(folder).as_posix() for path in walk_images(folder, notices)]
-    if not paths:
-        archives = [path.name for path in folder.rglob("*.zip")]
-        advice = f"Unzip {some_of(archives)} first." if archives else "Expected one folder of images per class."
-        raise ChestlabError(f"No images in {folder}. {advice}")
-    return paths
+    if paths := list(relative_images(folder, notices)):
+        return without_nested_copies(folder, paths, notices)
+    packed = next(filter(None, map(why_packed, sorted(folder.rglob("[!.]*.*")))), "")
+    raise ChestlabError(f"No images in {folder}. {packed or 'Expected one folder of images per class.'}")
+
+
+def why_packed(path: Path) -> str:
+    """What to do about a file that holds many images; empty for any other file."""
+    if path.suffix.lower() in _ARRAY_FILES:
+        return (
+            f"{path.name} is an array file, which chestlab does not read. Save its pictures as PNG files in one "
+            f"folder per class (split/class/image keeps a given split), and give that folder."
+        )
+    return f"Unzip {path.name} first, as it is an archive." if path.suffix.lower() in _ARCHIVES else ""
+
+
+def without_nested_copies(root: Path, paths: list[str], notices: list[str]) -> list[str]:
+    """Some archives hold everything twice: `x/train/1.png` and `x/x/train/1.png`."""
+    present, sizes = set(paths), Counter[str]()
+    twins = defaultdict(list)
+    for path in paths:
+        parts = path.split("/")
+        for depth in range(1, len(parts) - 1):
+            folder = "/".join(parts[:depth])
+            sizes[folder] += 1
+            if (outer := "/".join(parts[: depth - 1] + parts[depth:])) in present:
+                twins[folder].append((path, outer))
+    copies: set[str] = set()
+    for folder, pairs in twins.items():
+        pairs = [pair for pair in pairs if copies.isdisjoint(pair)]
+        if 2 * len(pairs) > sizes[folder] and _are_copies(root, pairs):
+            copies.update(path for path, _ in pairs)
+            notices.append(f"Left out {len(pairs)} images in {folder}/, which repeats the folder around it.")
+    return [path for path in paths if path not in copies]
+
+
+def _are_copies(root: Path, pairs: list[tuple[str, str]]) -> bool:
+    compared = pairs[:: max(1, len(pairs) // _COPIES_COMPARED)]
+    try:
+        return all(filecmp.cmp(root / inner, root / outer, shallow=False) for inner, outer in compared)
+    except OSError:
+        return False
 
 
 def _entries(folder: Path) -> list[tuple[str, bool]]:
+    entries = []
     with os.scandir(folder) as scan:
-        entries = [
-            (entry.name, entry.is_dir())
-            for entry in scan
-            # Reading a pipe would block for ever; a broken link is kept, to be reported.
-            if not _CLUTTER.fullmatch(entry.name) and (entry.is_dir() or entry.is_file() or entry.is_symlink())
-        ]
+        for entry in scan:
+            if _CLUTTER.fullmatch(entry.name):
+                continue
+            if entry.is_symlink():  # a broken or looping link is kept, to be reported
+                entries.append((entry.name, os.path.isdir(entry)))  # noqa: PTH112 (never raises)
+            elif entry.is_dir() or entry.is_file():  # reading a pipe would block for ever
+                entries.append((entry.name, entry.is_dir()))
     return sorted(entries, key=lambda entry: natural_order(entry[0]))

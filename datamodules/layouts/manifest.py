@@ -1,130 +1,152 @@
-"""A table of the user's own, with a row per image."""
+"""A table of the user's own or of a download, with a row per image."""
 
-import os
-import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 
-from chestlab.datamodules.layouts.files import walk_images
-from chestlab.datamodules.layouts.spreadsheet import read_columns
-from chestlab.datamodules.samples import Sample, SampleTable, class_names, natural_order, split_name
+from chestlab.datamodules.layouts.entries import Entries, Entry, read_entries
+from chestlab.datamodules.layouts.file_finder import FileFinder, MissingFileError
+from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, name_classes
+from chestlab.datamodules.layouts.lists import split_of_list, with_listed_splits
+from chestlab.datamodules.layouts.patient_folders import Branch
+from chestlab.datamodules.layouts.patients import Place, count_patients, infer_patients
+from chestlab.datamodules.layouts.row_filter import filter_rows, mixed_views
+from chestlab.datamodules.layouts.selection import Selection
+from chestlab.datamodules.layouts.spreadsheet import heading_key
+from chestlab.datamodules.layouts.vocabulary import mostly
+from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.samples import Sample, SampleTable, class_key, natural_order, split_name
 from chestlab.errors import ChestlabError, bullet_list, some_of
-from chestlab.settings import Settings
 
-_PATIENT_HEADINGS = ["patient", "patient id", "subject", "subject id"]
-_HEADINGS = {
-    "path": ["path", "file", "filename", "file path", "image", "image path", "image name", "image id", "id"],
-    "label": ["label", "class", "finding", "diagnosis", "category"],
-    "patient": _PATIENT_HEADINGS,
-    "source": ["source", "site", "hospital"],
-    "split": ["split", "subset", "set"],
-}
-_BLANKS = {"na", "n/a", "#n/a", "nan", "null", "-", "--", "\u2013", "\u2014", "?"}
+_UNUSED = {"unused", "exclude", "excluded", "ignore", "skip"}
+_VOLUMES = (".nii", ".nii.gz", ".mhd", ".mha", ".nrrd")
+
+Files = list[tuple[Entry, list[str]]]
 
 
-class Columns(Settings):
-    """A manifest's headings, where they are not the usual ones."""
-
-    path: str | None = None
-    label: str | None = None
-    patient: str | None = None
-    source: str | None = None
-    split: str | None = None
-
-
-def read_manifest(manifest: Path, columns: Columns, labelled: bool, where: Mapping[str, str]) -> SampleTable:
-    named = {key: [heading] for key, heading in columns.model_dump(exclude_none=True).items()}
-    named |= {f"where.{heading}": [heading] for heading in where}
-    # Some sets name their files after the patient and have no other column for them.
-    headings = _HEADINGS | {"path": _HEADINGS["path"] + _PATIENT_HEADINGS} | named
-    required = list(dict.fromkeys(["path", *(["label"] if labelled else []), *named]))
-    rows = [
-        (line, {key: "" if cell.casefold() in _BLANKS else cell for key, cell in row.items()})
-        for line, row in read_columns(manifest, headings, required)
-    ]
-    for heading, values in where.items():
-        wanted = {value.strip().casefold() for value in values.split(",")}
-        rows = [(line, row) for line, row in rows if row[f"where.{heading}"].casefold() in wanted]
-    notices = []
-    if labelled and (unlabelled := [str(line) for line, row in rows if not row["label"]]):
-        notices.append(f"Left out {len(unlabelled)} rows of the manifest without a label: lines {some_of(unlabelled)}.")
-        rows = [(line, row) for line, row in rows if row["label"]]
-    if not rows:
+def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> SampleTable:
+    entries = read_entries(manifest, selection.columns, labelled)
+    if not entries.rows:
         raise ChestlabError(f"{manifest} lists no {'labelled ' if labelled else ''}images.")
-    if "patient" not in named and all(row.get("patient") == row["path"] for _, row in rows):
-        rows = [(line, row | {"patient": ""}) for line, row in rows]  # ids of files say nothing about patients
-    return SampleTable(manifest.parent, "manifest", _samples(manifest, rows), notices)
+    notices = list(entries.notices)
+    name_classes(entries.rows)
+    _train_on_the_unmarked(entries.rows, notices)
+    rows = filter_rows(manifest, entries, selection.where, notices)
+    if labelled:
+        rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
+    if not selection.columns.patient and all(row.patient == row.path for row in rows):
+        for row in rows:
+            row.patient = ""  # ids of files say nothing about patients
+
+    samples = _samples(manifest, entries, rows, notices)
+    if not selection.columns.split and not any(row.split for row in entries.rows):
+        samples = with_listed_splits(manifest, samples, notices)
+    if selection.patient_pattern is None:
+        samples = _with_patients_from_paths(samples, any(roles.by_case for roles in entries.roles.values()), notices)
+    notices += mixed_views(entries, rows)
+    filters = set(map(heading_key, selection.where))
+    if unused := [heading for key, heading in entries.unused_headings.items() if key not in filters]:
+        advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
+        notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
+    return SampleTable(manifest.parent, "manifest", samples, notices)
 
 
-def _samples(manifest: Path, rows: list[tuple[int, dict[str, str]]]) -> list[Sample]:
-    finder = _FileFinder(manifest.parent)
-    labels = class_names(_whole_number(row.get("label", "")) for _, row in rows)
+def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
+    marked = {split_name(split) for split in {row.split for row in rows}} - {""}
+    if marked and "train" not in marked and (unmarked := [row for row in rows if not row.split]):
+        notices.append(
+            f"Only {' and '.join(sorted(marked))} rows are marked, so the other {len(unmarked)} are for training."
+        )
+        for row in unmarked:
+            row.split = "train"
+
+
+def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> list[Sample]:
+    problems: list[tuple[Entry, str]] = []
+    files = _find_files(manifest.parent, rows, problems, notices)
     samples: dict[str, Sample] = {}
-    problems = []
-    for line, row in rows:
-        given = row.get("split", "")
-        split = "" if given.casefold() == "unused" else split_name(given)
-        if given and not split and given.casefold() != "unused":
-            problems.append(f"line {line}: the split '{given}' is not train, val or test")
-        try:
-            files = finder.find(row["path"])
-        except ChestlabError as error:
-            problems.append(f"line {line}: {error}")
-            continue
+    for row, paths in files:
+        split = split_name(row.split)
+        if row.split and not split and row.split.casefold() not in _UNUSED:
+            advice = "--data.columns.split names another column, or none"
+            problems.append((row, f"the split '{row.split}' is not train, val or test ({advice})"))
         # Several files from one row are a series, and so one patient's.
-        patient = row.get("patient") or (row["path"] if len(files) > 1 else "")
-        for file in files:
-            sample = Sample(file, labels[_whole_number(row.get("label", ""))], patient, row.get("source", ""), split)
-            if samples.setdefault(file, sample) != sample:
-                problems.append(f"line {line}: {file} is listed earlier with another label, patient, source or split")
+        patient = row.patient or (row.path if len(paths) > 1 else "")
+        for path in paths:
+            sample = Sample(path, row.label, patient, row.source, split)
+            if merged := _merged(samples.get(path, sample), sample):
+                samples[path] = merged
+            else:
+                advice = " (--data.where.sheet chooses sheets)" * (len(entries.roles) > 1)
+                problems.append((row, f"{path} is listed earlier with another label, patient, source or split{advice}"))
     if problems:
-        raise ChestlabError(f"{manifest} has rows that cannot be used:{bullet_list(problems)}")
+        problems.sort(key=lambda problem: (problem[0].sheet.name, problem[0].line))
+        listed = bullet_list(f"line {entries.place(row)}: {problem}" for row, problem in problems)
+        advice = "" if files else "\nIf another column names the files, give it as --data.columns.path HEADING."
+        raise ChestlabError(f"{manifest} has rows that cannot be used:{listed}{advice}")
+    for path, source in _sheets_as_sources(files).items():
+        samples[path] = samples[path]._replace(source=samples[path].source or source)
     return sorted(samples.values(), key=lambda sample: natural_order(sample.path))
 
 
-def _whole_number(label: str) -> str:
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", label)  # 1.0 is how a column with gaps comes back from pandas
+def _find_files(root: Path, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]) -> Files:
+    finder, files = FileFinder(root), []
+    absent_volumes: list[tuple[Entry, str]] = []
+    for row in rows:
+        try:
+            files.append((row, finder.find(row.path, [row.folder, row.patient, row.split])))
+        except ChestlabError as error:
+            is_volume = isinstance(error, MissingFileError) and row.path.lower().endswith(_VOLUMES)
+            (absent_volumes if is_volume else problems).append((row, str(error)))
+    # Beside pictures, volumes are often a separate download. If some are here, the others are missing.
+    if len(absent_volumes) >= len(files) or any(paths[0].lower().endswith(_VOLUMES) for _, paths in files):
+        problems += absent_volumes
+    elif absent_volumes:
+        notices.append(f"Volumes are listed, but none is here: left out {count_rows(len(absent_volumes))}.")
+    return files
 
 
-class _FileFinder:
-    """Finds what a row names: a path, a series' folder, or a name without its folder or extension."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def find(self, written: str) -> list[str]:
-        if not written:
-            raise ChestlabError("no file is named")
-        written = written.replace("\\", "/")
-        path = self._root / written
-        if path.is_file():
-            found = [path]
-        elif path.is_dir():
-            found = list(walk_images(path, []))
-        else:
-            found = self._by_ending.get(_folded(written.removeprefix("./")), [])
-            if len(found) > 1:
-                raise ChestlabError(f"'{written}' could be {some_of(map(self._relative, found), 3)}")
-        if not found:
-            raise ChestlabError(f"'{written}' was not found beneath {self._root}")
-        return [self._relative(path) for path in found]
-
-    def _relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self._root)).as_posix()
-
-    @cached_property
-    def _by_ending(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
-        for path in walk_images(self._root, []):
-            parts = _folded(self._relative(path)).split("/")
-            for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-                for name in {ending, re.sub(r"(\.nii)?\.\w+$", "", ending)}:
-                    index[name].append(path)
-        return index
+def _merged(first: Sample, second: Sample) -> Sample | None:
+    """One sample from two rows for a file; none if they contradict each other."""
+    if first == second:
+        return first
+    if patient_key(first.patient) == patient_key(second.patient):
+        second = second._replace(patient=first.patient)
+    if any(one and other and one != other for one, other in zip(first, second, strict=True)):
+        return None
+    return Sample(*(one or other for one, other in zip(first, second, strict=True)))
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _sheets_as_sources(files: Files) -> dict[str, str]:
+    """Each file's sheet, if the sheets divide the files among them. One that repeats all the others is no source."""
+    sheets = defaultdict(set)
+    for row, paths in files:
+        sheets[row.sheet.name].update(paths)
+    count = len(set().union(*sheets.values()))
+    parts = [name for name, paths in sheets.items() if len(paths) < count]
+    sources = {path: name for name in sorted(parts, key=lambda name: -len(sheets[name])) for path in sheets[name]}
+    return sources if len(sources) == count and not mostly(map(split_of_list, parts)) else {}
+
+
+def _with_patients_from_paths(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:
+    """Paths give the ids that the manifest lacks, and replace its cases where a patient has several."""
+    if all(sample.patient for sample in samples) and not by_case:
+        return samples
+    inferred: list[str] = []
+    ids = infer_patients([_place(sample) for sample in samples], inferred, within_classes=False)
+    pairs = list(zip(samples, ids, strict=True))
+    known = {(found, patient_key(sample.patient)) for sample, found in pairs if sample.patient}
+    if by_case and all(ids) and count_patients(ids) < len({case for _, case in known}) == len(known):
+        notices += inferred
+        return [sample._replace(patient=found) for sample, found in pairs]
+    if any(found and not sample.patient for sample, found in pairs):
+        notices += inferred
+    written = {found: sample.patient for sample, found in pairs if found and sample.patient}
+    return [sample._replace(patient=sample.patient or written.get(found, found)) for sample, found in pairs]
+
+
+def _place(sample: Sample) -> Place:
+    *folders, name = sample.path.split("/")
+    # A folder named 1 is more likely patient 1's than class 1's, and the other names on its level will tell.
+    label = "" if sample.label.isdigit() else class_key(sample.label)
+    inner = tuple(folder for folder in folders if not split_name(folder) and class_key(folder) != label)
+    return Place(Branch(sample.label, inner), name)

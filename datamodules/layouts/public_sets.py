@@ -5,28 +5,32 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from chestlab.datamodules.layouts.spreadsheet import read_columns
+from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.samples import SPLITS, Sample, SampleTable
 from chestlab.errors import ChestlabError, some_of
 from chestlab.text import read_text
 
 _SARSCOV2_NAME = re.compile(r"(non-)?covid \(\d+\)\.\w+", re.IGNORECASE)
-_RADIOGRAPHY_NAME = re.compile(r"(covid|covid-19|normal|viral pneumonia|lung_opacity)( ?\(\d+\)|-\d+)\.\w+", re.I)
+_RADIOGRAPHY_NAME = re.compile(r"(COVID(-19)?|NORMAL|Normal|Viral Pneumonia|Lung_Opacity)( ?\(\d+\)|-[1-9]\d*)\.\w+")
 _COVID_CT_FOLDERS = {"CT_COVID": ("covid", "COVID"), "CT_NonCOVID": ("non_covid", "NonCOVID")}
 
 
 def as_sarscov2_ct(table: SampleTable) -> SampleTable | None:
-    if {sample.label for sample in table.samples} != {"covid", "non_covid"} or not _named(table, _SARSCOV2_NAME):
+    if {sample.label for sample in table.samples} != {"covid", "non_covid"} or not _named(
+        table.samples, _SARSCOV2_NAME
+    ):
         return None
-    return replace(table, layout="SARS-CoV-2 CT", numbered_by_patient=not all(s.patient for s in table.samples))
+    return replace(table, layout="SARS-CoV-2 CT", numbered_by_patient=True)
 
 
 def as_radiography(table: SampleTable) -> SampleTable | None:
-    if not {"covid", "viral_pneumonia"} <= {s.label for s in table.samples} or not _named(table, _RADIOGRAPHY_NAME):
+    telling = [[s for s in table.samples if s.label == label] for label in ("covid", "viral_pneumonia")]
+    if not all(_named(samples, _RADIOGRAPHY_NAME) for samples in [*telling, table.samples]):
         return None
     sources = {
         _radiography_key(row["name"]): row["url"]
         for sheet in sorted(table.root.rglob("[!.~]*.metadata.xlsx"))
-        for _, row in read_columns(sheet, {"name": ["file name"], "url": ["url"]}, required=["name", "url"])
+        for row in read_columns(sheet, {"name": ["file name"], "url": ["url"]})
     }
     samples = [s._replace(source=sources.get(_radiography_key(PurePosixPath(s.path).stem), "")) for s in table.samples]
     return replace(table, layout="COVID-19 Radiography Database", samples=samples, optional_classes=("lung_opacity",))
@@ -34,7 +38,7 @@ def as_radiography(table: SampleTable) -> SampleTable | None:
 
 def read_covid_ct(root: Path, paths: list[str], notices: list[str]) -> SampleTable | None:
     """UCSD COVID-CT, with its official split and patient ids."""
-    by_folder = {name: [p for p in paths if PurePosixPath(p).parent.name == name] for name in _COVID_CT_FOLDERS}
+    by_folder = {name: [p for p in paths if p.split("/")[-2:-1] == [name]] for name in _COVID_CT_FOLDERS}
     if not all(by_folder.values()):
         return None
     samples = []
@@ -56,15 +60,9 @@ def read_covid_ct(root: Path, paths: list[str], notices: list[str]) -> SampleTab
     return SampleTable(root, "UCSD COVID-CT", samples, notices)
 
 
-def luna_scan(path: str) -> str:
-    """The scan of a slice exported as `<series>.mhd_<number>.png`; otherwise empty."""
-    named = re.fullmatch(r"(.+)\.mhd_\d+\.\w+", PurePosixPath(path).name)
-    return named[1] if named else ""
-
-
-def _named(table: SampleTable, pattern: re.Pattern[str]) -> bool:
+def _named(samples: list[Sample], pattern: re.Pattern[str]) -> bool:
     """Most files, not all: a stray copy must not switch the set's safeguards off."""
-    return 2 * sum(bool(pattern.fullmatch(PurePosixPath(s.path).name)) for s in table.samples) > len(table.samples)
+    return mostly(pattern.fullmatch(sample.path.rpartition("/")[2]) for sample in samples)
 
 
 def _radiography_key(name: str) -> str:
@@ -75,8 +73,8 @@ def _covid_ct_patients(root: Path, suffix: str) -> dict[str, str]:
     sheet = _find(root, f"{suffix}-CT-MetaInfo.*")
     if sheet is None:
         return {}
-    rows = read_columns(sheet, {"name": ["file name", "image name"], "id": ["patient id"]}, required=["name", "id"])
-    return {_bare(row["name"]): row["id"] for _, row in rows}
+    rows = read_columns(sheet, {"name": ["file name", "image name"], "id": ["patient id"]})
+    return {_bare(row["name"]): row["id"] for row in rows}
 
 
 def _bare(name: str) -> str:

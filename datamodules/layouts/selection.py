@@ -2,12 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
-from chestlab.datamodules.layouts.manifest import Columns
-from chestlab.datamodules.samples import SampleTable, class_names
-from chestlab.errors import ChestlabError, did_you_mean
+from pydantic import BeforeValidator
+
+from chestlab.datamodules.layouts.columns import Columns
+from chestlab.datamodules.layouts.labels import matching_classes
+from chestlab.datamodules.samples import SampleTable
 from chestlab.settings import Listed, Settings
+
+
+def _as_text(values: Any) -> Any:
+    """A YAML file may give a list, or a truth value."""
+    if isinstance(values, list | tuple):
+        return ",".join(map(str, values))
+    return str(values) if isinstance(values, bool) else values
 
 
 class Selection(Settings):
@@ -15,7 +24,8 @@ class Selection(Settings):
 
     classes: Annotated[list[str], Listed] | None = None
     columns: Columns = Columns()
-    where: dict[str, str] = {}  # a manifest's column, and the values to keep, with commas between them
+    # A manifest's column, and the values to keep, with commas between them.
+    where: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
     patient_pattern: str | None = None  # a regular expression for the id in a path, or `none`; by default inferred
 
 
@@ -29,10 +39,5 @@ def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTa
             option = ",".join(sorted(present))
             notices.append(f"{name} is left out, as in the paper. To include it: --data.classes {option}")
     else:
-        spelling = class_names([*present, *wanted])
-        chosen = {label for label in present if spelling[label] in {spelling[name] for name in wanted}}
-        for name in wanted:
-            if spelling[name] not in {spelling[label] for label in present}:
-                found = ", ".join(sorted(present))
-                raise ChestlabError(f"{table.root} has no class '{name}', only {found}.{did_you_mean(name, present)}")
+        chosen = matching_classes(table.root, present, wanted)
     return replace(table, samples=[sample for sample in table.samples if sample.label in chosen], notices=notices)

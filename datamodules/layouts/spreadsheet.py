@@ -1,108 +1,124 @@
-"""Named columns of a CSV or xlsx file, as text."""
+"""The tables in a CSV or xlsx file, as text."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 from zipfile import BadZipFile, is_zipfile
 
+from chestlab.datamodules.layouts.workbook import read_worksheets
 from chestlab.errors import ChestlabError, some_of
 from chestlab.text import read_text
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 250_000_000
+DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 30
+_OTHER_FORMATS = (".xls", ".ods", ".numbers", ".json", ".jsonl", ".xml")
 
-Rows = Iterator[tuple[int, list[str]]]
+Row = tuple[int, list[str]]  # a line number and its cells
+Rating = Callable[[list[str]], int]
 
 
-def read_columns(
-    path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]
-) -> list[tuple[int, dict[str, str]]]:
-    """Line numbers and rows. `columns` maps each wanted key to its possible headings, the preferred one first.
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """A table whose rows are as long as its header. Without a header that fits, it has its widest row, and no rows."""
 
-    The header is the first row, in any sheet and with any usual delimiter, that has all the `required` keys.
-    """
+    name: str
+    header: list[str]
+    rows: list[Row]
+    fit: int
+    hidden: bool = False
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """The first column with each heading, by its `heading_key`."""
+        keys = [heading_key(heading) for heading in self.header]
+        return {key: keys.index(key) for key in keys if key}
+
+    def values(self, position: int) -> set[str]:
+        return {cells[position] for _, cells in self.rows} - {""}
+
+
+def heading_key(text: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold().replace("#", "no"))
+
+
+def read_sheets(path: Path, rate: Rating) -> list[Sheet]:
+    """Each sheet's header is the first of its top rows that `rate` rates highest. 0 is for no header at all."""
     if path.stat().st_size > MAX_BYTES:
         raise ChestlabError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
-    if path.suffix.lower() in (".xls", ".ods", ".numbers"):
+    if path.suffix.lower() in _OTHER_FORMATS:
         raise ChestlabError(f"{path} is in a format that chestlab does not read. Save it as .xlsx or .csv.")
-    widest: list[str] = []
     try:
-        for rows in _sheets(path) if is_zipfile(path) else _delimited(path):
-            for _, cells in islice(rows, _HEADER_SEARCH_ROWS):
-                positions = _find_columns(cells, columns)
-                if all(key in positions for key in required):
-                    return _body(path, rows, cells, positions)
-                widest = max(widest, [cell for cell in cells if cell], key=len)
-    except (csv.Error, BadZipFile, KeyError) as error:
-        raise ChestlabError(f"{path} is not a CSV or xlsx table: {error}") from error
-    expected = " and ".join(f"a {key} column ({' or '.join(columns[key][:3])})" for key in required)
-    raise ChestlabError(f"{path} needs {expected}. Found: {some_of(widest, 15) or 'nothing'}.")
+        if is_zipfile(path):
+            return [_sheet(path, sheet.rows, rate, sheet.name, sheet.hidden) for sheet in read_worksheets(path)]
+        return [_sheet(path, _delimited(path, rate), rate)]
+    except (csv.Error, BadZipFile, KeyError, SyntaxError, zlib.error, OSError) as error:  # SyntaxError: broken XML
+        raise ChestlabError(f"{path} cannot be read as a CSV or xlsx table: {error}") from error
 
 
-def _heading(text: str) -> str:
-    return re.sub(r"[\W_]", "", text.casefold())
+def read_columns(path: Path, columns: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """The rows of the first sheet that has all `columns`, each of which lists its possible headings."""
+    wanted = {key: [heading_key(name) for name in names] for key, names in columns.items()}
+    sheets = read_sheets(path, lambda cells: all({*map(heading_key, cells)} & {*keys} for keys in wanted.values()))
+    sheet = max(sheets, key=lambda sheet: (sheet.fit, not sheet.hidden))
+    if not sheet.fit:
+        expected = " and ".join(f"'{names[0]}'" for names in columns.values())
+        raise ChestlabError(f"{path} needs the columns {expected}. Found: {some_of(sheet.header, 15) or 'nothing'}.")
+    positions = {key: next(sheet.positions[k] for k in keys if k in sheet.positions) for key, keys in wanted.items()}
+    return [{key: cells[position] for key, position in positions.items()} for _, cells in sheet.rows]
 
 
-def _find_columns(cells: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    headings = [_heading(cell) for cell in cells]
-    found = {key: [name for name in map(_heading, names) if name in headings] for key, names in columns.items()}
-    return {key: headings.index(names[0]) for key, names in found.items() if names}
+def clean(text: str) -> str:
+    if not text.isascii():
+        text = re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ")
+    text = text.strip()
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # ="007" guards leading zeros
 
 
-def _body(path: Path, rows: Rows, header: list[str], positions: dict[str, int]) -> list[tuple[int, dict[str, str]]]:
-    headings = [_heading(cell) for cell in header]
-    if repeated := [header[i] for i in positions.values() if headings.count(headings[i]) > 1]:
-        raise ChestlabError(f"{path} has two columns named '{repeated[0]}'. Rename or remove one.")
+def _sheet(path: Path, raw_rows: Iterator[Row], rate: Rating, name: str = "", hidden: bool = False) -> Sheet:
+    rows = ((line, [clean(cell) for cell in cells]) for line, cells in raw_rows)
+    top = list(islice(rows, _HEADER_SEARCH_ROWS))
+    fits = [rate(cells) for _, cells in top]
+    if not any(fits):
+        return Sheet(name, max(([*filter(None, cells)] for _, cells in top), key=len, default=[]), [], 0, hidden)
+    start = fits.index(max(fits))
+    header = top[start][1]
     body = []
-    for line, cells in rows:
-        if line > MAX_ROWS + _HEADER_SEARCH_ROWS and any(cells):
+    for line, cells in chain(top[start + 1 :], rows):
+        if not any(cells) or cells == header:
+            continue
+        if line > MAX_ROWS + _HEADER_SEARCH_ROWS:
             raise _too_long(path)
-        if any(cells[len(header) :]):
+        # In a workbook, a cell beside the table is a remark; in text, it means that the row's cells have shifted.
+        if not name and any(cells[len(header) :]):
             raise ChestlabError(f"{path}, line {line}, has more cells than the header. Quote text with a delimiter.")
-        if any(cells) and cells != header:
-            body.append((line, {key: "".join(cells[i : i + 1]) for key, i in positions.items()}))
-    return body
+        body.append((line, cells[: len(header)] + [""] * (len(header) - len(cells))))
+    return Sheet(name, header, body, max(fits), hidden)
 
 
-def _delimited(path: Path) -> Iterator[Rows]:
+def _delimited(path: Path, rate: Rating) -> Iterator[Row]:
     text = read_text(path)
     if text.count("\n") > MAX_ROWS + _HEADER_SEARCH_ROWS:
         raise _too_long(path)
-    for delimiter in ",;\t|":
-        yield _csv_rows(text, delimiter)
+
+    def best_header(delimiter: str) -> tuple[int, int]:
+        top = islice(_csv_rows(text[:100_000], delimiter), _HEADER_SEARCH_ROWS)
+        return max(((rate([*map(clean, cells)]), len(cells)) for _, cells in top), default=(0, 0))
+
+    return _csv_rows(text, max(DELIMITERS, key=best_header))
 
 
-def _csv_rows(text: str, delimiter: str) -> Rows:
+def _csv_rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        yield reader.line_num, [_clean(cell) for cell in cells]
-
-
-def _sheets(path: Path) -> Iterator[Rows]:
-    from openpyxl import load_workbook
-
-    workbook = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    for sheet in sorted(workbook.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
-        sheet.reset_dimensions()  # some programs store wrong ones, which would cut rows off
-        yield ((line, [_cell_text(cell) for cell in cells]) for line, cells in enumerate(sheet.iter_rows(), 1))
-
-
-def _cell_text(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
-        zero_padded = re.fullmatch(r"0+", cell.number_format or "")  # how a spreadsheet shows 7 as 007
-        return str(int(value)).zfill(len(zero_padded[0]) if zero_padded else 0)
-    return "" if value is None else _clean(str(value))
-
-
-def _clean(text: str) -> str:
-    text = re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ").strip()
-    return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # ="007" guards leading zeros
+    return ((reader.line_num, cells) for cells in reader)
 
 
 def _too_long(path: Path) -> ChestlabError:

@@ -12,4 +12,9 @@ def read_text(path: Path) -> str:
     encoding = chardet.detect(content, max_bytes=len(content) or 1)["encoding"]
     if encoding is None:
         raise ChestlabError(f"{path} is not a text file. Save it as UTF-8.")
-    return content.decode(encoding)
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ChestlabError(
+            f"{path} is damaged text: byte {error.start} is not {encoding}. Save it as UTF-8."
+        ) from error

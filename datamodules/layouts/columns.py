@@ -1,0 +1,182 @@
+"""Which of a manifest's columns holds the path, the label, the patient, the source and the split."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from chestlab.datamodules.layouts.spreadsheet import Sheet, heading_key
+from chestlab.datamodules.layouts.vocabulary import view_kind
+from chestlab.datamodules.samples import class_key, split_name
+from chestlab.errors import ChestlabError, some_of
+from chestlab.settings import Settings
+
+NO_COLUMN = "none"
+_ID = "(id|ids|no|nr|num|number|code|key|identifier|uid|hash|ref)"
+_PERSON = "(patient|patienten|paciente|paziente|subject|subj|participant|person|individual|pat|pt)"
+_IMAGE = "(image|img|dicom|dcm|scan|study|series|volume|ct|xray|cxr|nifti|png|jpg)"
+_PATIENT = [
+    *("patient", "patientid", "subject", "subjectid"),
+    f"(anon|anonymous|anonymi[sz]ed|deid|deidentified|pseudo|hashed|unique|hospital|study)?{_PERSON}{_ID}?",
+    f"{_ID}(of|du|de)?{_PERSON}|(patient|anon)?(mrn|pid){_ID}?|(medicalrecord|nhs|chart){_ID}",
+    f"hospital(no|number)|pseudonym|anonid|{_PERSON}name|患者(id|编号)?",
+]
+# A case or study is one patient's, but a patient may have several.
+_CASE = [
+    f"case{_ID}|casename",
+    f"case|id|(record|encounter|admission|accession|study|exam|scan|series)(instance)?{_ID}",
+]
+# Patterns for a `heading_key`, the preferred first.
+_HEADINGS = {
+    "path": [
+        *("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "imageid"),
+        f"({_IMAGE}|relative|rel|full)?(file)?(path|file|filename)s?|fname|img|images",
+        f"{_IMAGE}(name|index)|(img|file|dicom){_ID}|image{_ID}|sopinstanceuid",
+        "id",
+        *_PATIENT,  # some sets name their files after the patient and have no other column for them
+        f"(case|{_IMAGE})(instance)?{_ID}",
+    ],
+    "label": [
+        *("label", "class", "finding", "diagnosis", "category"),
+        "(finding|class|image|true|final|diagnosis)?(label|class|finding|diagnosis)(s|name)?",
+        "target|groundtruth|classification|pathology|disease|diagnose|diagnoses|dx",
+    ],
+    "patient": _PATIENT + _CASE,
+    "source": ["source", "site", "hospital", "(data)?(source|site|hospital|institution|cent(er|re)|clinic)(name|id)?"],
+    "split": ["split", "subset", "set", "(data|dataset|official|traintest|trainvaltest)?(split|partition)(name)?"],
+    "folder": ["folder|directory|dir"],
+}
+_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+_FULL_HEADER = 2
+
+
+class Columns(Settings):
+    """A manifest's headings, where they are not the usual ones. `none` says that it has no such column."""
+
+    path: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    source: str | None = None
+    split: str | None = None
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class Roles(NamedTuple):
+    """Positions in a sheet's rows."""
+
+    of: dict[str, int]
+    one_hot: list[int]  # a column for each class, where there is no label column
+    split_flags: dict[int, str]  # such as `is_test`
+    by_case: bool  # the patient column names cases or studies
+
+
+def is_ticked(cell: str) -> bool:
+    return class_key(cell) in _YES
+
+
+def rate_header(cells: list[str], columns: Columns) -> int:
+    """0 without a path column. A row that also has a label column is rated above one that has not."""
+    found = _by_heading([heading_key(cell) for cell in cells], columns)
+    return 0 if "path" not in found else _FULL_HEADER if "label" in found else 1
+
+
+def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -> Roles:
+    keys = [heading_key(heading) for heading in sheet.header]
+    found = _by_heading(keys, columns)
+    for role, heading in columns.named.items():
+        if role not in found and heading_key(heading) != NO_COLUMN:
+            raise ChestlabError(f"{manifest} has no column '{heading}' for --data.columns.{role}. {_found(sheet)}")
+    for role, position in found.items():
+        if keys.count(keys[position]) > 1 and role != "folder":
+            raise ChestlabError(
+                f"{manifest} has two columns named '{sheet.header[position]}'. "
+                f"Rename or remove one, or name another with --data.columns.{role}."
+            )
+    by_case = "patient" in found and not columns.patient and _first(keys, _PATIENT) is None
+    if by_case and not _names_cases(sheet, found):
+        del found["patient"]
+    free = [position for position, key in enumerate(keys) if key and position not in found.values()]
+    flags = {}
+    if "split" not in found and not columns.split:
+        flags = {position: side for position in free if (side := _flagged_split(sheet, position))}
+        if by_content := [position for position in free if _holds_splits(sheet, position)]:
+            found["split"], flags = by_content[0], {}
+    one_hot = [] if "label" in found else _one_hot(sheet, [position for position in free if position not in flags])
+    if labelled and "label" not in found and not one_hot:
+        raise missing_column(manifest, sheet, "label")
+    return Roles(found, one_hot, flags, by_case)
+
+
+def missing_column(manifest: Path, sheet: Sheet, role: str) -> ChestlabError:
+    usual = " or ".join(_HEADINGS[role][:3])
+    return ChestlabError(
+        f"{manifest} needs a {role} column ({usual}). {_found(sheet)} Name it with --data.columns.{role} HEADING."
+    )
+
+
+def _found(sheet: Sheet) -> str:
+    return f"Found: {some_of(filter(None, sheet.header), 25) or 'nothing'}."
+
+
+def _by_heading(keys: list[str], columns: Columns) -> dict[str, int]:
+    named = {role: heading_key(heading) for role, heading in columns.named.items()}
+    found = {role: keys.index(key) for role, key in named.items() if key in keys}
+    for role, patterns in _HEADINGS.items():
+        # The patient's column may name the files too; no other serves twice.
+        taken = [position for other, position in found.items() if {role, other} != {"path", "patient"}]
+        position = _first(["" if position in taken else key for position, key in enumerate(keys)], patterns)
+        if role not in named and position is not None:
+            found[role] = position
+    return found
+
+
+def _first(keys: list[str], patterns: list[str]) -> int | None:
+    return next((place for pattern in patterns for place, key in enumerate(keys) if re.fullmatch(pattern, key)), None)
+
+
+def _names_cases(sheet: Sheet, found: dict[str, int]) -> bool:
+    """`id` may count rows, and `case` may say yes or no. They name cases only if they group the files."""
+    position = found["patient"]
+    if re.fullmatch(_CASE[0], heading_key(sheet.header[position])):
+        return True
+    cases = sheet.values(position)
+    pairs = {(cells[position], cells[found["path"]]) for _, cells in sheet.rows if cells[position]}
+    return 2 < len(cases) < len(pairs)
+
+
+def _holds_splits(sheet: Sheet, position: int) -> bool:
+    values = sheet.values(position)
+    return bool(values) and all(map(split_name, values))
+
+
+def _flagged_split(sheet: Sheet, position: int) -> str:
+    flag = re.fullmatch(r"(?:is|in)(\w+)|(\w+set|holdout|heldout)", heading_key(sheet.header[position]))
+    return split_name(flag[1] or flag[2]) if flag and _is_yes_or_no(sheet, position) else ""
+
+
+def _is_yes_or_no(sheet: Sheet, position: int) -> bool:
+    return all(class_key(value) in _YES | _NO for value in sheet.values(position))
+
+
+def _one_hot(sheet: Sheet, free: list[int]) -> list[int]:
+    """The longest run of yes-or-no columns of which a row ticks just one. A few rows may tick none."""
+    candidates = [
+        position
+        for position in free
+        if not (heading_key(heading := sheet.header[position]) in ("male", "female", "m", "f") or view_kind(heading))
+        and not split_name(heading)
+        and _is_yes_or_no(sheet, position)
+    ]
+    ticks = Counter(tuple(is_ticked(cells[position]) for position in candidates) for _, cells in sheet.rows)
+    for length in range(len(candidates), 1, -1):
+        for start in range(len(candidates) - length + 1):
+            run = slice(start, start + length)
+            if all(sum(row[run]) <= 1 for row in ticks):
+                ticked = {row[run] for row in ticks if any(row[run])}
+                unticked = sum(count for row, count in ticks.items() if not any(row[run]))
+                if len(ticked) > 1 and 10 * unticked <= len(sheet.rows):
+                    return candidates[run]
+    return []

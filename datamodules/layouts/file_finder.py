@@ -1,0 +1,107 @@
+"""Finding the files that a manifest's rows name."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from chestlab.datamodules.layouts.files import relative_images, without_nested_copies
+from chestlab.errors import ChestlabError
+
+_ABSOLUTE = re.compile(r"[a-z][a-z\d]*:|[/~]")
+_KIND_OF_ID = re.compile(r"_(study|series|image)$")  # Kaggle adds it to the name of a folder or file
+
+
+class MissingFileError(ChestlabError):
+    pass
+
+
+class FileFinder:
+    """Finds a path, a series' folder, a name without its folder or extension, or a path from another machine."""
+
+    def __init__(self, root: Path, images: list[str] | None = None) -> None:
+        self._root, self._listed = root, images
+        self._written_as: dict[str, str] = {}
+
+    def find(self, written: str, hints: Sequence[str] = ()) -> list[str]:
+        """Paths from the root. `hints` are folders that may decide between files of the same name."""
+        written = written.replace("\\", "/")
+        if not written.strip("/"):
+            raise ChestlabError("no file is named")
+        path = os.path.join(self._root, written)  # noqa: PTH118
+        if os.path.isfile(path):  # noqa: PTH113 (unlike Path's, it takes any text)
+            return [self._relative(path)]
+        if os.path.isdir(path) and (found := list(relative_images(Path(path), []))):  # noqa: PTH112
+            return [self._relative(f"{path}/{name}") for name in found]
+        if found := self._search(written, hints):
+            return found
+        raise MissingFileError(f"'{written}' was not found beneath {self._root}")
+
+    def _search(self, written: str, hints: Sequence[str]) -> list[str]:
+        parts = [part for part in _folded(written).split("/") if part not in ("", ".")]
+        for start in range(len(parts)):
+            tail = "/".join(parts[start:])
+            if not (fits := self._fits(tail) or self._fits(_KIND_OF_ID.sub("", tail))):
+                continue
+            if len(fits) > 1:
+                hinted = (self._fits(f"{_folded(hint)}/{tail}") for hint in hints if hint)
+                fits = next((found for found in hinted if len(found) == 1), fits)
+            if start and not self._has_moved(parts, start, fits, bool(_ABSOLUTE.match(written.casefold()))):
+                return []
+            if len(fits) > 1:
+                more = f" and {len(fits) - 3} more" if len(fits) > 3 else ""
+                raise ChestlabError(f"'{written}' could be {', '.join(fits[:3])}{more}")
+            if start and (other := self._written_as.setdefault(fits[0], "/".join(parts))) != "/".join(parts):
+                raise ChestlabError(f"'{written}' and '{other}' both fit only {fits[0]}")
+            return self._contents.get(fits[0], fits)
+        return []
+
+    def _has_moved(self, parts: list[str], start: int, fits: list[str], is_absolute: bool) -> bool:
+        """Whether the folders before the tail are another machine's. If the last is here too, the file is missing."""
+        if _folded(fits[0]).count("/") == len(parts) - start - 1:  # the tail is the whole path
+            return True
+        return is_absolute and parts[start - 1] not in self._folders
+
+    def _fits(self, tail: str) -> list[str]:
+        return self._files.get(tail) or self._folders.get(tail, [])
+
+    def _relative(self, path: str) -> str:
+        return os.path.relpath(path, self._root).replace(os.sep, "/")
+
+    @cached_property
+    def _images(self) -> list[str]:
+        return self._listed or without_nested_copies(self._root, list(relative_images(self._root, [])), [])
+
+    @cached_property
+    def _contents(self) -> dict[str, list[str]]:
+        contents = defaultdict(list)
+        for path in self._images:
+            folder = path
+            while folder := folder.rpartition("/")[0]:
+                contents[folder].append(path)
+        return contents
+
+    @cached_property
+    def _files(self) -> dict[str, list[str]]:
+        bare = ((re.sub(r"(\.nii)?\.\w+$", "", path), path) for path in self._images)
+        return _by_ending(pair for name, path in bare for pair in {(name, path), (path, path)})
+
+    @cached_property
+    def _folders(self) -> dict[str, list[str]]:
+        return _by_ending((folder, folder) for folder in self._contents)
+
+
+def _by_ending(names_and_paths: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for name, path in names_and_paths:
+        parts = _folded(name).split("/")
+        for start in range(len(parts)):
+            index["/".join(parts[start:])].append(path)
+    return index
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

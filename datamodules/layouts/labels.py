@@ -1,0 +1,98 @@
+"""Which of a manifest's labels are classes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank
+from chestlab.datamodules.layouts.vocabulary import is_placeholder
+from chestlab.datamodules.samples import class_key, class_names, whole_number
+from chestlab.errors import ChestlabError, did_you_mean, some_of
+
+_UNCERTAIN = "-1"
+_MANY_CLASSES = 20
+_MINUS = str.maketrans("\u2212\u2013", "--")
+
+
+def name_classes(rows: list[Entry]) -> None:
+    """Give each row its class's one name, or none. A dash means no label, except beside a plus."""
+    written = {row.label for row in rows}
+    has_plus = any(re.fullmatch(r"\++", label) for label in written)
+    tidy = {}
+    for label in written:
+        signed = whole_number(label.translate(_MINUS)) if re.fullmatch(r"\W[\d.,]*", label) else whole_number(label)
+        tidy[label] = "" if is_blank(label) and not (has_plus and signed == "-") else signed
+    names = class_names(tidy.values())
+    for row in rows:
+        row.label = names[tidy[row.label]]
+
+
+def labelled_rows(
+    manifest: Path, entries: Entries, rows: list[Entry], wanted: Sequence[str] | None, notices: list[str]
+) -> list[Entry]:
+    """The rows that have one class, and if `wanted` is given one of those. Naming a label there makes it a class."""
+    if unlabelled := [entries.place(row) for row in rows if not row.label]:
+        notices.append(
+            f"Left out {count_rows(len(unlabelled))} of the manifest without a label: lines {some_of(unlabelled)}."
+        )
+    counts = Counter(row.label for row in rows if row.label)
+    if not counts:
+        raise ChestlabError(f"{manifest} lists no labelled images. --data.columns.label names the column of labels.")
+    everywhere = {class_key(row.label) for row in entries.rows}
+    chosen = set() if wanted is None else matching_classes(manifest, set(counts), wanted)
+    several = [label for label in counts if _has_several_findings(label, everywhere) and label not in chosen]
+    undecided = [label for label in counts if is_placeholder(label) and label not in chosen]
+    uncertain = [_UNCERTAIN] if _UNCERTAIN in counts.keys() - chosen and _marks_doubt(everywhere) else []
+    for labels, kind in [(undecided, "marked as"), (uncertain, "marked as uncertain with")]:
+        if labels:
+            notices.append(f"Left out {count_rows(sum(counts[one] for one in labels))} {kind} {some_of(labels, 3)}.")
+    single = counts.keys() - {*several, *undecided, *uncertain}
+    if several:
+        found = f"{count_rows(sum(counts[one] for one in several))} with several findings, such as {several[0]}"
+        if wanted is None:
+            raise ChestlabError(
+                f"{manifest} has {found}, but an image can have only one class. {_advice(counts, single)}"
+            )
+        notices.append(f"Left out {found}.")
+    if not (kept := chosen or single):
+        raise ChestlabError(f"{manifest} lists no labelled images, only {some_of(counts)}.")
+    if wanted is None and len(kept) > max(_MANY_CLASSES, counts.total() / 2):
+        raise ChestlabError(
+            f"Most labels in {manifest} differ, so they are no classes: {some_of(sorted(kept), 3)}. "
+            f"Name another column with --data.columns.label, or the classes with --data.classes."
+        )
+    return [row for row in rows if row.label in kept]
+
+
+def matching_classes(data: Path, present: set[str], wanted: Sequence[str]) -> set[str]:
+    by_key = {class_key(label): label for label in present}
+    for name in wanted:
+        if class_key(name) not in by_key:
+            found = some_of(sorted(present), 30)
+            raise ChestlabError(f"{data} has no class '{name}', only {found}.{did_you_mean(name, present)}")
+    return {by_key[class_key(name)] for name in wanted}
+
+
+def count_rows(count: int) -> str:
+    return f"{count} row{'s' * (count != 1)}"
+
+
+def _marks_doubt(labels: set[str]) -> bool:
+    """CheXpert's convention. Without 0, -1 is the negative class; beside -2, it is a grade."""
+    return "0" in labels and bool({"1", "+1"} & labels) and "-2" not in labels
+
+
+def _has_several_findings(label: str, labels: set[str]) -> bool:
+    """A comma, plus or slash may be part of one name, so it separates only findings that also occur alone."""
+    if re.search(r"\w\W*[|;]\W*\w|^\[.+,.+\]$", label):
+        return True
+    parts = [class_key(part) for part in re.split(r"[,+&/]| and ", label)]
+    return len(parts) > 1 and all(part in labels and part and not part.isdigit() for part in parts)
+
+
+def _advice(counts: Counter[str], single: set[str]) -> str:
+    common = [label for label, _ in counts.most_common() if label in single and "," not in label][:3]
+    if len(common) < 2:
+        return "Add a column with one class for each image, and name it with --data.columns.label."
+    return f'To use the images that have just one of some findings, name them: --data.classes "{",".join(common)}"'

@@ -1,0 +1,135 @@
+"""Patient ids within the names of files and folders."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from chestlab.datamodules.layouts.vocabulary import has_digit, is_public_class, mostly
+from chestlab.datamodules.samples import class_key
+
+_NUMBER = r"(?:[ _-]?(?:id|no|nr))?(?:[ _#.-]*[\da-f]{8,}(?![a-z])|[ _#.-]*\d+|[ _-][a-z]{1,2}\d+| ?\(\d+\))"
+_PERSON = r"patient|person|subject|participant|subj|pat|pt|pid|mrn|paciente|paziente"
+
+# Names that say whose image this is, the surest first. The first group is the id.
+_MARKS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?<![a-z])((?:{_PERSON}){_NUMBER})",
+        r"(?<![a-z])(sub-[a-z]*\d[a-z\d]*|sub_?\d+)",  # BIDS
+        r"^(p\d{8})$",  # MIMIC-CXR, beneath p10 to p19
+        r"^(\d{8})_\d{3}$",  # NIH ChestX-ray14
+        r"^(.+)\.mhd_\d+$",  # slices of LUNA16
+        rf"(?<![a-z])(case{_NUMBER})",
+    )
+]
+_SHORT_MARK = re.compile(r"^(p[_-]?\d+)(?![a-z\d])", re.IGNORECASE)
+_KERMANY_NORMAL = re.compile(r"^((?:NORMAL\d-)?IM-\d{4})-\d{4}")
+_ROBOFLOW_COPY = re.compile(r"(_(png|jpe?g|bmp|tiff?|dcm))?\.rf\.[\da-z]+$", re.IGNORECASE)
+_EXTENSION = re.compile(r"(\.nii)?\.[a-z][a-z\d]*$", re.IGNORECASE)
+# Numbers that count something other than patients.
+_OTHER_NUMBER = re.compile(
+    r"(?<![^\W_])((slice|frame|batch|part|fold|site|cent(re|er)|hospital|class|label|aug|copy|view|v)[ _-]?\d+"
+    r"|20[0-3]\d([_-]?)(0[1-9]|1[0-2])\4[0-3]\d([ _t-]?\d\d([_.-]?\d\d){2}\d*)?|20[0-3]\d-(0[1-9]|1[0-2])"
+    r"|\d{3,4}x\d{3,4})(?![^\W_])",
+    re.IGNORECASE,
+)
+_FEWEST_NAMES = 10
+
+
+class Mark(NamedTuple):
+    patient: str
+    longer: str  # with the number that follows, as in `case_2020_001`
+    part: str  # the name that it was found in
+
+
+def bare_name(file_name: str) -> str:
+    """Without its extension, or the ending that Roboflow gives each of its altered copies."""
+    return _ROBOFLOW_COPY.sub("", _EXTENSION.sub("", file_name))
+
+
+def original_of_copy(file_name: str) -> str:
+    return bare_name(file_name) if ".rf." in file_name else ""
+
+
+def find_mark(folders: Sequence[str], name: str) -> Mark | None:
+    """The id that a word such as `patient`, or a well-known form, marks in a path."""
+    found = [mark for mark in (*map(_folder_mark, folders), _mark(name, _MARKS)) if mark]
+    return min(found, key=lambda mark: mark[0])[1] if found else None
+
+
+def names_a_person(folder: str) -> bool:
+    return any(pattern.search(folder) for pattern in _MARKS[:3])
+
+
+@lru_cache(maxsize=1024)
+def _folder_mark(folder: str) -> tuple[int, Mark] | None:
+    return _mark(folder, [*_MARKS, _SHORT_MARK])
+
+
+def _mark(part: str, patterns: list[re.Pattern[str]]) -> tuple[int, Mark] | None:
+    for rank, pattern in enumerate(patterns):
+        if found := pattern.search(part):
+            more = re.match(r"[_-]\d+", part[found.end(1) :])
+            return rank, Mark(found[1], found[1] + (more[0] if more else ""), part)
+    return None
+
+
+def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """For each bare name, the beginning that it shares with a patient's other images; empty where there is none."""
+    ids = [found[1] if (found := _SHORT_MARK.match(name) or _KERMANY_NORMAL.match(name)) else "" for name in names]
+    if len(set(ids) - {""}) < 3 and sum(map(bool, ids)) >= _FEWEST_NAMES:  # viewers export everything as IM-0001-…
+        ids = [""] * len(names)
+    tokens = {row: _tokens(names[row], labels[row]) for row, found in enumerate(ids) if not found}
+    families = defaultdict(list)
+    for row, parts in tokens.items():
+        first_number = next((place for place, part in enumerate(parts) if has_digit(part)), None)
+        if first_number is not None:
+            families[parts[:first_number]].append(row)
+    for opening, rows in families.items():
+        if length := _length_of_id([tokens[row] for row in rows], len(opening), len({labels[row] for row in rows})):
+            for row in rows:
+                ids[row] = "_".join(tokens[row][:length])
+    named = {opening: rows for opening, rows in families.items() if opening and not ids[rows[0]]}
+    if len(named) >= max(_FEWEST_NAMES, 3 * len(set(labels))) and mostly(len(rows) > 1 for rows in named.values()):
+        for opening, rows in named.items():  # smith_1, smith_2, jones_1
+            for row in rows:
+                ids[row] = "_".join(opening)
+    return ids
+
+
+def _tokens(name: str, label: str) -> tuple[str, ...]:
+    """The parts of a name, without the class that it starts with."""
+    parts = tuple(re.findall(r"(?:[^\W_]|\.)+", _OTHER_NUMBER.sub(" ", name)))
+    for length in range(min(3, len(parts) - 1), 0, -1):
+        opening = " ".join(parts[:length])
+        if is_public_class(opening) or (not label.isdigit() and class_key(opening) == class_key(label)):
+            return parts[length:] + _counted(name)
+    return parts + _counted(name)
+
+
+def _counted(name: str) -> tuple[str, ...]:
+    """Slice numbers and dates go last, without digits: they tell a patient's images apart, but are never an id."""
+    found = "".join(match[0] for match in _OTHER_NUMBER.finditer(name))
+    return (found.translate(str.maketrans("0123456789", "abcdefghij")),) if found else ()
+
+
+def _length_of_id(names: list[tuple[str, ...]], opening: int, classes: int) -> int:
+    """How many parts make an id: the fewest that give each class several patients, if these have several images."""
+    distinct = set(names)
+    for length in _lengths(distinct, opening):
+        sizes: dict[tuple[str, ...], int] = defaultdict(int)
+        for name in distinct:
+            sizes[name[:length]] += 1
+        if len(sizes) > 2 * classes:
+            repeats = len(distinct) - len(sizes)
+            numbered_within = mostly(len(name) > length for name in distinct)
+            return length if repeats and (numbered_within or 10 * repeats >= len(distinct)) else 0
+    return 0
+
+
+def _lengths(names: set[tuple[str, ...]], opening: int) -> Iterator[int]:
+    for place in range(opening, max(map(len, names))):
+        if mostly(has_digit("".join(name[place : place + 1])) for name in names):
+            yield place + 1
