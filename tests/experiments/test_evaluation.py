@@ -171,8 +171,9 @@ def test_the_positive_class(classes, positive):
 def test_evaluating_on_the_runs_own_data_leaves_exactly_its_test_set(small_run, ct, tmp_path):
     printed = succeed("evaluate", small_run, "--data", ct, "--out", tmp_path)
     ours, again = read_json(small_run / "metrics.json"), read_json(tmp_path / "metrics.json")
-    assert "Left out 72 images" in printed
-    assert (again["left_out_as_trained_on"], again["test"]) == (72, pytest.approx(ours["test"]))
+    seen = (pd.read_csv(small_run / "splits.csv")["split"] != "test").sum()
+    assert f"Left out {seen} images" in printed
+    assert (again["left_out_as_trained_on"], again["test"]) == (seen, pytest.approx(ours["test"]))
     pd.testing.assert_frame_equal(*(pd.read_csv(run / "predictions.csv") for run in (small_run, tmp_path)), atol=1e-5)
     assert "other than an evaluation" in chestlab("evaluate", small_run, "--data", ct, "--out", small_run).err
 

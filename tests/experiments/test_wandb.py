@@ -48,8 +48,8 @@ def table(run, name):
 @pytest.fixture(scope="module")
 def named_data(ct, tmp_path_factory):
     data = shutil.copytree(ct, tmp_path_factory.mktemp("data") / PATIENT)
-    for folder in data.glob("*/phantom-*"):
-        folder.rename(folder.with_name(f"{PATIENT}-{folder.name}"))
+    for file in data.glob("*/*/*.png"):
+        file.rename(file.with_name(f"{PATIENT}-{file.name}"))
     return data
 
 
@@ -104,6 +104,7 @@ def test_a_patients_name_pictures_and_weights_stay_on_the_machine(tracked):
     files = [path for path in (run / "wandb").rglob("*") if path.is_file()]
     assert [path for path in files if PATIENT.encode() in path.read_bytes()] == []
     assert PATIENT not in json.dumps(records)
+    assert [path for path in files if b"phantom-0" in path.read_bytes()] == []  # the patients' ids
     assert of_kind(records, "run")[0]["host"] == "chestlab"
     assert {artifact["type"] for artifact in of_kind(records, "artifact")} == {"run_table"}
     assert not [path for path in files if path.read_bytes().startswith(b"\x89PNG")]
@@ -121,7 +122,7 @@ def test_uploads_on_request_and_a_second_start_that_keeps_the_id_and_the_curves(
     assert table(run, "test/predictions")["path"].str.contains(PATIENT).all()
     artifacts = of_kind(second, "artifact")
     pictures = [f for one in artifacts for f in one["manifest"]["contents"] if f["path"].endswith(".png")]
-    assert len(pictures) == 18
+    assert len(pictures) == len(pd.read_csv(run / "predictions.csv"))
 
     models = {one["name"]: json.loads(one["metadata"]) for one in artifacts if one["type"] == "model"}
     lineage, names = [], [f"model-{wandb_ids(run)[0]}"]
@@ -172,7 +173,7 @@ def test_a_run_that_cannot_go_online_logs_offline(small_run, ct, tmp_path, key):
         log = succeed_in_process(smoke("tsrnet", ct, tmp_path / "run", "--wandb", "lab"), env=env)
         server.shutdown()
     assert "W&B cannot be used online" in log
-    assert summary(wandb_records(tmp_path / "run")[-1])["test/n"] == 18
+    assert summary(wandb_records(tmp_path / "run")[-1])["test/n"] == len(pd.read_csv(tmp_path / "run/predictions.csv"))
 
 
 @pytest.mark.slow
