@@ -1,45 +1,44 @@
-"""Finding the same picture again after it was rescaled, recompressed or brightened."""
-
-from collections.abc import Iterator
+"""Finding the same picture again after its grey scale, size, frame or angle was changed."""
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-SAME_PICTURE = 0.93
-_BLOCK = 2048
-_SKETCH_SIZE = 96
+from chestlab.datamodules.copy_alignment import agreement
+from chestlab.datamodules.copy_candidates import Gallery, likeliest, swapped, without_repeats
+from chestlab.datamodules.thumbnails import SIDE, content_frames, fill_bars, is_blank, portions
 
+__all__ = ["duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
 
-def signatures(thumbnails: np.ndarray) -> np.ndarray:
-    """Unit vectors (n, 1024) whose dot product is the correlation of two thumbnails' fine detail.
-
-    All chests look alike in outline, so the outline is subtracted.
-    """
-    result = np.empty((len(thumbnails), np.prod(thumbnails.shape[1:])), np.float32)
-    for start in range(0, len(thumbnails), _BLOCK):
-        block = thumbnails[start : start + _BLOCK].astype(np.float32)
-        detail = (block - gaussian_filter(block, (0, 1.5, 1.5))).reshape(len(block), -1)
-        detail -= detail.mean(axis=1, keepdims=True) - 1e-3  # the offset makes blank pictures match each other
-        result[start : start + _BLOCK] = detail / np.linalg.norm(detail, axis=1, keepdims=True)
-    return result
+SAME_WHEN_ALIGNED = 0.7
+SAME_IN_PLACE = 0.93
+_SAME_IN_THE_MIDDLE = 0.85
 
 
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
-    """A number per picture, equal for those that show the same thing."""
-    vectors = signatures(thumbnails)
-    sets = np.arange(len(vectors))
-    for first, second in similar_pairs(vectors, None, SAME_PICTURE):
-        sets = join(sets, first, second)
-    return sets
+    """A number per picture, equal for those that show the same thing. A blank picture has a number of its own."""
+    shown = np.flatnonzero(~is_blank(thumbnails))
+    firsts, kinds = _distinct(thumbnails[shown])
+    with threadpool_limits(1, "blas"):  # so that rounding is the same in every process
+        sets = _sets_of_copies(thumbnails[shown[firsts]])[kinds]
+    leaders = np.unique(sets, return_index=True)[1]
+    return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
 
 
 def find_matches(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each thumbnail, the position of a duplicate among `others`, or -1."""
+    """For each thumbnail, the position of a duplicate among `others`, or -1. Blank pictures match nothing."""
+    asked, offered = np.flatnonzero(~is_blank(thumbnails)), np.flatnonzero(~is_blank(others))
+    pictures = np.concatenate([others[offered], thumbnails[asked]])
+    firsts, kinds = _distinct(pictures)
+    sources = firsts.copy()  # of each kind; right as it is for those among `others`, which come first
+    new, known = firsts >= len(offered), firsts < len(offered)
+    with threadpool_limits(1, "blas"):
+        copied = _copies_among(pictures[firsts[new]], pictures[firsts[known]])
+    sources[new] = np.append(firsts[known], -1)[copied]
     matches = np.full(len(thumbnails), -1)
-    for first, second in similar_pairs(signatures(thumbnails), signatures(others), SAME_PICTURE):
-        matches[first] = second
+    matches[asked] = np.append(offered, -1)[sources[kinds[len(offered) :]]]
     return matches
 
 
@@ -49,31 +48,76 @@ def join(sets: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return connected_components(links, directed=False)[1][sets]
 
 
-def similar_pairs(
-    left: np.ndarray, right: np.ndarray | None, threshold: float
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield, in portions, the positions of all signatures that match; without `right`, those within `left`."""
-    within, right = right is None, left if right is None else right
-    if not len(left) or not len(right):
-        return
-    sample = left[:: max(1, len(left) // _BLOCK)]
-    axes = np.linalg.svd(sample, full_matrices=False)[2][:_SKETCH_SIZE].T if len(left) > 4 * _BLOCK else None
-    left_sketch, right_sketch = _sketch(left, axes), _sketch(right, axes)
-    for i in range(0, len(left), _BLOCK):
-        for j in range(i if within else 0, len(right), _BLOCK):
-            possible = left_sketch[i : i + _BLOCK] @ right_sketch[j : j + _BLOCK].T > threshold - 1e-4
-            if within and i == j:
-                possible = np.triu(possible, 1)
-            rows, columns = np.flatnonzero(possible.any(axis=1)), np.flatnonzero(possible.any(axis=0))
-            matching = left[i + rows] @ right[j + columns].T > threshold
-            first, second = np.nonzero(matching & possible[np.ix_(rows, columns)])
-            if len(first):
-                yield i + rows[first], j + columns[second]
+def signatures(thumbnails: np.ndarray) -> np.ndarray:
+    """Unit vectors (n, 1024) whose dot product is the correlation of two thumbnails' fine detail; zeros if blank.
+
+    All chests look alike in outline, so the outline is subtracted.
+    """
+    result = np.empty((len(thumbnails), SIDE * SIDE), np.float32)
+    for part in portions(len(thumbnails)):
+        result[part] = _fine_detail(thumbnails[part])
+    result[is_blank(thumbnails)] = 0
+    return result
 
 
-def _sketch(vectors: np.ndarray, axes: np.ndarray | None) -> np.ndarray:
-    """Short vectors whose dot product is never below the full one (Cauchy-Schwarz), so screening misses no pair."""
-    if axes is None:
-        return vectors
-    kept = vectors @ axes
-    return np.column_stack([kept, np.sqrt((1 - (kept**2).sum(axis=1)).clip(min=0))])
+def _fine_detail(pictures: np.ndarray) -> np.ndarray:
+    detail = (pictures - gaussian_filter(pictures, (0, 1.5, 1.5), output=np.float32)).reshape(len(pictures), -1)
+    detail -= detail.mean(axis=1, keepdims=True) - 1e-3  # the offset keeps the length above zero
+    return detail / np.linalg.norm(detail, axis=1, keepdims=True)
+
+
+def _distinct(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each kind of identical pictures first lies, and each picture's kind. Content alone orders the kinds."""
+    contents = np.ascontiguousarray(thumbnails, np.uint8).reshape(-1, SIDE * SIDE).view(f"V{SIDE * SIDE}")
+    return np.unique(contents.ravel(), return_index=True, return_inverse=True)[1:]
+
+
+def _sets_of_copies(pictures: np.ndarray) -> np.ndarray:
+    """A picture that found a copy asks again, outside its set: close copies would otherwise hide distant ones."""
+    sets = asking = np.arange(len(pictures))
+    if len(pictures) < 2:
+        return sets
+    gallery = Gallery(pictures)
+    while len(asking):
+        pairs = gallery.candidates(pictures[asking], sets[asking], sets)
+        pairs["first"] = asking[pairs["first"]]
+        pairs = without_repeats(np.where(pairs["first"] < pairs["second"], pairs, swapped(pairs)))
+        copies = _confirmed(pairs, pictures, pictures)
+        sets = join(sets, copies["first"], copies["second"])
+        asking = np.union1d(copies["first"], copies["second"])
+    return sets
+
+
+def _copies_among(pictures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Both sides ask, as only the fuller of two copies has a view that shows the other."""
+    matches = np.full(len(pictures), -1)
+    if not len(pictures) or not len(others):
+        return matches
+    gallery, asking = Gallery(pictures), np.arange(len(others))
+    pairs = Gallery(others).candidates(pictures, np.zeros(len(pictures)), np.ones(len(others)))
+    while len(asking) and (matches < 0).any():
+        answers = swapped(gallery.candidates(others[asking], np.ones(len(asking)), matches >= 0))
+        answers["second"] = asking[answers["second"]]
+        copies = _confirmed(likeliest(np.concatenate([pairs, answers])), pictures, others)
+        found, likeliest_copy = np.unique(copies["first"], return_index=True)
+        matches[found] = copies["second"][likeliest_copy]
+        pairs, asking = pairs[:0], np.unique(copies["second"])  # these may have further copies
+    return matches
+
+
+def _confirmed(pairs: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    same = np.empty(len(pairs), bool)
+    for part in portions(len(pairs), 48):
+        first, second = firsts[pairs["first"][part]], seconds[pairs["second"][part]]
+        aligned = agreement(first, second, pairs["warp"][part])
+        same[part] = (aligned > SAME_WHEN_ALIGNED) | _same_in_place(first, second)
+    return pairs[same]
+
+
+def _same_in_place(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Finds copies whose finest detail is lost in blur or noise. Bars or black corners alone must not suffice."""
+    same = np.vecdot(_fine_detail(first), _fine_detail(second)) > SAME_IN_PLACE
+    if same.any():
+        middles = (fill_bars(one[same], content_frames(one[same]))[:, 5:-5, 5:-5] for one in (first, second))
+        same[same] = np.vecdot(*map(_fine_detail, middles)) > _SAME_IN_THE_MIDDLE
+    return same
