@@ -14,7 +14,7 @@ from chestlab.datamodules.samples import SPLITS, Sample, split_name
 from chestlab.errors import ChestlabError, some_of
 from chestlab.text import read_text
 
-_IMAGE_NAME = re.compile(r".+\.(png|jpe?g|tiff?|bmp|webp|gif|dcm|dicom|ima|nii|nii\.gz|mh[ad]|nrrd)", re.IGNORECASE)
+_IMAGE_NAME = re.compile(r"[^\t]+\.(png|jpe?g|tiff?|bmp|webp|gif|dcm|dicom|ima|nii|nii\.gz|mh[ad]|nrrd)", re.IGNORECASE)
 
 
 def read_lists(manifest: Path) -> tuple[list[Sheet], Columns]:
@@ -26,9 +26,11 @@ def read_lists(manifest: Path) -> tuple[list[Sheet], Columns]:
         return [], Columns()
     lists = {manifest.name: rows}
     for sibling in siblings(manifest):
-        if len((more := _rows(sibling)) and more[0][1]) == len(rows[0][1]):
+        if more := _rows(sibling):
             lists[sibling.name] = more
-    header = [str(number) for number in range(1, len(rows[0][1]) + 1)]
+    width = max(len(found[0][1]) for found in lists.values())
+    lists = {name: _padded(found, width) for name, found in lists.items()}
+    header = [str(number) for number in range(1, width + 1)]
     return [Sheet(name, header, found, 1) for name, found in lists.items()], _guess_columns(rows)
 
 
@@ -83,21 +85,27 @@ def _apart_from_split(name: str) -> list[str]:
 
 def _rows(path: Path) -> list[Row]:
     lines = [(number, line) for number, line in enumerate(read_text(path).splitlines(), 1) if clean(line)]
-    for delimiter in DELIMITERS + " ":
-        if not lines or not any(map(_IMAGE_NAME.fullmatch, _cells(lines[0][1], delimiter))):
-            continue
-        rows = [(number, _cells(line, delimiter)) for number, line in lines]
-        if delimiter == " ":
-            rows = _around_the_file(path, rows)
-        elif len(rows[0][1]) == 1 and " " in lines[0][1].strip():
-            continue
-        width = max(len(cells) for _, cells in rows)
-        return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
-    return []
+    top = lines[0][1] if lines else ""
+    fitting = [one for one in DELIMITERS + " " if any(map(_IMAGE_NAME.fullmatch, _cells(top, one)))]
+    if not fitting:
+        return []
+    delimiter = next((one for one in fitting if len(_cells(top, one)) > 1), fitting[0])
+    rows = [(number, _cells(line, delimiter)) for number, line in lines]
+    rows = _around_the_file(path, rows) if delimiter == " " else rows
+    return _padded(rows, max(len(cells) for _, cells in rows))
+
+
+def _padded(rows: list[Row], width: int) -> list[Row]:
+    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return [clean(cell) for cell in next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True))]
+    if delimiter == " " and '"' not in line:
+        return clean(line).split()
+    try:
+        return [clean(cell) for cell in next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:  # a cell too long to be a name
+        return [line]
 
 
 def _around_the_file(path: Path, rows: list[Row]) -> list[Row]:

@@ -52,7 +52,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
 
 def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
     marked = {split_name(split) for split in {row.split for row in rows}} - {""}
-    if marked and "train" not in marked and (unmarked := [row for row in rows if not row.split]):
+    if marked and "train" not in marked and (unmarked := [row for row in rows if not row.split or own_split]):
         notices.append(
             f"Only {' and '.join(sorted(marked))} rows are marked, so the other {len(unmarked)} are for training."
         )
@@ -62,7 +62,7 @@ def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
 
 def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> list[Sample]:
     problems: list[tuple[Entry, str]] = []
-    files = _find_files(manifest.parent, rows, problems, notices)
+    files = _find_files(manifest, rows, problems, notices)
     samples: dict[str, Sample] = {}
     for row, paths in files:
         split = split_name(row.split)
@@ -88,12 +88,13 @@ def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[
     return sorted(samples.values(), key=lambda sample: natural_order(sample.path))
 
 
-def _find_files(root: Path, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]) -> Files:
-    finder, files = FileFinder(root), []
+def _find_files(manifest: Path, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]) -> Files:
+    finder, files = FileFinder(manifest.parent), []
+    own_split = split_of_list(manifest.name)
     absent_volumes: list[tuple[Entry, str]] = []
     for row in rows:
         try:
-            files.append((row, finder.find(row.path, [row.folder, row.patient, row.split])))
+            files.append((row, finder.find(row.path, [row.folder, row.patient, row.split or own_split])))
         except ChestlabError as error:
             is_volume = isinstance(error, MissingFileError) and row.path.lower().endswith(_VOLUMES)
             (absent_volumes if is_volume else problems).append((row, str(error)))

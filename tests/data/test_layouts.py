@@ -1,12 +1,12 @@
 import pytest
-from openpyxl import Workbook
 
-from chestlab.datamodules import Columns, Preprocessing
+from chestlab.datamodules import Preprocessing
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import load_images
-from chestlab.datamodules.layouts import choose_classes, find_samples, spreadsheet
-from chestlab.datamodules.samples import Sample, class_names
+from chestlab.datamodules.layouts import choose_classes, find_samples
+from chestlab.datamodules.layouts.files import walk_images
 from chestlab.errors import ChestlabError
+from tests.data.named_files import column, said, touch, workbook
 from tests.files import chest_volume, picture, write_dicom, write_pictures, write_volume
 
 SMALL = Preprocessing(image_size=32, slices_per_scan=3)
@@ -89,12 +89,11 @@ def test_covid_ct_has_its_split_and_patients(tmp_path):
     (tmp_path / "testCT_COVID.txt").write_bytes(b"b.1.png")
     (tmp_path / "valCT_NonCOVID.txt").write_bytes(b"1.jpg\n")
     (tmp_path / "NonCOVID-CT-MetaInfo.csv").write_text(",image name,patient id\n0,1.jpg,p0\n")
-    save_sheet(
-        tmp_path / "COVID-CT-MetaInfo.xlsx",
-        [["File name", "Patient ID"], ["a%0.png", "P 1 "], ["b.1", "P 2"], [None, "P 3"]],
-    )
+    rows = [["File name", "Patient ID"], ["a%0.png", "P 1 "], ["b.1", "P 2"], [None, "P 3"]]
+    workbook(positive=rows).save(tmp_path / "COVID-CT-MetaInfo.xlsx")
     found = [(s.label, s.patient, s.split) for s in find_samples(tmp_path).samples]
     assert found == [("covid", "P 1", "train"), ("covid", "P 2", "test"), ("non_covid", "p0", "val")]
+    assert column(find_samples(tmp_path, labelled=False), "patient") == ["P 1", "P 2", "p0"]
 
 
 def test_luna16_gives_slices_grouped_by_scan_and_no_masks(tmp_path):
@@ -122,95 +121,50 @@ def test_dicom_series_are_ordered_by_position_and_only_the_patient_id_is_kept(tm
     assert b".4242" not in stored
 
 
-def save_sheet(path, rows):
-    book = Workbook()
-    for row in rows:
-        book.active.append(row)
-    book.save(path)
+@pytest.mark.parametrize("name", ["{0}-{1:02}.png", "{0}-{1}.png", "{0} ({1}).png"])
+def test_a_users_own_three_classes_are_not_the_radiography_database(tmp_path, name):
+    names = [f"{c}/{name.format(c, n)}" for c in ("covid", "normal", "viral_pneumonia") for n in range(1, 12)]
+    assert find_samples(touch(tmp_path, names)).layout == "class folders"
 
 
-CLEAN = [
-    Sample("scans/1.png", "covid", "007", "Zürich", "train"),
-    Sample("scans/2.png", "normal", "7", "Genève", "test"),
-]
-PLAIN = "path,label,patient,source,split\nscans/1.png,covid,007,Zürich,train\nscans/2.png,normal,7,Genève,test\n"
+@pytest.mark.parametrize("outer_splits", [("train", "val", "test"), ("train", "test")])
+@pytest.mark.parametrize("given", ["", "lungs"])
+def test_a_second_copy_within_a_download_counts_once(tmp_path, given, outer_splits):
+    names = [f"{split}/{label}/{split}{label}.png" for split in ("train", "val", "test") for label in ("ill", "well")]
+    touch(tmp_path / "lungs/lungs", names)
+    touch(tmp_path / "lungs", [name for name in names if name.startswith(outer_splits)])
+    table = find_samples(tmp_path / given)
+    assert sorted(f"{s.split}/{s.label}/{s.split}{s.label}.png" for s in table.samples) == sorted(names)
+    assert "repeats the folder around it" in said(table)
 
 
-@pytest.fixture
-def scans(tmp_path):
-    return write_pictures(tmp_path, ["scans/1.png", "scans/2.png"])
+def test_other_pictures_under_the_same_names_are_no_copy(tmp_path):
+    names = ["a/1.png", "b/1.png", "x/a/1.png", "x/b/1.png"]
+    assert column(find_samples(touch(tmp_path, names), labelled=False), "path") == names
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        PLAIN.encode(),
-        PLAIN.encode("utf-8-sig"),
-        PLAIN.replace(",", "\t").encode("utf-16"),
-        PLAIN.replace("\n", "\r").encode(),
-        ("sep=;\r\nOur scans;;\r\n\r\n" + PLAIN.replace(",", ";").replace("\n", ";\r\n;;\r\n")).encode(),
-        PLAIN.replace(",", " , ").replace("/", "\\").encode(),
-        PLAIN.replace("scans/", "")
-        .replace(".png", "")
-        .replace("path,label,patient", "File Name,CLASS,Patient_ID")
-        .encode(),
-        PLAIN.replace("covid", "COVID-19").replace("train", "Training").replace("007", '="007"').encode(),
-        (PLAIN + PLAIN).encode(),
-    ],
-)
-def test_a_manifest_as_spreadsheets_save_it_reads_like_a_clean_one(scans, content):
-    (scans / "m.csv").write_bytes(content)
-    assert find_samples(scans / "m.csv").samples == CLEAN
+def test_split_folders_by_longer_names(tmp_path):
+    touch(tmp_path, [f"{split}/{label}/1.png" for split in ("test_set", "Training Set") for label in "ab"])
+    found = [(s.split, s.label) for s in find_samples(tmp_path).samples]
+    assert found == [("test", "a"), ("test", "b"), ("train", "a"), ("train", "b")]
 
 
-def test_xlsx_with_a_cover_sheet_named_columns_and_formatted_ids(scans):
-    book = Workbook()
-    book.active.append(["Read me"])
-    sheet = book.create_sheet()
-    for row in [
-        ["Bild", "Befund", "patient", "source", "split"],
-        [1, "covid", 7, "Zürich", "train"],
-        [2.0, "normal", 7, "Genève", "test"],
-    ]:
-        sheet.append(row)
-    sheet["C2"].number_format = "000"
-    book.save(scans / "m.xlsx")
-    assert find_samples(scans / "m.xlsx", columns=Columns(path="Bild", label="Befund")).samples == CLEAN
+def test_a_folder_of_unsorted_images_is_a_class_only_if_named(tmp_path):
+    table = find_samples(touch(tmp_path, ["a/1.png", "b/1.png", "To do/1.png"]))
+    assert column(table, "label") == ["a", "b"]
+    assert "To do" in said(table)
+    assert column(find_samples(tmp_path, classes=["a", "todo"]), "label") == ["a", "To do"]
 
 
-def test_rows_without_a_label_are_left_out_with_a_notice(scans):
-    (scans / "m.csv").write_text("path,label\n1,covid\n2,N/A\n3,\n")
-    table = find_samples(scans / "m.csv")
-    assert table.samples == [Sample("scans/1.png", "covid")]
-    assert "2 rows of the manifest without a label: lines 3, 4" in table.notices[0]
+def test_a_looping_link_is_listed_so_that_it_can_be_reported(tmp_path):
+    touch(tmp_path, ["b.png"])
+    (tmp_path / "a").symlink_to("a")
+    assert [path.name for path in walk_images(tmp_path, [])] == ["a", "b.png"]
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("picture,label\n1,a\n", "needs a path column.*Found: picture, label"),
-        ("path,label\n8,a\n1,a\n9,b\n", r"(?s)line 2: '8' was not found.*line 4: '9'"),
-        ("path,label\n1,a\n1,b\n", "line 3: scans/1.png is listed earlier"),
-        ("path,label,split\n1,a,tset\n", "line 2: the split 'tset'"),
-        ("path,label\n1,a,b\n", "line 2, has more cells"),
-        ("path,label,Label\n1,a,b\n", "two columns named"),
-        ("path,label\n", "lists no labelled images"),
-    ],
-)
-def test_a_faulty_manifest_gets_its_cause_named(scans, content, message):
-    (scans / "m.csv").write_text(content)
-    with pytest.raises(ChestlabError, match=message):
-        find_samples(scans / "m.csv")
-
-
-def test_a_manifest_past_the_row_limit_is_refused(scans):
-    (scans / "m.csv").write_text("path,label\n" + "1,a\n" * (spreadsheet.MAX_ROWS + 100))
-    with pytest.raises(ChestlabError, match="more than 1,000,000 rows"):
-        find_samples(scans / "m.csv")
-
-
-def test_spellings_of_one_label_are_one_class():
-    spellings = ["\u00d6dem", "\u00f6dem", "O\u0308dem", "\u00d6dem.", "\u00d6\uff44em", "\u00d6dem\0"]
-    names = class_names([*spellings, "COVID-19.", "1.5", "15"])
-    assert len({names[one] for one in spellings}) == 1
-    assert [names[one] for one in ("COVID-19.", "1.5", "15")] == ["covid", "1.5", "15"]
+@pytest.mark.parametrize(("name", "message"), [("set.npz", "array file.*PNG"), ("set.tar.gz", "Unzip set.tar.gz")])
+def test_a_file_of_many_images_gets_advice(tmp_path, name, message):
+    touch(tmp_path, [name])
+    for given in (tmp_path, tmp_path / name):
+        with pytest.raises(ChestlabError, match=message):
+            find_samples(given)

@@ -1,0 +1,179 @@
+"""Patient ids in the names of folders and files."""
+
+import pytest
+
+from chestlab.datamodules import ImageDataModule
+from chestlab.datamodules.layouts import find_samples
+from chestlab.errors import ChestlabError
+from tests.data.named_files import column, groups, manifest, said, touch
+
+NAMES = [first + second for first in ("al", "bo", "ki", "lu", "ro", "ti") for second in ("na", "sa", "vin", "mo")]
+
+
+def paths_by_patient(template):
+    """24 patients in two classes, with two images each, which lie in different months and places."""
+    return {
+        template.format(
+            c=["flu", "well"][p % 2],
+            p=p + 1,
+            i=i,
+            n=2 * p + i,
+            name=NAMES[p],
+            hex=f"{(p + 1) * 2654435761 % 16**8:08x}",
+            m=1 + (p // 2 + i) % 3,
+            month=["January", "March", "May"][(p // 2 + i) % 3],
+            town=["Oslo", "Bergen", "Bodø"][(p // 2 + i) % 3],
+            own_town=[["Oslo", "Bergen"], ["Lund", "Malmö"]][p % 2][p // 2 % 2],
+            view=["PA", "Lateral"][i],
+        ): p
+        for p in range(24)
+        for i in range(2)
+    }
+
+
+PATIENTS = [
+    "{c}/person{p}_virus_{n}.jpeg",
+    "{c}/IM-{p:04}-000{i}.jpeg",
+    "{c}/NORMAL2-IM-{p:04}-000{i}.jpeg",
+    "{c}/{name}_png.rf.{hex}{i}.jpg",
+    "{c}/sub-{p:02}_ses-{i}_ct.nii.gz",
+    "{c}/sub-{p:02}/ses-{i}/anat/ct.nii.gz",
+    "{c}/{p:08}_00{i}.png",
+    "{c}/p10/p100000{p:02}/s5{n}/{hex}.jpg",
+    "{c}/patient{p}/SR_{i}/IM00001.tif",
+    "{c}/{c}_{p}_{i}.png",
+    "{c}/A{p}-{view}.png",
+    "{c}/{hex}_{i}.png",
+    "{c}/{name}_{i}.png",
+    "{c}/2021-0{m}-11_K{p}.png",
+    "{c}/slice{i}_vol{p}.png",
+    "{c}/case_2020_{p}_{i}.png",
+    "{c}/Patient_{p}_day{i}/1.png",
+    "{c}/{name}/{i}.png",
+    "{c}/{name}/{view}/1.png",
+    "{c}/{name}/{n}/1.png",
+    "{c}/{name}/case{i}.png",
+    "{c}/{name}/IM-0001-000{i}.dcm",
+    "{c}/20{p:02}/{i}.png",
+    "{c}/{p:03}/2020-0{m}-01/1.png",
+    "{c}/2020-0{m}/{p:03}/{i}.png",
+    "{c}/2020-0{m}/{name}/{i}.png",
+    "{c}/{month}/K{p}/{i}.png",
+    "{c}/{month} 2021/K{p}_{i}.png",
+    "{c}/202{m}/{p}/{i}.png",
+    "{c}/2020/0{m}/K{p}/{i}.png",
+    "{c}/20200{m}1{i}/K{p}/{i}.png",
+    "{c}/0{m}/K{p}/{i}.png",
+    "{c}/Hospital {m}/batch_{i}/{name}/1.png",
+    "{c}/{town}/K{p}/{i}.png",
+    "{c}/{own_town}/K{p}/{i}.png",
+    "{c}/{own_town}/person{p}_{i}.png",
+    "{c}/{view}/{name}/1.png",
+    "{c}/visit{i}/K{p}/1.png",
+    "patient{p}/{c}/{i}.png",
+    "site {m}/{c}/K{p}/{i}.png",
+]
+
+
+@pytest.mark.parametrize("template", PATIENTS)
+@pytest.mark.parametrize("given", ["class folders", "unlabelled", "manifest"])
+def test_a_patients_images_and_no_others_share_an_id(tmp_path, template, given):
+    expected = paths_by_patient(template)
+    if given == "manifest":
+        table = find_samples(
+            manifest(tmp_path, "path,label", [[k, ["flu", "well"][p % 2]] for k, p in expected.items()])
+        )
+    else:
+        table = find_samples(touch(tmp_path, expected), labelled=given != "unlabelled")
+    assert groups((s.path, s.patient) for s in table.samples) == groups((k, str(p)) for k, p in expected.items())
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{c}/IMG_{n:04}.jpg",
+        "{c}/{c}_{n}.png",
+        "{c}/COVID-19 ({n}).png",
+        "{c}/h1n1_{n}.png",
+        "{c}/IMG_2020030{m}_1010{n:02}.jpg",
+        "{c}/batch{m}_{n}.png",
+        "{c}/{m}_{n}.png",
+        "{c}/{town}_{n}.png",
+        "{c}/IM-0001-{n:04}.png",
+        "{c}/1.2.840.{m}.{n}.dcm",
+        "{c}/{month}/{n}.png",
+        "{c}/2020-0{m}/{n}.png",
+        "{c}/202{m}/{n}.png",
+        "{c}/{town}/{n}.png",
+        "{c}/{view}/{n}.png",
+        "{c}/scanner_{m}/{n}.png",
+    ],
+)
+def test_names_that_show_no_patient(tmp_path, template):
+    assert set(column(find_samples(touch(tmp_path, paths_by_patient(template))), "patient")) == {""}
+
+
+def test_a_dated_folder_that_may_be_one_scan_is_kept_together(tmp_path):
+    table = find_samples(touch(tmp_path, paths_by_patient("{c}/2020-03-{p:02}/series1/{i}.png")))
+    assert len(set(column(table, "patient"))) == 24
+    assert "may be one scan" in said(table)
+
+
+def test_what_was_inferred_is_said_without_showing_an_id(tmp_path):
+    table = find_samples(touch(tmp_path, paths_by_patient("{c}/{month}/MRN77{p}_{i}.png")))
+    assert "January, March, May" in said(table)
+    assert "from file names: 24 ids" in said(table)
+    assert "77" not in said(table)
+
+
+@pytest.mark.parametrize(
+    ("name", "patient"),
+    [("person12_virus_3.png", "person12"), ("00000005_001.png", "00000005"), ("x-1_jpg.rf.0a1b.jpg", "x-1")],
+)
+def test_a_marked_id_needs_no_other_file(tmp_path, name, patient):
+    assert column(find_samples(touch(tmp_path, [name]), labelled=False), "patient") == [patient]
+
+
+@pytest.mark.parametrize(
+    ("template", "numbers", "patients"),
+    [
+        ("{c}/Patient ({p})/{c}.png", {"a": range(1, 5), "b": range(1, 5)}, 8),
+        ("{c}/patient_{p}/1.png", {"a": range(1, 5), "b": range(1, 5), "c": range(1, 5)}, 12),
+        ("{c}/{p}/1.png", {"a": range(1, 5), "b": range(1, 7)}, 10),
+        ("{c}/{p}/1.png", {"a": range(1, 5), "b": range(4, 9)}, 8),
+        ("{c}/{p}/1.png", {"before": range(1, 5), "after": range(1, 5)}, 4),
+        ("{c}/{p}/{c}.png", {"slices1": range(1, 5), "slices2x": range(1, 7)}, 6),
+    ],
+)
+def test_an_id_under_two_classes_is_one_patient_unless_numbers_restart(tmp_path, template, numbers, patients):
+    touch(tmp_path, [template.format(c=label, p=p) for label in numbers for p in numbers[label]])
+    for labelled in (True, False):
+        assert len(set(column(find_samples(tmp_path, labelled=labelled), "patient"))) == patients
+
+
+def test_a_manifests_patient_keeps_one_id_under_two_labels(tmp_path):
+    rows = [[f"patient{p}/study{i}/1.png", i] for p in range(1, 5) for i in range(3)]
+    assert len(set(column(find_samples(manifest(tmp_path, "path,label", rows)), "patient"))) == 4
+
+
+def test_paths_complete_a_manifests_ids_and_outrank_its_cases(tmp_path):
+    rows = [["person1_1.png", "a", "x"], ["person1_2.png", "a", ""], ["person2_1.png", "b", ""]]
+    assert column(find_samples(manifest(tmp_path, "path,label,MRN", rows)), "patient") == ["x", "x", "person2"]
+    rows = [[path, label, f"c{number}"] for number, (path, label, _) in enumerate(rows)]
+    table = find_samples(manifest(tmp_path, "path,label,case_id", rows))
+    assert column(table, "patient") == ["person1", "person1", "person2"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [(r"_(\d)", ["7", "8"]), (r"^(\w)/.*_(\d)", ["a/7", "b/8"]), (r"x_7", ["x_7", ""]), ("none", ["", ""])],
+)
+def test_a_pattern_decides(tmp_path, pattern, expected):
+    touch(tmp_path, ["a/p1/x_7.png", "b/p2/x_8.png"])
+    assert column(ImageDataModule(tmp_path, patient_pattern=pattern).table, "patient") == expected
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("z", "matches no path.*a/1")])
+def test_a_pattern_that_cannot_work_is_refused(tmp_path, pattern, message):
+    with pytest.raises(ChestlabError, match=message):
+        find_samples(touch(tmp_path, ["a/1.png", "b/1.png"]), patient_pattern=pattern)
