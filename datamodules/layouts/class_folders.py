@@ -31,7 +31,7 @@ class NoClassFoldersError(ChestlabError):
 
 def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
     """Has no samples if no image lies in a class folder."""
-    folders = _from_the_class_down(paths)
+    folders = _from_the_class_down(paths, notices)
     splits = {folder: next(filter(None, map(split_name, folder.split("/"))), "") for folder in folders}
     if len(set(splits.values())) == 1:  # a lone `train` folder is a wrapper, not a split
         splits = dict.fromkeys(folders, "")
@@ -49,7 +49,7 @@ def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_i
 
 def read_unlabelled(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
     """Where the images lie in class folders all the same, their patients get the ids that they have with labels."""
-    folders = _from_the_class_down(paths)
+    folders = _from_the_class_down(paths, [])
     top = {parts[0] for parts in folders.values() if parts}
     in_classes = len(top) > 1 and not look_like_ids(top) and not mostly(map(names_a_person, top))
     if not in_classes:
@@ -75,11 +75,11 @@ def _places(paths: list[str], folders: Folders) -> list[Place]:
     return [Place(branches[folder], name) for folder, _, name in (path.rpartition("/") for path in paths)]
 
 
-def _from_the_class_down(paths: list[str]) -> Folders:
+def _from_the_class_down(paths: list[str], notices: list[str]) -> Folders:
     folders = {folder: _meaningful(folder) for folder in dict.fromkeys(map(_parent, paths))}
     folders = _below_uneven_wrappers(folders)
     depth = _wrapper_depth(list(folders.values()))
-    return _class_first({folder: parts[depth:] for folder, parts in folders.items()})
+    return _class_first({folder: parts[depth:] for folder, parts in folders.items()}, notices)
 
 
 def _meaningful(folder: str) -> list[str]:
@@ -112,16 +112,24 @@ def _wrapper_depth(folders: list[list[str]]) -> int:
         depth += 1
 
 
-def _class_first(folders: Folders) -> Folders:
+def _class_first(folders: Folders, notices: list[str]) -> Folders:
     """`patient/class/` and `site/class/` are told from `class/patient/` by the names on either level."""
-    first, second = ({"".join(parts[level : level + 1]) for parts in folders.values() if parts} for level in (0, 1))
+    pairs = {(parts[0], "".join(parts[1:2])) for parts in folders.values() if parts}
+    first, second = {name for name, _ in pairs}, {name for _, name in pairs}
     if len(second) < 2 or "" in second or any(map(is_public_class, first)):
         return folders
-    above_classes = all(
-        names_a_person(name) or is_site(name) or is_storage(name) or is_day(name) or is_numeric_date(name)
-        for name in first
-    )
-    like_classes = all(is_public_class(name) or not (has_digit(name) or holds_many_patients(name)) for name in second)
-    if all(map(is_public_class, second)) or (above_classes and like_classes and not look_like_ids(second)):
-        return {folder: parts[1::-1] + parts[2:] for folder, parts in folders.items()}
-    return folders
+    if not all(map(is_public_class, second)):
+        many_ids = len(first) > 3 * len(second) and all(map(has_digit, first))
+        recurring = len(pairs) >= 2 * len(second) and not look_like_ids(second)
+        if not (recurring and (many_ids or all(map(_lies_above_classes, first))) and all(map(_could_be_class, second))):
+            return folders
+        notices.append(f"The classes are taken from the second level of folders: {some_of(sorted(second))}.")
+    return {folder: parts[1::-1] + parts[2:] for folder, parts in folders.items()}
+
+
+def _lies_above_classes(name: str) -> bool:
+    return any(is_kind(name) for is_kind in (names_a_person, is_site, is_storage, is_day, is_numeric_date))
+
+
+def _could_be_class(name: str) -> bool:
+    return is_public_class(name) or not (has_digit(name) or holds_many_patients(name))

@@ -13,7 +13,8 @@ from chestlab.settings import Settings
 
 NO_COLUMN = "none"
 _ID = "(id|ids|no|nr|num|number|code|key|identifier|uid|hash|ref)"
-_PERSON = "(patient|patienten|paciente|paziente|subject|subj|participant|person|individual|pat|pt)"
+# PT alone is a blood test.
+_PERSON = "(patient|patienten|paciente|paziente|subject|subj|participant|person|individual|pat|pt(?=.))"
 _IMAGE = "(image|img|dicom|dcm|scan|study|series|volume|ct|xray|cxr|nifti|png|jpg)"
 _PATIENT = [
     *("patient", "patientid", "subject", "subjectid"),
@@ -86,6 +87,9 @@ def rate_header(cells: list[str], columns: Columns) -> int:
 def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -> Roles:
     keys = [heading_key(heading) for heading in sheet.header]
     found = _by_heading(keys, columns)
+    if "patient" in found and not columns.patient and not sheet.values(found["patient"]):
+        keys[found["patient"]] = ""  # emptied to anonymise the table, which may have another id
+        found = _by_heading(keys, columns) | {"path": found["path"]}
     for role, heading in columns.named.items():
         if role not in found and heading_key(heading) != NO_COLUMN:
             raise ChestlabError(f"{manifest} has no column '{heading}' for --data.columns.{role}. {_found(sheet)}")

@@ -52,7 +52,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
 
 def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
     marked = {split_name(split) for split in {row.split for row in rows}} - {""}
-    if marked and "train" not in marked and (unmarked := [row for row in rows if not row.split or own_split]):
+    if marked and "train" not in marked and (unmarked := [row for row in rows if not row.split]):
         notices.append(
             f"Only {' and '.join(sorted(marked))} rows are marked, so the other {len(unmarked)} are for training."
         )

@@ -42,7 +42,8 @@ def find_patient_folders(branches: Iterable[Branch], within_classes: bool) -> Pa
         names = {folders[0] for folders in below.values()}
         dated = _dates(names) or (names if in_calendar and _are_months_or_days(below.values()) else set())
         skipped = dated | set(filter(holds_many_patients, names))
-        if not skipped and not _are_collections(below) and (within_classes or look_like_ids(names)):
+        could_be_ids = within_classes or (look_like_ids(names) and len(names) > len({b.label for b in below}))
+        if not skipped and could_be_ids and not _are_collections(below):
             break
         skipped = skipped or names
         in_calendar = bool(dated) and all(name.isdigit() and len(name) <= 4 for name in dated)

@@ -24,7 +24,7 @@ _MARKS = [
         rf"(?<![a-z])(case{_NUMBER})",
     )
 ]
-_SHORT_MARK = re.compile(r"^(p[_-]?\d+)(?![a-z\d])", re.IGNORECASE)
+_SHORT_MARK = re.compile(r"(^p[_-]?\d+(?![a-z\d])|(?<=[ _-])p\d+$)", re.IGNORECASE)
 _KERMANY_NORMAL = re.compile(r"^((?:NORMAL\d-)?IM-\d{4})-\d{4}")
 _ROBOFLOW_COPY = re.compile(r"(_(png|jpe?g|bmp|tiff?|dcm))?\.rf\.[\da-z]+$", re.IGNORECASE)
 _EXTENSION = re.compile(r"(\.nii)?\.[a-z][a-z\d]*$", re.IGNORECASE)
@@ -35,6 +35,8 @@ _OTHER_NUMBER = re.compile(
     r"|\d{3,4}x\d{3,4})(?![^\W_])",
     re.IGNORECASE,
 )
+# P003S1, but no hash.
+_TWO_NUMBERS = re.compile(r"(?<![^\W_])(?![\da-f]{6})([a-z]*\d\d+)(?=[a-z]+\d+(?![^\W_]))", re.IGNORECASE)
 _FEWEST_NAMES = 10
 
 
@@ -78,7 +80,7 @@ def _mark(part: str, patterns: list[re.Pattern[str]]) -> tuple[int, Mark] | None
 
 def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
     """For each bare name, the beginning that it shares with a patient's other images; empty where there is none."""
-    ids = [found[1] if (found := _SHORT_MARK.match(name) or _KERMANY_NORMAL.match(name)) else "" for name in names]
+    ids = [found[1] if (found := _SHORT_MARK.search(name) or _KERMANY_NORMAL.match(name)) else "" for name in names]
     if len(set(ids) - {""}) < 3 and sum(map(bool, ids)) >= _FEWEST_NAMES:  # viewers export everything as IM-0001-…
         ids = [""] * len(names)
     tokens = {row: _tokens(names[row], labels[row]) for row, found in enumerate(ids) if not found}
@@ -101,7 +103,8 @@ def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
 
 def _tokens(name: str, label: str) -> tuple[str, ...]:
     """The parts of a name, without the class that it starts with."""
-    parts = tuple(re.findall(r"(?:[^\W_]|\.)+", _OTHER_NUMBER.sub(" ", name)))
+    spaced = _TWO_NUMBERS.sub(r"\1 ", _OTHER_NUMBER.sub(" ", name))
+    parts = tuple(re.findall(r"(?:[^\W_]|\.)+", spaced))  # dots belong to DICOM UIDs
     for length in range(min(3, len(parts) - 1), 0, -1):
         opening = " ".join(parts[:length])
         if is_public_class(opening) or (not label.isdigit() and class_key(opening) == class_key(label)):

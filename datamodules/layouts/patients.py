@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from chestlab.datamodules.layouts.patient_folders import Branch, find_patient_folders
@@ -31,8 +32,7 @@ def infer_patients(places: Sequence[Place], notices: list[str], *, within_classe
     names = [bare_name(place.file_name) for place in places]
     folders = find_patient_folders({place.branch for place in places}, within_classes)
     by_folder = [folders.patients.get(place.branch, "") for place in places]
-    marks = [find_mark(place.branch.folders, name) for place, name in zip(places, names, strict=True)]
-    marked = _marked_ids(marks, by_folder, names, len(set(labels)))
+    marked = _marked_ids(_find_marks(places, names), by_folder, names, len(set(labels)))
     ids = [mark or folder for mark, folder in zip(marked, by_folder, strict=True)]
 
     left = [row for row, found in enumerate(ids) if not found]
@@ -70,6 +70,19 @@ def with_patients_by_pattern(table: SampleTable, pattern: str) -> SampleTable:
 
 def count_patients(ids: Iterable[str]) -> int:
     return len({patient_key(one) for one in set(ids) if one})
+
+
+def _find_marks(places: Sequence[Place], names: list[str]) -> list[Mark | None]:
+    """A folder that holds everything, such as `case2021`, is a patient's only if nothing speaks of several."""
+
+    def below(depth: int) -> list[Mark | None]:
+        return [find_mark(place.branch.folders[depth:], name) for place, name in zip(places, names, strict=True)]
+
+    branches = {place.branch for place in places}
+    levels = zip(*(branch.folders for branch in branches), strict=False)
+    shared = sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, levels))
+    marks = below(shared)
+    return below(0) if shared and not any(marks) and len(branches) == 1 else marks
 
 
 def _marked_ids(marks: list[Mark | None], folders: list[str], names: list[str], classes: int) -> list[str]:
@@ -126,7 +139,7 @@ def _apart_where_numbers_restart(ids: list[str], labels: list[str], names: list[
             f"Patient numbers restart in each class, so classes share no patient. {_SETTING} decides otherwise."
         )
         return [one and f"{label}/{one}" for one, label in zip(ids, labels, strict=True)]
-    notices.append(f"{len(shared)} patient ids occur in several classes, and each is taken for one patient.")
+    notices.append(f"{len(shared)} ids occur in several classes, each as one patient. {_SETTING} decides otherwise.")
     return ids
 
 

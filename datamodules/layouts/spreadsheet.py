@@ -4,13 +4,12 @@ import csv
 import io
 import re
 import unicodedata
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from zipfile import BadZipFile, is_zipfile
+from zipfile import is_zipfile
 
 from chestlab.datamodules.layouts.workbook import read_worksheets
 from chestlab.errors import ChestlabError, some_of
@@ -60,7 +59,9 @@ def read_sheets(path: Path, rate: Rating) -> list[Sheet]:
         if is_zipfile(path):
             return [_sheet(path, sheet.rows, rate, sheet.name, sheet.hidden) for sheet in read_worksheets(path)]
         return [_sheet(path, _delimited(path, rate), rate)]
-    except (csv.Error, BadZipFile, KeyError, SyntaxError, zlib.error, OSError) as error:  # SyntaxError: broken XML
+    except ChestlabError:
+        raise
+    except Exception as error:  # openpyxl raises all kinds on damaged files
         raise ChestlabError(f"{path} cannot be read as a CSV or xlsx table: {error}") from error
 
 

@@ -42,12 +42,17 @@ def test_headings_of_patient_ids(tmp_path, heading):
 
 
 @pytest.mark.parametrize(
-    ("heading", "values"), [("Patient Age", "5566"), ("id", "1234"), ("case", "ynyn"), ("fold", "0101")]
+    ("heading", "values"), [("Patient Age", "5566"), ("PT", "5566"), ("id", "1234"), ("case", "ynyn"), ("fold", "0101")]
 )
 def test_other_columns_are_listed_as_unused(tmp_path, heading, values):
     table = find_samples(with_column(tmp_path, heading, values))
     assert {(s.patient, s.split) for s in table.samples} == {("", "")}
     assert f"Columns not used: {heading}." in said(table)
+
+
+def test_an_emptied_column_of_ids_gives_way_to_another(tmp_path):
+    path = manifest(tmp_path, "path,label,Patient,MRN", [["1.png", "a", "", "7"]])
+    assert column(find_samples(path), "patient") == ["7"]
 
 
 def test_ids_written_once_for_each_patient_are_carried_down(tmp_path):

@@ -71,6 +71,10 @@ PATIENTS = [
     "{c}/{view}/{name}/1.png",
     "{c}/visit{i}/K{p}/1.png",
     "patient{p}/{c}/{i}.png",
+    "{p:04}/{c}/{i}.png",
+    "case2021/{c}/K{p}_{i}.png",
+    "{c}/K{p:03}S{i}.png",
+    "{c}/img{i}_p{p}.png",
     "site {m}/{c}/K{p}/{i}.png",
 ]
 
@@ -154,6 +158,11 @@ def test_an_id_under_two_classes_is_one_patient_unless_numbers_restart(tmp_path,
 def test_a_manifests_patient_keeps_one_id_under_two_labels(tmp_path):
     rows = [[f"patient{p}/study{i}/1.png", i] for p in range(1, 5) for i in range(3)]
     assert len(set(column(find_samples(manifest(tmp_path, "path,label", rows)), "patient"))) == 4
+
+
+def test_a_manifests_class_folders_are_no_patients(tmp_path):
+    rows = [[f"grade{n % 6}/{n}.png", n % 6] for n in range(24)]
+    assert set(column(find_samples(manifest(tmp_path, "path,label", rows)), "patient")) == {""}
 
 
 def test_paths_complete_a_manifests_ids_and_outrank_its_cases(tmp_path):
