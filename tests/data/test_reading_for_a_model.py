@@ -62,7 +62,7 @@ def test_localizers_are_left_out_with_one_notice(run, tmp_path):
     assert "localizer" in chestlab("predict", run, tmp_path / "scan/side", "--out", tmp_path / "out.csv").err
 
 
-@pytest.mark.parametrize("in_a_folder", [False])
+@pytest.mark.parametrize("in_a_folder", [False, True])
 def test_a_looping_link_is_named_and_the_other_rows_are_written(run, tmp_path, in_a_folder):
     scans = write_pictures(tmp_path / "scans", ["a.png", "z.png"])
     (scans / "loop.png").symlink_to("loop.png")
