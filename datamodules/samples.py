@@ -13,7 +13,7 @@ SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 _SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "trainval"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
 _PUBLIC_SPELLINGS = {

@@ -22,8 +22,9 @@ class MissingFileError(ChestlabError):
 class FileFinder:
     """Finds a path, a series' folder, a name without its folder or extension, or a path from another machine."""
 
-    def __init__(self, root: Path, images: list[str] | None = None) -> None:
-        self._root, self._listed = root, images
+    def __init__(self, root: Path, images: list[str] | None = None, *, by_patient: bool = False) -> None:
+        """`by_patient`: the names are patients', so `7` is the folder 7 sooner than someone's slice 7."""
+        self._root, self._listed, self._by_patient = root, images, by_patient
         self._written_as: dict[str, str] = {}
 
     def find(self, written: str, hints: Sequence[str] = ()) -> list[str]:
@@ -66,7 +67,8 @@ class FileFinder:
         return is_absolute and parts[start - 1] not in self._folders
 
     def _fits(self, tail: str) -> list[str]:
-        return self._files.get(tail) or self._folders.get(tail, [])
+        first, second = (self._folders, self._files) if self._by_patient else (self._files, self._folders)
+        return first.get(tail) or second.get(tail, [])
 
     def _relative(self, path: str) -> str:
         return os.path.relpath(path, self._root).replace(os.sep, "/")

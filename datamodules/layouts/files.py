@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from chestlab.datamodules.readers import looks_like_image
-from chestlab.datamodules.samples import natural_order
+from chestlab.datamodules.samples import natural_order, split_name
 from chestlab.errors import ChestlabError, some_of
 
 _CLUTTER = re.compile(r"\..*|__macosx|@eadir|thumbs\.db|desktop\.ini|dicomdir", re.IGNORECASE)
@@ -78,7 +78,8 @@ def without_nested_copies(root: Path, paths: list[str], notices: list[str]) -> l
     twins = defaultdict(list)
     for path in paths:
         parts = path.split("/")
-        for depth in range(1, len(parts) - 1):
+        # The innermost folder may be a class of pictures that were copied from beside it, unless it is x/x/.
+        for depth in range(1, len(parts) - (parts[-3:-2] != parts[-2:-1])):
             folder = "/".join(parts[:depth])
             sizes[folder] += 1
             if (outer := "/".join(parts[: depth - 1] + parts[depth:])) in present:
@@ -86,7 +87,8 @@ def without_nested_copies(root: Path, paths: list[str], notices: list[str]) -> l
     copies: set[str] = set()
     for folder, pairs in twins.items():
         pairs = [pair for pair in pairs if copies.isdisjoint(pair)]
-        if 2 * len(pairs) > sizes[folder] and _are_copies(root, pairs):
+        is_split = split_name(folder.rpartition("/")[2])
+        if 2 * len(pairs) > sizes[folder] and not is_split and _are_copies(root, pairs):
             copies.update(path for path, _ in pairs)
             notices.append(f"Left out {len(pairs)} images in {folder}/, which repeats the folder around it.")
     return [path for path in paths if path not in copies]

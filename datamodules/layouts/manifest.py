@@ -62,7 +62,7 @@ def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
 
 def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> list[Sample]:
     problems: list[tuple[Entry, str]] = []
-    files = _find_files(manifest, rows, problems, notices)
+    files = _find_files(manifest, entries, rows, problems, notices)
     samples: dict[str, Sample] = {}
     for row, paths in files:
         split = split_name(row.split)
@@ -88,8 +88,11 @@ def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[
     return sorted(samples.values(), key=lambda sample: natural_order(sample.path))
 
 
-def _find_files(manifest: Path, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]) -> Files:
-    finder, files = FileFinder(manifest.parent), []
+def _find_files(
+    manifest: Path, entries: Entries, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]
+) -> Files:
+    by_patient = all(roles.of["path"] == roles.of.get("patient") for roles in entries.roles.values())
+    finder, files = FileFinder(manifest.parent, by_patient=by_patient), []
     own_split = split_of_list(manifest.name)
     absent_volumes: list[tuple[Entry, str]] = []
     for row in rows:

@@ -138,6 +138,13 @@ def test_a_second_copy_within_a_download_counts_once(tmp_path, given, outer_spli
     assert "repeats the folder around it" in said(table)
 
 
+def test_a_flat_copy_is_left_out_but_a_split_made_of_copies_is_not(tmp_path):
+    for folder in ("flat/x", "flat/x/x", "split", "split/train"):
+        touch(tmp_path / folder, ["1.png" if "flat" in folder else "a/1.png"])
+    assert column(find_samples(tmp_path / "flat", labelled=False), "path") == ["x/1.png"]
+    assert column(find_samples(tmp_path / "split"), "split") == ["", "train"]
+
+
 def test_other_pictures_under_the_same_names_are_no_copy(tmp_path):
     names = ["a/1.png", "b/1.png", "x/a/1.png", "x/b/1.png"]
     assert column(find_samples(touch(tmp_path, names), labelled=False), "path") == names

@@ -66,7 +66,7 @@ def test_ids_written_once_for_each_patient_are_carried_down(tmp_path):
 @pytest.mark.parametrize(
     ("heading", "values", "expected"),
     [
-        ("partition", ["Training", "dev", "hold-out"], ["train", "val", "test"]),
+        ("partition", ["Training", "validate", "hold-out"], ["train", "val", "test"]),
         ("usage", ["train", "test", ""], ["train", "test", ""]),
         ("split", ["", "test", "unused"], ["train", "test", ""]),
         ("is_test", ["0", "1", "FALSE"], ["train", "test", "train"]),
@@ -213,6 +213,12 @@ def test_a_path_from_elsewhere_is_found_by_its_tail(tmp_path, written):
 def test_a_tail_is_not_matched_to_another_images_file(tmp_path, written, message):
     with pytest.raises(ChestlabError, match=message):
         read_paths(tmp_path, *written)
+
+
+def test_a_row_for_each_patient_names_that_patients_folder(tmp_path):
+    touch(tmp_path, ["ct/1/1.png", "ct/1/2.png", "ct/2/3.png", "ct/2/4.png"])
+    table = find_samples(save_csv(tmp_path / "m.csv", [["MRN", "label"], [1, "a"], [2, "b"]]))
+    assert [s.patient + s.label for s in table.samples] == ["1a", "1a", "2b", "2b"]
 
 
 def test_rows_that_are_not_wanted_or_not_downloaded_need_no_file(tmp_path):
