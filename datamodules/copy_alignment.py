@@ -7,11 +7,11 @@ from chestlab.datamodules.thumbnails import PIXEL, PLACES, SIDE, blur, content_f
 _STEPS = 4
 _DAMPING = 10 * np.eye(6, dtype=np.float32)
 _FAINTEST_BEND = 1.5  # grey levels; rounding and compression make fainter ones
-_LEAST_EVIDENCE = 150  # pixels
+_DOUBT = 50  # pixels that are taken to disagree, as small pictures agree by chance more easily
 
 
 def agreement(first: np.ndarray, second: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """For each pair of thumbnails, a correlation up to 1. `warps` lead roughly from the first onto the second."""
+    """For each pair of thumbnails, a correlation below 1. `warps` lead roughly from the first onto the second."""
     # Compare at the scale of the coarser picture: the other's finest detail is not in it.
     swap = (abs(np.linalg.det(warps)) < 1)[:, None, None]
     fixed, moving = np.where(swap, second, first), np.where(swap, first, second)
@@ -61,7 +61,8 @@ def _bends(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
         across = np.diff(padded[:, 1:-1], 2, axis=2)
         down = np.diff(padded[:, :, 1:-1], 2, axis=1)
         mixed = (padded[:, 2:, 2:] + padded[:, :-2, :-2] - padded[:, 2:, :-2] - padded[:, :-2, 2:]) / 4
-        bends.append((across * yy - 2 * mixed * xy + down * xx) / (xx + yy + 1e-3))
+        along = (across * yy - 2 * mixed * xy + down * xx) / (xx + yy + 1e-3)
+        bends.append(along - 0.1 * (across + down))  # on so coarse a grid, some of each edge leaks into `along`
     return bends
 
 
@@ -70,4 +71,4 @@ def _local_correlation(first: np.ndarray, second: np.ndarray, overlap: np.ndarra
     strength = np.sqrt(blur(overlap * first**2, 1) * blur(overlap * second**2, 1))
     weights = overlap / (strength + _FAINTEST_BEND**2)
     evidence = (weights * strength).sum(axis=(1, 2))
-    return (weights * blur(overlap * first * second, 1)).sum(axis=(1, 2)) / evidence.clip(min=_LEAST_EVIDENCE)
+    return (weights * blur(overlap * first * second, 1)).sum(axis=(1, 2)) / (evidence + _DOUBT)

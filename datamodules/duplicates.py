@@ -12,9 +12,8 @@ from chestlab.datamodules.thumbnails import SIDE, content_frames, fill_bars, is_
 
 __all__ = ["duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
 
-SAME_WHEN_ALIGNED = 0.7
+SAME_WHEN_ALIGNED = 0.65
 SAME_IN_PLACE = 0.93
-_SAME_IN_THE_MIDDLE = 0.85
 
 
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
@@ -119,5 +118,5 @@ def _same_in_place(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     same = np.vecdot(_fine_detail(first), _fine_detail(second)) > SAME_IN_PLACE
     if same.any():
         middles = (fill_bars(one[same], content_frames(one[same]))[:, 5:-5, 5:-5] for one in (first, second))
-        same[same] = np.vecdot(*map(_fine_detail, middles)) > _SAME_IN_THE_MIDDLE
+        same[same] = np.vecdot(*map(_fine_detail, middles)) > SAME_IN_PLACE
     return same
