@@ -1,5 +1,5 @@
 # TSRNet (Sun et al. 2022) for new patients: MoCo, then RANet finetuned, then PCA and an ELM on its features.
-# What differs from the paper was chosen in the study `tsrnet-tuning`.
+# docs/results.md says why it differs from the paper; the study `tsrnet-tuning` compares the choices.
 extends: tsrnet-paper
 split: {kind: grouped}
 stages:
@@ -10,6 +10,6 @@ evaluation: {mirror: true}
 profiles:
   cpu:
     stages:
-      # In tuning, so little MoCo gained nothing at either momentum.
+      # So little MoCo gains nothing at 0.99 or 0.999, so it is brief and keeps the paper's momentum.
       moco_unlabeled: {epochs: 1, momentum: 0.999}
       moco_target: {epochs: 1, momentum: 0.999}

@@ -1,4 +1,4 @@
-# The penalised cross-entropy against the plain one. AdamW evens out the size of gradients, so SGD is tried too.
+# The penalised cross-entropy against the plain one. AdamW evens out the size of gradients, so it also runs with SGD.
 recipe: hierarchical
 variants:
   Penalised: {stages.finetune.penalty: 1}

@@ -1,4 +1,4 @@
-# How the defaults of `hierarchical` were chosen, with one small network and no tree. The test set takes no part.
+# Candidates for the defaults of `hierarchical`, with one small network and no tree. The test set takes no part.
 recipe: hierarchical-paper
 settings:
   profile: cpu

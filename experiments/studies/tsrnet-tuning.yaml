@@ -1,4 +1,4 @@
-# How the defaults of `tsrnet` were chosen, with a small network. The test patients take no part.
+# Candidates for the defaults of `tsrnet`, with a small network. The test patients take no part.
 recipe: tsrnet-paper
 settings:
   profile: cpu
