@@ -25,7 +25,7 @@ from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 from chestlab.datamodules.splits import SplitSettings, make_split
-from chestlab.experiments.pages.audit import PREVIEW, write_audit
+from chestlab.experiments.reporting.audit import PREVIEW, write_audit
 
 TASKS = ["search", "split", "audit"]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 from chestlab.datamodules.samples import SYNTHETIC_MARKER
 from chestlab.errors import ChestlabError
-from chestlab.experiments.cluster import Cluster, choose_device
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.runner import run
+from chestlab.experiments.run.runner import run
+from chestlab.experiments.training.cluster import Cluster, choose_device
 from chestlab.terminal import say
 
 

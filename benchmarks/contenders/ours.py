@@ -18,18 +18,18 @@ from benchmarks.workload import INPUT_SIZE, QUEUE_SIZE, TEMPERATURE, Workload
 from chestlab.datamodules import Batch, LunaDataModule, Preprocessing
 from chestlab.datamodules.augment import ContrastiveAugmentation
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.cluster import join_cluster
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import NetworkSettings
 from chestlab.experiments.inference.model import Model, ModelCard, NodeModel
 from chestlab.experiments.inference.predictor import Predictor
 from chestlab.experiments.networks import build_network
-from chestlab.experiments.plan import make_plan
-from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.experiments.reporting.tracking import Tracker
+from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.training import train
-from chestlab.experiments.tracking import Tracker
+from chestlab.experiments.training.cluster import join_cluster
 from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
 from chestlab.lightning_modules.networks.transfer import load_moco_checkpoint, load_weights
 

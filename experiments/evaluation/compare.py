@@ -10,7 +10,7 @@ from rich.table import Table
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import METRICS, Predictions
 from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_difference
-from chestlab.experiments.evaluation.summary import (
+from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,
     REPEATS_NOTE,
@@ -19,7 +19,7 @@ from chestlab.experiments.evaluation.summary import (
     format_interval,
     headline,
 )
-from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.terminal import notify, say
 
 

@@ -13,13 +13,13 @@ from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable, class_names
 from chestlab.errors import ChestlabError, some_of
-from chestlab.experiments.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.metrics import Predictions
 from chestlab.experiments.evaluation.scoring import prediction_blocks, run_model
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder, check_outside_data
+from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder, check_outside_data
+from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.tables import write_csv
-from chestlab.experiments.trained_on import Seen
+from chestlab.experiments.training.cluster import Cluster, choose_device
 from chestlab.storage import FORMAT, write_json
 from chestlab.terminal import notify
 

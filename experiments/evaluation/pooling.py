@@ -6,7 +6,7 @@ import pandas as pd
 
 from chestlab.experiments.evaluation.intervals import Difference, paired_difference
 from chestlab.experiments.evaluation.metrics import Predictions
-from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import read_csv
 
 

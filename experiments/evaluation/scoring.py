@@ -10,11 +10,11 @@ from scipy.special import softmax
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
-from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import Predictions, calibration_figures, positive_class, threshold_for
 from chestlab.experiments.inference.batching import apply_to_images
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.heads.calibration import fit_logit_scale
 from chestlab.lightning_modules.class_tree import Node
 from chestlab.lightning_modules.hierarchy import Hierarchy

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.cluster import Cluster
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.terminal import progress
 
 BATCH_SIZE = 32

@@ -18,10 +18,10 @@ from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.cluster import choose_device
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.tables import to_csv
+from chestlab.experiments.training.cluster import choose_device
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 

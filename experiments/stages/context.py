@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from chestlab.experiments.cluster import Cluster
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.tracking import Tracker
+from chestlab.experiments.reporting.tracking import Tracker
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.training.cluster import Cluster
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import safetensors.numpy
 from sklearn.metrics import balanced_accuracy_score
 
 from chestlab.experiments.inference.batching import apply_to_images
-from chestlab.experiments.plan import Step
+from chestlab.experiments.run.plan import Step
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.heads.pipeline import Layer, as_layers, build_head

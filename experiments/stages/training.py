@@ -10,9 +10,11 @@ from torch import nn
 
 from chestlab.datamodules.batches import BatchDataModule
 from chestlab.experiments.networks import WEIGHTS, save_weights
-from chestlab.experiments.plan import Step
-from chestlab.experiments.run_folder import CHECKPOINT
-from chestlab.experiments.stages.callbacks import (
+from chestlab.experiments.run.folder import CHECKPOINT
+from chestlab.experiments.run.plan import Step
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.weights import starting_network
+from chestlab.experiments.training.callbacks import (
     DieOnSigterm,
     EpochRecord,
     KeepAverage,
@@ -20,9 +22,7 @@ from chestlab.experiments.stages.callbacks import (
     Reseed,
     StopOnNonFiniteLoss,
 )
-from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.trainer import create_trainer, quiet_lightning
-from chestlab.experiments.stages.weights import starting_network
+from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Classifier, MoCo, Network, Optimization, penalized_cross_entropy
 from chestlab.terminal import say
 

@@ -6,7 +6,7 @@ import torch
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.networks import WEIGHTS, build_network, read_weights
-from chestlab.experiments.plan import Step
+from chestlab.experiments.run.plan import Step
 from chestlab.experiments.stages.context import Context
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.transfer import load_weights

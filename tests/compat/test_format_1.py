@@ -14,10 +14,10 @@ from chestlab import Predictor
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import HeadStage, RunConfig
-from chestlab.experiments.identity import differences
-from chestlab.experiments.plan import make_plan
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.stored_run import StoredRun, split_fingerprint
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.identity import differences
+from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.tables import read_csv, write_csv
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 from tests.files import write_pictures

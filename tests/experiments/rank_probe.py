@@ -12,9 +12,9 @@ from chestlab.datamodules import Preprocessing
 from chestlab.datamodules.batches import BatchDataModule
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.experiments.cluster import join_cluster
 from chestlab.experiments.inference.batching import apply_to_images
-from chestlab.experiments.stages.trainer import create_trainer
+from chestlab.experiments.training.cluster import join_cluster
+from chestlab.experiments.training.trainer import create_trainer
 from chestlab.lightning_modules import Classifier, Network
 from tests.modules.test_moco import moco, numbered, watch_batch_norm
 from tests.modules.training import snapshot, tiny

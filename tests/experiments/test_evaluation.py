@@ -21,7 +21,7 @@ from chestlab.experiments.evaluation.metrics import (
     threshold_for,
 )
 from chestlab.experiments.evaluation.scoring import blank_centre
-from chestlab.experiments.evaluation.summary import format_figure
+from chestlab.experiments.reporting.summary import format_figure
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.plan import make_plan
+from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.tables import read_csv
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 from tests.files import picture, write_dicom, write_pictures

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from chestlab.datamodules import ImageDataModule
-from chestlab.experiments.stages.pace import Pace
+from chestlab.experiments.training.pace import Pace
 from chestlab.lightning_modules import Classifier, Network
 from tests.modules.training import plain_trainer, small_batches, tiny
 

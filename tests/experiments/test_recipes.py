@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.phantoms import write_xray_phantoms
-from chestlab.experiments import runner
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.run import runner
 from chestlab.lightning_modules.networks.view import View
 from tests.experiments.running import COMPLETE, read_json, results, smoke, succeed
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from chestlab.experiments.stages.callbacks import EpochRecord
+from chestlab.experiments.training.callbacks import EpochRecord
 from tests.experiments.running import Job, chestlab, read_json, results, smoke, succeed, succeed_in_process
 from tests.files import write_pictures
 

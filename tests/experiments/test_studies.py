@@ -4,10 +4,10 @@ import pytest
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import shipped
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.study import load_study
-from chestlab.experiments.study_contrasts import contrast_table
-from chestlab.experiments.study_convergence import epochs_to_common_level
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.study.contrasts import contrast_table
+from chestlab.experiments.study.convergence import epochs_to_common_level
+from chestlab.experiments.study.study import load_study
 from tests.experiments.running import chestlab, read_json, succeed
 
 

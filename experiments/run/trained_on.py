@@ -11,7 +11,7 @@ from chestlab.datamodules.duplicates import find_matches
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.experiments.migrations import format_1_patients
-from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import read_csv
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 

@@ -10,8 +10,8 @@ from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import Predictions
 from chestlab.experiments.evaluation.scoring import model_blocks, prediction_blocks, run_model
 from chestlab.experiments.inference.model import Model, ModelCard, NodeModel
-from chestlab.experiments.pages.report import write_report
-from chestlab.experiments.plan import Plan
+from chestlab.experiments.reporting.report import write_report
+from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.head import read_head
 from chestlab.experiments.stages.weights import final_network

@@ -22,8 +22,8 @@ from chestlab.experiments.config.schema import (
 from chestlab.experiments.config.validation import override
 from chestlab.experiments.evaluation.metrics import positive_class
 from chestlab.experiments.migrations import FORMAT_1_SETTINGS
-from chestlab.experiments.run_data import RunData, load_run_data
-from chestlab.experiments.stored_run import StoredRun
+from chestlab.experiments.run.data import RunData, load_run_data
+from chestlab.experiments.run.stored import StoredRun
 from chestlab.lightning_modules.class_tree import Node, build_tree
 from chestlab.settings import Settings
 from chestlab.storage import fingerprint

@@ -11,17 +11,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
-from chestlab.experiments.plan import make_plan
-from chestlab.experiments.preparation import find_older_run, prepare
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.runner import run
-from chestlab.experiments.study_table import report_study
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.run.preparation import find_older_run, prepare
+from chestlab.experiments.run.runner import run
+from chestlab.experiments.study.table import report_study
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
 from chestlab.terminal import say

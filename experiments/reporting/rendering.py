@@ -12,7 +12,7 @@ from chestlab import __version__
 from chestlab.storage import write_file
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("chestlab.experiments.pages", ""),
+    loader=PackageLoader("chestlab.experiments.reporting", ""),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -14,8 +14,8 @@ from chestlab.experiments.evaluation.pooling import read_predictions
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.plan import Plan
-from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.plan import Plan
 
 _BLOCKS = ("val", "network", "positive_vs_rest", "per_patient", "operating_point", "calibration", "nodes", "shortcuts")
 _MOST_PICTURES = 64

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from chestlab.experiments.evaluation.intervals import margin_of_mean
-from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.experiments.run.folder import HISTORY, RunFolder
 
 _TOLERANCE = 0.01
 _LOWEST_LEVEL = 0.6  # with two classes, noise around chance reaches a lower one

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.config.recipes import dump_config
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.summary import print_results
-from chestlab.experiments.identity import identity_of
-from chestlab.experiments.plan import Plan, Step
-from chestlab.experiments.preparation import check_available, prepare
-from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.reporting.summary import print_results
+from chestlab.experiments.reporting.tracking import Tracker
+from chestlab.experiments.run.finish import finish
+from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.run.identity import identity_of
+from chestlab.experiments.run.plan import Plan, Step
+from chestlab.experiments.run.preparation import check_available, prepare
+from chestlab.experiments.run.stored import split_fingerprint
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.finish import finish
 from chestlab.experiments.stages.head import extract_features, fit_head
 from chestlab.experiments.stages.training import train
-from chestlab.experiments.stored_run import split_fingerprint
 from chestlab.experiments.tables import write_csv
-from chestlab.experiments.tracking import Tracker
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.storage import fingerprint, write_file
 from chestlab.terminal import notify, say
 

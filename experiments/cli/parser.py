@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, ReportedByLeader
-from chestlab.experiments import commands
+from chestlab.experiments.cli import commands
 from chestlab.experiments.config.documents import shipped
 
 _SETTINGS_HELP = (

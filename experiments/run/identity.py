@@ -8,8 +8,8 @@ from chestlab import __version__
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.plan import Plan
-from chestlab.experiments.run_folder import RunFolder
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.plan import Plan
 from chestlab.storage import fingerprint
 
 

@@ -18,8 +18,8 @@ from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
-from chestlab.experiments.cluster import Cluster
-from chestlab.experiments.stages.pace import Pace
+from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.training.pace import Pace
 from chestlab.storage import write_file
 
 # Lightning's advice that does not apply: batches need no workers, frozen layers are in eval mode on purpose, etc.

@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation import summary
 from chestlab.experiments.evaluation.metrics import Predictions
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.pages.charts import prediction_charts, training_charts
-from chestlab.experiments.pages.rendering import image_url, write_page
-from chestlab.experiments.plan import Plan
-from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.experiments.reporting import summary
+from chestlab.experiments.reporting.charts import prediction_charts, training_charts
+from chestlab.experiments.reporting.rendering import image_url, write_page
+from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.plan import Plan
 
 _ERRORS_SHOWN, _HITS_SHOWN = 12, 6
 

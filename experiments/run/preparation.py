@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.cluster import Cluster
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.identity import changed_settings, differences, identity_of
-from chestlab.experiments.plan import Plan, make_plan
-from chestlab.experiments.run_folder import RunFolder, check_outside_data, find_runs
+from chestlab.experiments.run.folder import RunFolder, check_outside_data, find_runs
+from chestlab.experiments.run.identity import changed_settings, differences, identity_of
+from chestlab.experiments.run.plan import Plan, make_plan
+from chestlab.experiments.run.stored import StoredRun
+from chestlab.experiments.run.trained_on import saw_other_pixels
 from chestlab.experiments.stages.weights import check_buildable
-from chestlab.experiments.stored_run import StoredRun
-from chestlab.experiments.trained_on import saw_other_pixels
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.storage import fingerprint
 from chestlab.terminal import notify
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_difference
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.study_convergence import CONVERGENCE, epochs_to_converge
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.study.convergence import CONVERGENCE, epochs_to_converge
 
 CONTRASTED = ("accuracy", "auc")
 ENDS = ("difference", "low", "high")

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.evaluation.metrics import Predictions, confidence_bins
-from chestlab.experiments.pages.rendering import data_url
+from chestlab.experiments.reporting.rendering import data_url
 
 _GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
 _STYLE = {

@@ -15,7 +15,7 @@ from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.stored_run import StoredRun, split_fingerprint
+from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 
 _CONTENT = len("img-") + 16  # the part of an id that comes from the file
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.options import parse_options, parse_value
-from chestlab.experiments.launch import adopt_launcher, launched_processes, relaunch
+from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
 
 if TYPE_CHECKING:
     from chestlab.datamodules.layouts import Selection
-    from chestlab.experiments.cluster import Cluster
     from chestlab.experiments.config.schema import HardwareSettings
+    from chestlab.experiments.training.cluster import Cluster
 
 
 class Invocation(NamedTuple):
@@ -37,9 +37,9 @@ def run(arguments: Namespace, invocation: Invocation) -> int:
     if arguments.print_config:
         print(dump_config(config), end="")
         return 0
-    from chestlab.experiments import runner
-    from chestlab.experiments.cluster import Cluster
-    from chestlab.experiments.preparation import prepare
+    from chestlab.experiments.run import runner
+    from chestlab.experiments.run.preparation import prepare
+    from chestlab.experiments.training.cluster import Cluster
 
     recipe = Path(arguments.recipe)
     repeats_a_run = recipe.name == "config.yaml" and recipe.with_name("run.json").is_file()
@@ -55,7 +55,7 @@ def run(arguments: Namespace, invocation: Invocation) -> int:
 def study(arguments: Namespace, invocation: Invocation) -> int:
     adopt_launcher()
     os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the study's runs into one
-    from chestlab.experiments.study import check_study, load_study, run_study
+    from chestlab.experiments.study.study import check_study, load_study, run_study
 
     loaded = load_study(arguments.name, _overrides(arguments, invocation))
     return _on_devices(
@@ -67,7 +67,7 @@ def study(arguments: Namespace, invocation: Invocation) -> int:
 
 
 def audit(arguments: Namespace, invocation: Invocation) -> None:
-    from chestlab.experiments.pages.audit import write_audit
+    from chestlab.experiments.reporting.audit import write_audit
 
     write_audit(arguments.path, arguments.out, arguments.against, _selection(invocation))
 
@@ -94,7 +94,7 @@ def evaluate(arguments: Namespace, invocation: Invocation) -> None:
             raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
         mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
     from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
-    from chestlab.experiments.evaluation.summary import print_results
+    from chestlab.experiments.reporting.summary import print_results
 
     options = Evaluation(_selection(invocation), mapping, arguments.only, arguments.blank, arguments.other_patients)
     print_results(evaluate_run(arguments.run, arguments.data, arguments.out, options))
@@ -118,7 +118,7 @@ def export(arguments: Namespace, invocation: Invocation) -> None:
 def _on_devices(
     hardware: "HardwareSettings", invocation: Invocation, check: Callable[[], Any], work: Callable[["Cluster"], Any]
 ) -> int:
-    from chestlab.experiments.cluster import choose_device, join_cluster
+    from chestlab.experiments.training.cluster import choose_device, join_cluster
     from chestlab.terminal import notify
 
     launched = launched_processes()

@@ -9,9 +9,9 @@ from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run_split import load_split
-from chestlab.experiments.stored_run import StoredRun
-from chestlab.experiments.trained_on import Seen
+from chestlab.experiments.run.split import load_split
+from chestlab.experiments.run.stored import StoredRun
+from chestlab.experiments.run.trained_on import Seen
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from chestlab import __version__
 from chestlab.experiments.migrations import current_identity
-from chestlab.experiments.run_folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.tables import read_csv
 from chestlab.storage import fingerprint
 

@@ -10,18 +10,18 @@ from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.metrics import METRICS
-from chestlab.experiments.evaluation.summary import (
+from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,
     REPEATS_NOTE,
     format_difference,
     format_figure,
 )
-from chestlab.experiments.run_folder import RunFolder
-from chestlab.experiments.study_contrasts import CONTRASTED, ENDS, contrast_table
-from chestlab.experiments.study_convergence import CONVERGENCE, CONVERGENCE_NOTE
+from chestlab.experiments.reporting.tracking import log_study_table
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, contrast_table
+from chestlab.experiments.study.convergence import CONVERGENCE, CONVERGENCE_NOTE
 from chestlab.experiments.tables import write_csv
-from chestlab.experiments.tracking import log_study_table
 from chestlab.storage import write_file
 from chestlab.terminal import say
 

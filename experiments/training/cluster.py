@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from chestlab.errors import ChestlabError, ReportedByLeader
-from chestlab.experiments.launch import launched_processes
+from chestlab.experiments.training.launch import launched_processes
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.experiments.pages.rendering import image_url, write_page
-from chestlab.experiments.run_folder import check_outside_data
+from chestlab.experiments.reporting.rendering import image_url, write_page
+from chestlab.experiments.run.folder import check_outside_data
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 

@@ -14,9 +14,9 @@ from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.cluster import Cluster
-from chestlab.experiments.run_folder import CHECKPOINT, HISTORY
+from chestlab.experiments.run.folder import CHECKPOINT, HISTORY
 from chestlab.experiments.tables import write_csv
+from chestlab.experiments.training.cluster import Cluster
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
 

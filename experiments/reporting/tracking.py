@@ -13,8 +13,8 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
-from chestlab.experiments.plan import Plan, Step
-from chestlab.experiments.run_folder import HISTORY, RunFolder
+from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.plan import Plan, Step
 from chestlab.storage import write_file
 from chestlab.terminal import notify
 
@@ -81,7 +81,7 @@ class Tracker:
     def log_results(self) -> None:
         if self._run:
             with _shielded():
-                from chestlab.experiments.tracking_results import log_results
+                from chestlab.experiments.reporting.tracking_results import log_results
 
                 log_results(self._run, self._plan, self._folder)
 

@@ -1,0 +1,1 @@
+"""Results as the terminal, the HTML pages and W&B show them."""

@@ -1,0 +1,1 @@
+"""A run from its config to its folder: data, plan, resuming, and the finish."""

@@ -1,0 +1,1 @@
+"""Variants of one recipe, repeated over seeds or folds."""
