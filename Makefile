@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 BENCH_DATA ?= $(wildcard $(or $(CHESTLAB_TEST_DATA),../shared/data)/sarscov2-ct)
 
-.PHONY: install demo test test-all lint bench gpu-check
+.PHONY: install demo test test-all lint settings bench gpu-check
 
 install: $(READY)
 
@@ -27,6 +27,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
+
+settings: $(READY)
+	$(BIN)/python -m chestlab.experiments.config.reference > docs/settings.md
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.bench $(if $(BENCH_DATA),--data "$(BENCH_DATA)") $(BENCH_OPTIONS)

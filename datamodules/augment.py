@@ -13,16 +13,18 @@ from chestlab.settings import Probability, Settings
 class Augmentation(Settings):
     """Call it on float images (B, 1, H, W) in [0, 1]. The defaults are TSRNet's: random crops and horizontal flips."""
 
-    min_crop_area: float = Field(default=0.7, gt=0, le=1)
-    rotation: float = Field(default=0, ge=0, le=180)  # degrees, either way
-    horizontal_flip: Probability = 0.5
-    vertical_flip: Probability = 0
-    brightness: Probability = 0
-    contrast: Probability = 0
-    gamma: float = Field(default=1, ge=1, le=4)  # the exponent lies between this and its inverse
-    blur: Probability = 0
-    noise: Probability = 0  # the largest standard deviation
-    erase: Probability = 0
+    min_crop_area: float = Field(
+        default=0.7, gt=0, le=1, description="The smallest share of a picture that a crop keeps"
+    )
+    rotation: float = Field(default=0, ge=0, le=180, description="Degrees, either way")
+    horizontal_flip: Probability = Field(default=0.5, description="The chance of it")
+    vertical_flip: Probability = Field(default=0, description="The chance of it")
+    brightness: Probability = Field(default=0, description="The largest relative change")
+    contrast: Probability = Field(default=0, description="The largest relative change")
+    gamma: float = Field(default=1, ge=1, le=4, description="The largest exponent; the least is its inverse")
+    blur: Probability = Field(default=0, description="The chance of a Gaussian blur")
+    noise: Probability = Field(default=0, description="The largest standard deviation")
+    erase: Probability = Field(default=0, description="The chance of a grey box")
 
     def __call__(self, images: Tensor) -> Tensor:
         images = self._move(images)

@@ -74,10 +74,13 @@ class BatchDataModule(LightningDataModule):
         return self._loader("val") if "val" in self.parts else []
 
     def test_dataloader(self) -> DataLoader[Batch]:
+        if "test" not in self.parts:
+            raise ChestlabError("This DataModule has no test set, as unlabelled images are all for training.")
         return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
-        return self._loader("test", padded=False)  # Lightning shards predictions itself, without repeats
+        """The test set or, of unlabelled images, all. Lightning shards predictions itself, without repeats."""
+        return self._loader("test" if "test" in self.parts else "train", padded=False)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         image = batch.image.float().div_(255)
@@ -89,7 +92,11 @@ class BatchDataModule(LightningDataModule):
         return batch._replace(image=(self.augmentation or Augmentation())(image))
 
     def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
-        dataset, training, trainer = CachedDataset(self.parts[part], self.classes), part == "train", self.trainer
+        dataset, training, trainer = (
+            CachedDataset(self.parts[part], self.classes),
+            padded and part == "train",
+            self.trainer,
+        )
         # Used on one device too, because its order depends on (seed, epoch) alone. For evaluation it pads the ranks
         # to equal length; the repeats are dropped again by `Batch.sample`.
         sampler: DistributedSampler[int] = DistributedSampler(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.batches import BatchDataModule
@@ -19,7 +19,21 @@ from chestlab.terminal import notify
 class ImageDataModule(BatchDataModule):
     """Any labelled data that chestlab recognises: class folders, a manifest or a public set.
 
-    `table` and `classes` are known at once; `split` after `setup`.
+    `table` and `classes` are known at once; `split` and `parts` after `setup`.
+
+    Args:
+        path: A folder, or a CSV or xlsx manifest.
+        image_size: The side of the square that pictures are stretched to. It replaces `preprocessing`'s, 224.
+        batch_size: For each device.
+        preprocessing: The CT window, the grey scale and the number of slices from a volume.
+        split: How to divide the images. By default, patients and copies stay on one side.
+        classes: The classes to use; by default all.
+        columns: A manifest's headings, where they are not the usual ones.
+        where: For a column of the manifest, the values whose rows are kept, with commas between them.
+        patient_pattern: A regular expression for the patient id in a path.
+        augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
+        seed: Of the split and of the order of batches.
+        cache: Where decoded pictures are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
     """
 
     layout: ClassVar[str | None] = None
@@ -29,6 +43,7 @@ class ImageDataModule(BatchDataModule):
         self,
         path: str | PathLike[str],
         *,
+        image_size: int | None = None,
         batch_size: int = 32,
         preprocessing: Preprocessing | None = None,
         split: SplitSettings | None = None,
@@ -48,10 +63,19 @@ class ImageDataModule(BatchDataModule):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
         names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
         super().__init__({}, names, batch_size=batch_size, augmentation=augmentation, seed=seed)
-        self.preprocessing = preprocessing or Preprocessing()
+        sized = {"image_size": image_size} if image_size else {}
+        self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
         self.split_settings = split or SplitSettings()
         self.cache = cache
         self.split: Split | None = None
+
+    @classmethod
+    def from_parts(cls, parts: dict[str, ImageSet], classes: Sequence[str], **options: Any) -> Self:
+        """Of pictures that are already split. This is how `chestlab run` keeps the test set from its stages."""
+        module = cls.__new__(cls)
+        BatchDataModule.__init__(module, parts, classes, **options)
+        module.table, module.preprocessing, module.split = parts["train"].table, parts["train"].preprocessing, None
+        return module
 
     def prepare_data(self) -> None:
         if not self.parts:
@@ -60,12 +84,11 @@ class ImageDataModule(BatchDataModule):
     def setup(self, stage: str | None = None) -> None:
         if self.parts:
             return
+        images = self._load()
         if self.labelled:
-            self.split = make_split(self._load(), self.split_settings, self.seed)
-            self.parts = {name: self.split.part(name) for name in SPLITS}
-        else:
-            self.parts = {"train": self._load()}
-        for notice in self.table.notices + (self.split.notices if self.split else []):
+            self.split = make_split(images, self.split_settings, self.seed)
+        self.parts = {name: self.split.part(name) for name in SPLITS} if self.split else {"train": images}
+        for notice in self.table.notices + images.notices + (self.split.notices if self.split else []):
             notify(notice)
 
     def _load(self) -> ImageSet:

@@ -6,6 +6,9 @@ import unicodedata
 
 def patient_key(written: str) -> str:
     """Equal for `007`, `7` and `7.0`, and for `P-07` and `p7`: spreadsheets and people change just these things."""
-    text = re.sub(r"(?<=\d)[.,]0+$", "", unicodedata.normalize("NFKC", written).casefold().strip())
+    text = unicodedata.normalize("NFKC", written).casefold().strip()
+    if thousands := re.fullmatch(r"([1-9]\d{0,2}(?:[,.' ]\d{3})+)(?:[.,]0{1,2})?", text):
+        return re.sub(r"\D", "", thousands[1])
+    text = re.sub(r"(?<=\d)[.,]0+$", "", text)
     parts = re.findall(r"\d+|[^\W\d_]+", text)
     return "-".join(part.lstrip("0") or "0" for part in parts) or text

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from chestlab.datamodules.dealing import deal, place
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.protocols import Holdout, KFolds, SplitProtocol
 from chestlab.datamodules.samples import SPLITS
 from chestlab.errors import ChestlabError, some_of
 from chestlab.settings import Settings
@@ -33,15 +34,19 @@ class Draw(Settings):
 
 
 class SplitSettings(Settings):
-    kind: Literal["grouped", "random"] = "grouped"
-    val: float = Field(default=0.2, gt=0, lt=1)
-    test: float = Field(default=0.2, gt=0, lt=1)
-    use_given: bool = True
-    draw: Draw | None = None
-    folds: int | None = Field(default=None, ge=3)
-    fold: NonNegativeInt = 0
-    nested: bool = False  # for tuning: leave the test set unused, and divide the rest into three again
-    seed: NonNegativeInt | None = None  # None: the run's seed
+    kind: Literal["grouped", "random"] = Field(
+        default="grouped", description="A random split is the papers' protocol, and leaks patients"
+    )
+    val: float = Field(default=0.2, gt=0, lt=1, description="The share of each class for validation")
+    test: float = Field(default=0.2, gt=0, lt=1, description="The share of each class for testing")
+    use_given: bool = Field(default=True, description="Keep the split of the folders or the manifest")
+    draw: Draw | None = Field(
+        default=None, description="Fixed numbers a class, as `{train: 500, test: 100}`; a fifth of `train` validates"
+    )
+    folds: int | None = Field(default=None, ge=3, description="Divide into this many folds")
+    fold: NonNegativeInt = Field(default=0, description="The fold to test, counted from 0")
+    nested: bool = Field(default=False, description="For tuning: leave the test set unused, and divide the rest again")
+    seed: NonNegativeInt | None = Field(default=None, description="By default the run's")
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -52,6 +57,10 @@ class SplitSettings(Settings):
         if self.nested and self.draw:
             raise ValueError("nested and draw cannot be combined")
         return self
+
+    @property
+    def protocol(self) -> SplitProtocol:
+        return KFolds(self.folds) if self.folds else Holdout(list(self.shares.values()))
 
     @property
     def shares(self) -> dict[str, float]:
@@ -130,10 +139,7 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
 
 
 def _divide(units: pd.Series, labels: pd.Series, settings: SplitSettings, assign: _Assign) -> np.ndarray:
-    if not settings.folds:
-        return np.array(SPLITS)[assign(units, labels, list(settings.shares.values()))]
-    folds = assign(units, labels, [1.0] * settings.folds)
-    return np.select([folds == settings.fold, folds == (settings.fold + 1) % settings.folds], ["test", "val"], "train")
+    return settings.protocol.folds(partial(assign, units, labels))[settings.fold]
 
 
 def _keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: _Assign, notices: list[str]) -> np.ndarray:

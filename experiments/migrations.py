@@ -1,11 +1,8 @@
-"""All that chestlab knows of earlier formats. They are brought up to date as they are read, and not on disk.
-
-Format 2 adds `trained_on.json`, four entries to the identity in `run.json`, and settings that format 1 ran without.
-"""
+"""All that chestlab knows of earlier formats. They are brought up to date as they are read, and not on disk."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chestlab.datamodules.layouts import Columns, find_samples
 from chestlab.datamodules.patient_ids import patient_key
@@ -13,6 +10,10 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.tables import read_csv
 from chestlab.storage import read_versioned_json
+
+if TYPE_CHECKING:
+    from chestlab.experiments.run.folder import RunFolder
+    from chestlab.experiments.stages.step import Step
 
 # Format 1 put these into its stages' keys even when they were switched off. Never add to them.
 FORMAT_1_SETTINGS = frozenset(
@@ -36,6 +37,26 @@ def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
         given = metrics["split_description"].startswith("given")
         return identity | {"kept_together": metrics["kept_together"], "given": given}
     return identity | {"kept_together": _kept_together(identity["settings"], run), "given": False}
+
+
+def current_card(card: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 stored a network's run settings, with where its first weights came from."""
+    for node in card.get("nodes", []) if card["format"] == 1 else []:
+        for name in ("pretrained", "checkpoint"):
+            node.get("network", {}).pop(name, None)
+    return card
+
+
+def format_1_key(step: "Step") -> str:
+    """Format 1 hashed the precision as it was set, which may be `auto`."""
+    return step.key_from(step.config.hardware.precision, [format_1_key(source) for source in step.inputs])
+
+
+def format_1_stage(run: "RunFolder", step: "Step") -> str | None:
+    """The stage of a format-1 run that matches, if it and all that it builds on were trained in today's precision."""
+    name = run.find_stage(format_1_key(step))
+    is_alike = name and run.done(name).get("precision", step.precision) == step.precision
+    return name if is_alike and all(format_1_stage(run, source) for source in step.inputs) else None
 
 
 def format_1_patients(run: Path) -> set[str]:

@@ -1,27 +1,36 @@
 """A reducer and a classifier as one Pipeline, and a fitted Pipeline as plain arrays."""
 
-from typing import Literal, NamedTuple
+import warnings
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from sklearn.decomposition import PCA, FastICA
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from chestlab.heads.elm import ELMClassifier, SNNClassifier
+from chestlab.component import Component
+from chestlab.errors import ChestlabError
+from chestlab.heads.elm import ACTIVATIONS, ELMClassifier, SNNClassifier
 from chestlab.heads.relieff import ReliefFSelector
 from chestlab.settings import Settings
 
+_ACTIVATIONS = {"identity": np.positive, **ACTIVATIONS}
+
 
 class HeadSettings(Settings):
-    reducer: Literal["none", "pca", "ica", "relieff"] = "pca"
-    components: PositiveInt = 4
-    classifier: Literal["elm", "snn", "linear"] = "elm"
-    hidden: PositiveInt = 1000
-    activation: Literal["tanh", "sigmoid", "relu"] = "tanh"
-    alpha: PositiveFloat | Literal["auto"] = "auto"
-    class_weight: Literal["balanced"] | None = None
+    reducer: Literal["none", "pca", "ica", "relieff"] = Field(
+        default="pca", description="Applied to the features first"
+    )
+    components: PositiveInt = Field(default=4, description="How many values the reducer leaves")
+    classifier: Literal["elm", "snn", "linear"] | Component = Field(
+        default="elm", description="`elm`, `snn`, `linear`, or your own estimator"
+    )
+    hidden: PositiveInt = Field(default=1000, description="Random units of the ELM or SNN")
+    activation: Literal["tanh", "sigmoid", "relu"] = Field(default="tanh", description="Of those units")
+    alpha: PositiveFloat | Literal["auto"] = Field(default="auto", description="The ridge penalty, or `auto`")
+    class_weight: Literal["balanced"] | None = Field(default=None, description="`balanced` weighs each class equally")
 
 
 class Layer(NamedTuple):
@@ -39,7 +48,9 @@ def build_head(settings: HeadSettings, seed: int) -> Pipeline:
         "ica": [FastICA(settings.components, max_iter=1000, random_state=seed)],
         "relieff": [ReliefFSelector(settings.components, random_state=seed)],
     }[settings.reducer]
-    if settings.classifier == "linear":
+    if isinstance(settings.classifier, Component):
+        classifier = settings.classifier.build(random_state=seed)
+    elif settings.classifier == "linear":
         inverse_penalty = 1.0 if settings.alpha == "auto" else 1 / settings.alpha
         classifier = LogisticRegression(C=inverse_penalty, class_weight=settings.class_weight, max_iter=2000)
     else:
@@ -59,14 +70,53 @@ def as_layers(head: Pipeline) -> list[Layer]:
     transform, classifier = head[:-1].transform, head[-1]
     offset = transform(np.zeros((1, head.n_features_in_)))[0]
     reduction = Layer(transform(np.eye(head.n_features_in_)) - offset, offset)
-    if isinstance(classifier, ELMClassifier):
-        first = Layer(classifier.hidden_weights_, classifier.hidden_bias_, classifier.activation)
-        rest = [Layer(classifier.output_weights_, classifier.output_bias_)]
-    else:
-        weights, bias = classifier.coef_.T, classifier.intercept_
-        if len(bias) == 1:  # with two classes, scikit-learn keeps only the log odds
-            weights, bias = weights * [-0.5, 0.5], bias * [-0.5, 0.5]
-        first, rest = Layer(weights, bias), []
+    first, *rest = _classifier_layers(classifier)
     if reduction.weights.shape[1] < reduction.weights.shape[0]:
         return [reduction, first, *rest]
     return [Layer(reduction.weights @ first.weights, offset @ first.weights + first.bias, first.activation), *rest]
+
+
+def check_storable(settings: HeadSettings, num_classes: int) -> None:
+    """Try a user's estimator on made-up features: its layers must decide as it does."""
+    if not isinstance(settings.classifier, Component):
+        return
+    random, labels = np.random.default_rng(0), np.arange(40 * num_classes) % num_classes
+    features = random.normal(size=(num_classes, 8))[labels] + random.normal(size=(len(labels), 8))
+    estimator = settings.classifier.build(random_state=0)
+    if not hasattr(estimator, "fit"):
+        raise ChestlabError(f"{settings.classifier.class_path} has no `fit`. A torch module goes in network.head.")
+    with warnings.catch_warnings(action="ignore"):  # about these features, not the user's
+        expected = estimator.fit(features, labels).predict(features)
+    for layer in _classifier_layers(estimator):
+        features = _ACTIVATIONS[layer.activation](features @ layer.weights + layer.bias)
+    if (features.argmax(axis=1) != expected).any():
+        raise _not_storable(estimator)
+
+
+def _classifier_layers(classifier: Any) -> list[Layer]:
+    if hasattr(classifier, "layers"):
+        layers = [Layer(*layer) for layer in classifier.layers()]
+    elif isinstance(classifier, ELMClassifier):
+        hidden = Layer(classifier.hidden_weights_, classifier.hidden_bias_, classifier.activation)
+        layers = [hidden, Layer(classifier.output_weights_, classifier.output_bias_)]
+    elif hasattr(classifier, "coefs_"):  # scikit-learn's multi-layer perceptron
+        activations = [classifier.activation.replace("logistic", "sigmoid")] * (len(classifier.coefs_) - 1)
+        layers = list(map(Layer, classifier.coefs_, classifier.intercepts_, [*activations, "identity"]))
+    elif hasattr(classifier, "coef_"):
+        weights = np.atleast_2d(classifier.coef_).T
+        layers = [Layer(weights, np.broadcast_to(classifier.intercept_, weights.shape[1:]))]
+    else:
+        raise _not_storable(classifier)
+    if any(layer.activation not in _ACTIVATIONS for layer in layers):
+        raise _not_storable(classifier)
+    if len(layers[-1].bias) == 1:  # with two classes, scikit-learn keeps only the log odds
+        layers[-1] = Layer(layers[-1].weights * [-0.5, 0.5], layers[-1].bias * [-0.5, 0.5])
+    return layers
+
+
+def _not_storable(estimator: Any) -> ChestlabError:
+    return ChestlabError(
+        f"{type(estimator).__name__} cannot be a head, because a stored model holds layers and no pickled code. "
+        "Use a linear estimator or an MLPClassifier, or give yours a method `layers()` that returns "
+        f"(weights, bias, activation) for each layer, with activations among {', '.join(_ACTIVATIONS)}."
+    )

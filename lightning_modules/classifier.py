@@ -1,48 +1,68 @@
 """Supervised training of any network."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
 import torch.nn.functional as F
-from pytorch_lightning import LightningModule
-from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from chestlab.datamodules.batch import Batch
 from chestlab.lightning_modules.gathering import SampleOutputs
+from chestlab.lightning_modules.losses import describe_loss, loss_from_description
+from chestlab.lightning_modules.metrics import Metrics, score
+from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import Optimization
+from chestlab.lightning_modules.restorable import (
+    NOT_SAVED,
+    OptimizerMaker,
+    RestorableModule,
+    SchedulerMaker,
+    describe,
+    given,
+)
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Classifier(LightningModule):
+class Classifier(RestorableModule):
     """Trains `network`, which maps images (B, 1, H, W) to logits (B, classes).
 
-    Logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy` and `auc`.
+    Logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy`, `auc` and each of `metrics`.
+    `optimizer`, a function of the parameters, replaces `optimization`; `lr_scheduler` is a function of its result.
+    The dicts and strings among the arguments' types are their forms in `hparams`.
     """
 
     def __init__(
         self,
-        network: nn.Module,
-        optimization: Optimization | None = None,
-        loss: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy,
+        network: nn.Module | dict[str, Any] | str,
+        optimization: Optimization | dict[str, Any] | None = None,
+        loss: Loss | dict[str, Any] | str = F.cross_entropy,
+        *,
+        metrics: Metrics | None = None,
+        optimizer: OptimizerMaker | str | None = None,
+        lr_scheduler: SchedulerMaker | str | None = None,
     ) -> None:
-        super().__init__()
-        self.network = network
-        self.optimization = optimization or Optimization()
-        self.loss = loss
+        super().__init__(optimization or Optimization(), optimizer, lr_scheduler)
+        self.network = Blueprint(**network).network() if isinstance(network, dict) else given("network", network)
+        self.loss = loss_from_description(loss) if isinstance(loss, dict) else loss
+        self._metrics = dict((metrics or {}).items())  # a plain dict keeps them out of DDP and of the checkpoint
         self._outputs = SampleOutputs()
+        self._save_hparams(network=describe(self.network), loss=describe_loss(self.loss) or NOT_SAVED)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.loss(self(batch.image), batch.label)
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        logits = self(batch.image)
+        loss = given("loss", self.loss)(logits, batch.label)
         self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
         self.log("train/step_loss", loss, prog_bar=True)
-        return loss
+        return {"loss": loss, **_for_callbacks(logits, batch)}
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._outputs.add(batch.sample, self(batch.image).float(), batch.label)
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        logits = self(batch.image).float()
+        self._outputs.add(batch.sample, logits, batch.label)
+        return _for_callbacks(logits, batch)
 
     test_step = validation_step
 
@@ -55,20 +75,18 @@ class Classifier(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
 
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return self.optimization.configure(self)
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not isinstance(self.loss, nn.Module):  # it may have been one, with weights, when it was saved
+            checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("loss.")}
 
     def _log_scores(self, part: str) -> None:
         logits, label = self._outputs.collect()
-        correct, present = (logits.argmax(dim=1) == label).double(), label.unique()
-        scores = {
-            "loss": self.loss(logits, label).item(),
-            "accuracy": correct.mean().item(),
-            "balanced_accuracy": torch.stack([correct[label == c].mean() for c in present]).mean().item(),
-        }
-        if len(present) > 1 and logits.isfinite().all():
-            # Log odds, because probabilities of huge logits would all tie at 0 or 1.
-            odds = [logits[:, c] - logits.index_fill(1, c, -torch.inf).logsumexp(dim=1) for c in present]
-            areas = [roc_auc_score(label == c, score) for c, score in zip(present, odds, strict=True)]
-            scores["auc"] = sum(areas) / len(areas)
+        scores = score(logits, label, self._metrics)
+        if callable(self.loss):
+            scores["loss"] = self.loss(logits.to(self.device), label.to(self.device)).item()
         self.log_dict({f"{part}/{name}": value for name, value in scores.items()}, sync_dist=True)
+
+
+def _for_callbacks(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+    logits = logits.detach().float()
+    return {"logits": logits, "probabilities": logits.softmax(dim=1), "label": batch.label, "sample": batch.sample}

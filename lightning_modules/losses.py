@@ -1,6 +1,11 @@
-"""The hierarchical paper's loss."""
+"""The hierarchical paper's loss, and losses as plain data."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -12,3 +17,22 @@ def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0
     log_p = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(dim=1)
     log_p_true = log_p.gather(1, target[:, None]).squeeze(1)
     return (-log_p_true + penalty * (log_p.amax(dim=1).exp() - log_p_true.exp())).mean()
+
+
+def describe_loss(loss: Any) -> dict[str, Any] | None:
+    """As plain data, for the two cross-entropies. None for any other loss."""
+    function, options = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
+    name = next((name for name, known in _LOSSES.items() if function is known), None)
+    is_plain = all(isinstance(value, int | float | str) for value in options.values())
+    return {"name": name, **options} if name and is_plain else None
+
+
+def loss_from_description(description: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor]:
+    options = dict(description)
+    return partial(_LOSSES[options.pop("name")], **options)
+
+
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": F.cross_entropy,
+    "penalized_cross_entropy": penalized_cross_entropy,
+}

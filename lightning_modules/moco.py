@@ -2,13 +2,11 @@
 
 from collections import OrderedDict
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt
-from pytorch_lightning import LightningModule
-from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
 from chestlab.datamodules.batch import NO_LABEL, Batch
@@ -16,20 +14,22 @@ from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.gathering import SampleOutputs, concatenate_ranks, world
 from chestlab.lightning_modules.key_queue import KeyQueue
 from chestlab.lightning_modules.networks import Backbone
+from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
+from chestlab.lightning_modules.restorable import OptimizerMaker, RestorableModule, SchedulerMaker, describe, given
 from chestlab.settings import Probability, Settings
 
 
 class MoCoSettings(Settings):
-    queue_size: PositiveInt = 512
-    momentum: Probability = 0.999
-    temperature: PositiveFloat = 0.2
-    hidden: PositiveInt = 2048
-    outputs: PositiveInt = 128
-    bn_groups: int = Field(default=2, ge=1)  # parts of a device's batch with BatchNorm statistics of their own
+    queue_size: PositiveInt = Field(default=512, description="How many earlier keys serve as negatives")
+    momentum: Probability = Field(default=0.999, description="Of the key encoder")
+    temperature: PositiveFloat = Field(default=0.2, description="Of the contrastive loss")
+    hidden: PositiveInt = Field(default=2048, description="The projector's width")
+    outputs: PositiveInt = Field(default=128, description="The length of a query or key")
+    bn_groups: int = Field(default=2, ge=1, description="Parts of a device's batch with their own BatchNorm statistics")
 
 
-class MoCo(LightningModule):
+class MoCo(RestorableModule):
     """Pretrains `backbone`, in place, without labels.
 
     The loss rises while the queue fills, and collapse looks the same. To tell them apart it logs `train/chance_loss`,
@@ -39,11 +39,21 @@ class MoCo(LightningModule):
     views = 2  # asks the data module for `Batch.second_view`
 
     def __init__(
-        self, backbone: Backbone, settings: MoCoSettings | None = None, optimization: Optimization | None = None
+        self,
+        backbone: Backbone | dict[str, Any] | str,
+        settings: MoCoSettings | dict[str, Any] | None = None,
+        optimization: Optimization | dict[str, Any] | None = None,
+        *,
+        optimizer: OptimizerMaker | str | None = None,
+        lr_scheduler: SchedulerMaker | str | None = None,
     ) -> None:
-        super().__init__()
-        self.settings = settings = settings or MoCoSettings()
-        self.optimization = optimization or ContrastiveOptimization()
+        super().__init__(optimization or ContrastiveOptimization(), optimizer, lr_scheduler)
+        self.settings = settings = MoCoSettings.model_validate(settings or {})
+        trunk = Blueprint(**backbone).network().backbones[0] if isinstance(backbone, dict) else backbone
+        backbone = cast(Backbone, given("backbone", trunk))
+        self._save_hparams(
+            backbone=describe(backbone), settings=settings.model_dump(include=set(MoCoSettings.model_fields))
+        )
         projector = nn.Sequential(
             nn.Linear(backbone.num_features, settings.hidden), nn.ReLU(), nn.Linear(settings.hidden, settings.outputs)
         )
@@ -53,11 +63,15 @@ class MoCo(LightningModule):
         self.queue = KeyQueue(settings.queue_size, settings.outputs)
         self._outputs = SampleOutputs()
 
+    @property
+    def backbone(self) -> Backbone:
+        return cast(Backbone, self.query_encoder[0])
+
     def forward(self, images: Tensor) -> Tensor:
         """The backbone's pooled features (B, C)."""
         return self.query_encoder[:-1](images)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         """The paper's equation 1, with queries and keys (B, D) of unit length and a queue (K, D)."""
         if batch.second_view is None:
             raise ChestlabError("MoCo needs two views of each image, but Batch.second_view is None.")
@@ -80,7 +94,7 @@ class MoCo(LightningModule):
         }
         self.log_dict(signs, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(queries))
         self.log("train/step_loss", loss, prog_bar=True)
-        return loss
+        return {"loss": loss, "queries": queries.detach(), "sample": batch.sample}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Equation 7, once per optimizer step however many batches were accumulated."""
@@ -89,21 +103,31 @@ class MoCo(LightningModule):
             keys: list[Tensor] = list(self.key_encoder.parameters())
             torch._foreach_lerp_(keys, list(self.query_encoder.parameters()), 1 - self.settings.momentum)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._outputs.add(batch.sample, self(batch.image).float(), batch.label, batch.group)
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        features = self(batch.image).float()
+        self._outputs.add(batch.sample, features, batch.label, batch.group)
+        return {"features": features, "label": batch.label, "sample": batch.sample}
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self(batch.image).float()
 
     def on_validation_epoch_end(self) -> None:
-        features, label, group = self._outputs.collect()
-        # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.
-        if (label != NO_LABEL).all() and all(len(group[label == one].unique()) > 1 for one in label.unique()):
-            self.log("val/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)
+        self._log_knn_accuracy("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_knn_accuracy("test")
 
     def on_fit_start(self) -> None:
         if any(isinstance(module, nn.SyncBatchNorm) for module in self.modules()):
             raise ChestlabError("MoCo cannot use SyncBatchNorm: shared statistics would give each query's key away.")
 
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return self.optimization.configure(self)
+    def _log_knn_accuracy(self, part: str) -> None:
+        features, label, group = self._outputs.collect()
+        # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.
+        if (label != NO_LABEL).all() and all(len(group[label == one].unique()) > 1 for one in label.unique()):
+            self.log(f"{part}/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)
 
     def _encode(self, encoder: nn.Module, images: Tensor) -> Tensor:
         outputs = [encoder(part) for part in images.tensor_split(self._bn_groups(len(images)))]

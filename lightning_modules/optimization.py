@@ -9,17 +9,21 @@ from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from chestlab.lightning_modules.networks.depths import layer_depths
 from chestlab.settings import Settings
 
 
 class Optimization(Settings):
-    name: Literal["adamw", "sgd"] = "adamw"
-    lr: PositiveFloat = 1e-4
-    reference_batch: PositiveInt = 32  # the total batch size that `lr` is meant for
-    weight_decay: NonNegativeFloat = 1e-4
-    momentum: float = Field(default=0.9, ge=0, lt=1)  # SGD only
-    schedule: Literal["cosine", "constant"] = "cosine"
-    warmup: float = Field(default=0.05, ge=0, lt=1)  # share of all steps
+    name: Literal["adamw", "sgd"] = Field(default="adamw", description="The optimizer")
+    lr: PositiveFloat = Field(default=1e-4, description="The learning rate at `reference_batch`")
+    reference_batch: PositiveInt = Field(default=32, description="The total batch size that `lr` is meant for")
+    weight_decay: NonNegativeFloat = Field(default=1e-4, description="Not applied to biases and norm scales")
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="Of SGD")
+    schedule: Literal["cosine", "constant"] = Field(default="cosine", description="Of the rate, after the warm-up")
+    warmup: float = Field(default=0.05, ge=0, lt=1, description="The share of all steps in which the rate rises")
+    layer_decay: float | None = Field(
+        default=None, gt=0, le=1, description="Each block of a backbone learns at this share of the next one's rate"
+    )
 
     def scaled_to(self, total_batch: int) -> Self:
         """SGD's rate grows with the batch size, and AdamW's with its square root."""
@@ -28,9 +32,15 @@ class Optimization(Settings):
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        depths = layer_depths(module) if self.layer_decay else {}
         groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},  # biases and norm scales
+            {
+                "params": [p for p in trained if depths.get(p, 0) == depth and (p.ndim > 1) == decays],
+                "weight_decay": self.weight_decay * decays,
+                "lr": self.lr * (self.layer_decay or 1) ** depth,
+            }
+            for depth in sorted({0, *depths.values()})
+            for decays in (True, False)
         ]
         optimizer: Optimizer
         if self.name == "sgd":

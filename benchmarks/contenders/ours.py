@@ -20,18 +20,17 @@ from chestlab.datamodules.augment import ContrastiveAugmentation
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.config.schema import NetworkSettings
-from chestlab.experiments.inference.model import Model, ModelCard, NodeModel
+from chestlab.experiments.inference.card import ModelCard
+from chestlab.experiments.inference.model import Model, NodeModel
 from chestlab.experiments.inference.predictor import Predictor
-from chestlab.experiments.networks import build_network
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.folder import HISTORY, RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.training import train
 from chestlab.experiments.training.cluster import join_cluster
 from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
-from chestlab.lightning_modules.networks.transfer import load_moco_checkpoint, load_weights
+from chestlab.lightning_modules.networks.blueprint import Shape
+from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
 
 _PREDICTED_FILES = 200
 
@@ -79,9 +78,10 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
     step = next(step for step in plan.steps if step.name == name)
     with join_cluster(workload.accelerator) as cluster, tempfile.TemporaryDirectory(dir=workload.scratch) as scratch:
         counts = {"train": workload.steps * workload.batch_size * cluster.size, "val": 8}
-        step = replace(step, parts={part: _draw(step.parts[part], count) for part, count in counts.items()})
+        parts = {part: _draw(step.parts[part], count) for part, count in counts.items()}
+        step = replace(step, parts=parts, precision=cluster.precision(workload.precision))
         folder = RunFolder(Path(scratch))
-        train(step, Context(folder, cluster, Tracker(plan, folder)))
+        step.stage.run(step, Context(folder, cluster, Tracker(plan, folder)))
         epoch = cluster.on_leader(lambda: pd.read_csv(folder.stage(name) / HISTORY).iloc[-1])
     return {figure: epoch[f"train/{figure}"] for figure in ("images_per_second", "data_wait")}
 
@@ -93,8 +93,8 @@ def _draw(images: ImageSet, count: int) -> ImageSet:
 
 def predicting(workload: Workload) -> dict[str, float]:
     """RANet on ResNet-50, from files to a table."""
-    size, settings = workload.image_size, NetworkSettings(backbones=["ranet:resnet50"], pretrained=False)
-    node = NodeModel.assemble(build_network(settings, size, 2), settings, [])
+    size = workload.image_size
+    node = NodeModel.assemble(Shape(backbones=["ranet:resnet50"]).build(size, 2))
     facts = {"classes": ["a", "b"], "positive": "b", "tree": ["a", "b"], "split": "none", "synthetic": True}
     folder = Path(workload.scratch, "model")
     Model(ModelCard(**facts, preprocessing=Preprocessing(image_size=size), nodes=[node.card]), [node]).save(folder)
@@ -117,7 +117,7 @@ def parity(workload: Workload) -> dict[str, float]:
     (first, second), samples = given["views"], torch.arange(given["views"].shape[1])
     trainer = Trainer(max_epochs=1, limit_val_batches=0, logger=False, enable_checkpointing=False, accelerator="cpu")
     trainer.fit(module, DataLoader([Batch(first, samples, samples, samples, second)], batch_size=None))
-    load_moco_checkpoint(backbone, Path(workload.scratch, "bolts-end.ckpt"))
+    load_backbone(backbone, read_checkpoint(Path(workload.scratch, "bolts-end.ckpt")), "bolts")
     pairs = {
         "loss": trainer.callback_metrics["train/loss"],
         "queue": module.queue.keys.T,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.metrics import balanced_accuracy_score
+from sklearn.metrics import balanced_accuracy_score, pairwise_distances_argmin
 
 from chestlab.datamodules.dealing import deal
 from chestlab.datamodules.image_set import ImageSet
@@ -20,13 +20,8 @@ _MOST_SCORED = 500  # images a class and fold
 
 def thumbnail_lookup(train: ImageSet, test: ImageSet) -> np.ndarray:
     """The label of the nearest training thumbnail. It cannot learn a disease, only recognise a patient or a source."""
-    known, asked = train.thumbnails.reshape(len(train), -1), _centred(test.thumbnails.reshape(len(test), -1))
-    nearest, distance = np.zeros(len(test), int), np.full(len(test), np.inf)
-    for start in range(0, len(known), 2048):
-        block = _centred(known[start : start + 2048])
-        distances = (block**2).sum(axis=1) - 2 * asked @ block.T
-        closer = distances.min(axis=1) < distance
-        nearest[closer], distance[closer] = start + distances.argmin(axis=1)[closer], distances.min(axis=1)[closer]
+    known, asked = (_centred(images.thumbnails.reshape(len(images), -1)) for images in (train, test))
+    nearest = pairwise_distances_argmin(asked, known)
     return train.rows["label"].to_numpy(str)[nearest]
 
 
@@ -86,7 +81,7 @@ def _ask_forest(train: ImageSet, known: np.ndarray, asked: np.ndarray) -> np.nda
 
 
 def _centred(pixels: np.ndarray) -> np.ndarray:
-    return pixels.astype(np.float32) - 128  # small numbers keep float32 distances exact
+    return np.subtract(pixels, 128, dtype=np.float32)  # small numbers keep float32 distances exact
 
 
 def _at_most(images: ImageSet, per_class: int) -> ImageSet:

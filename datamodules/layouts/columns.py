@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import Field
+
 from chestlab.datamodules.layouts.spreadsheet import Sheet, heading_key
 from chestlab.datamodules.layouts.vocabulary import view_kind
 from chestlab.datamodules.samples import class_key, split_name
@@ -54,11 +56,11 @@ _FULL_HEADER = 2
 class Columns(Settings):
     """A manifest's headings, where they are not the usual ones. `none` says that it has no such column."""
 
-    path: str | None = None
-    label: str | None = None
-    patient: str | None = None
-    source: str | None = None
-    split: str | None = None
+    path: str | None = Field(default=None, description="The heading of a manifest's files")
+    label: str | None = Field(default=None, description="The heading of a manifest's labels")
+    patient: str | None = Field(default=None, description="The heading of a manifest's patient ids")
+    source: str | None = Field(default=None, description="The heading of a manifest's sites")
+    split: str | None = Field(default=None, description="The heading of a manifest's split")
 
     @property
     def named(self) -> dict[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.labels import matching_classes
@@ -22,11 +22,15 @@ def _as_text(values: Any) -> Any:
 class Selection(Settings):
     """Each field is a keyword of `find_samples`, and a `data.*` setting."""
 
-    classes: Annotated[list[str], Listed] | None = None
+    classes: Annotated[list[str], Listed] | None = Field(default=None, description="The classes to use; by default all")
     columns: Columns = Columns()
     # A manifest's column, and the values to keep, with commas between them.
-    where: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
-    patient_pattern: str | None = None  # a regular expression for the id in a path, or `none`; by default inferred
+    where: dict[str, Annotated[str, BeforeValidator(_as_text)]] = Field(
+        default={}, description="For a manifest's column, the values whose rows are kept"
+    )
+    patient_pattern: str | None = Field(
+        default=None, description="A regular expression for the id in a path, or `none`; else inferred"
+    )
 
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:

@@ -19,13 +19,16 @@ MAX_VOXELS = 1_500_000_000
 class Preprocessing(Settings):
     """From a file to the pixels that a network sees."""
 
-    image_size: int = Field(default=224, ge=32, le=2048)
-    window_level: float = -600
-    window_width: PositiveFloat = 1500
-    slices_per_scan: PositiveInt = 8
-    # For files that do not state their range. If neither is given, both are inferred from the set.
-    white_levels: Annotated[list[PositiveFloat], Listed, Field(min_length=1)] | None = None  # one for each depth
-    ct_offset: float | None = None  # such files are CT, stored as Hounsfield units plus this
+    image_size: int = Field(default=224, ge=32, le=2048, description="Pictures are stretched to this square")
+    window_level: float = Field(default=-600, description="The centre of the CT window, in Hounsfield units")
+    window_width: PositiveFloat = Field(default=1500, description="Its width")
+    slices_per_scan: PositiveInt = Field(default=8, description="Slices taken from a volume")
+    white_levels: Annotated[list[PositiveFloat], Listed, Field(min_length=1)] | None = Field(
+        default=None, description="White in files that do not state their range, one for each depth; else inferred"
+    )
+    ct_offset: float | None = Field(
+        default=None, description="Such files are CT, stored as Hounsfield units plus this; else inferred"
+    )
 
 
 class NotAChestPicture(Exception):

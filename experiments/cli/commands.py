@@ -1,83 +1,46 @@
-"""What each command does. Each imports what it needs, when it runs."""
+"""From each command's arguments to the function that does its work. `words` are those that argparse does not know."""
 
-import os
+import json
 from argparse import Namespace
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.config.nesting import nest
-from chestlab.experiments.config.options import parse_options, parse_value
-from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
-
-if TYPE_CHECKING:
-    from chestlab.datamodules.layouts import Selection
-    from chestlab.experiments.config.schema import HardwareSettings
-    from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments import api
+from chestlab.experiments.config.nesting import merge, nest
+from chestlab.experiments.config.options import SHORT_NAMES, parse_options, parse_value
 
 
-class Invocation(NamedTuple):
-    words: list[str]  # the whole command line
-    settings: list[str]  # the words that argparse does not know
-
-
-def demo(arguments: Namespace, invocation: Invocation) -> None:
-    _refuse_settings(invocation)
+def demo(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
     from chestlab.experiments.demo import run_demo
 
     run_demo(arguments.out)
 
 
-def run(arguments: Namespace, invocation: Invocation) -> int:
-    adopt_launcher()
-    from chestlab.experiments.config.recipes import dump_config, load_config
-
-    config = load_config(arguments.recipe, _overrides(arguments, invocation))
+def run(arguments: Namespace, words: list[str]) -> None:
+    settings = _settings(arguments, words)
     if arguments.print_config:
-        print(dump_config(config), end="")
-        return 0
-    from chestlab.experiments.run import runner
-    from chestlab.experiments.run.preparation import prepare
-    from chestlab.experiments.training.cluster import Cluster
+        from chestlab.experiments.config.recipes import dump_config, load_config
 
-    recipe = Path(arguments.recipe)
-    repeats_a_run = recipe.name == "config.yaml" and recipe.with_name("run.json").is_file()
-    places = arguments.out, arguments.reuse, recipe.parent if repeats_a_run else None
-    return _on_devices(
-        config.hardware,
-        invocation,
-        check=lambda: prepare(config, Cluster.alone(), *places),
-        work=lambda cluster: runner.run(config, cluster, *places),
-    )
+        print(dump_config(load_config(arguments.recipe, settings)), end="")
+    else:
+        api.run(arguments.recipe, out=arguments.out, reuse=arguments.reuse, settings=settings)
 
 
-def study(arguments: Namespace, invocation: Invocation) -> int:
-    adopt_launcher()
-    os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the study's runs into one
-    from chestlab.experiments.study.study import check_study, load_study, run_study
-
-    loaded = load_study(arguments.name, _overrides(arguments, invocation))
-    return _on_devices(
-        loaded.trials[0].config.hardware,
-        invocation,
-        check=lambda: check_study(loaded, arguments.out, arguments.reuse),
-        work=lambda cluster: run_study(loaded, cluster, arguments.out, arguments.reuse),
-    )
+def study(arguments: Namespace, words: list[str]) -> None:
+    api.study(arguments.name, out=arguments.out, reuse=arguments.reuse, settings=_settings(arguments, words))
 
 
-def audit(arguments: Namespace, invocation: Invocation) -> None:
-    from chestlab.experiments.reporting.audit import write_audit
-
-    write_audit(arguments.path, arguments.out, arguments.against, _selection(invocation))
+def audit(arguments: Namespace, words: list[str]) -> None:
+    api.audit(arguments.path, against=arguments.against, out=arguments.out, settings=parse_options(words))
 
 
-def predict(arguments: Namespace, invocation: Invocation) -> None:
-    _refuse_settings(invocation)
+def predict(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
     from chestlab.experiments.inference.predictor import Predictor
     from chestlab.terminal import notify, say
 
-    predictor = Predictor(arguments.run)
+    predictor = Predictor(arguments.run, trust=arguments.trust)
     if predictor.model.card.synthetic:
         notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
     count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam)
@@ -86,77 +49,53 @@ def predict(arguments: Namespace, invocation: Invocation) -> None:
         raise ChestlabError(f"No prediction for:{bullet_list(failures)}")
 
 
-def evaluate(arguments: Namespace, invocation: Invocation) -> None:
+def evaluate(arguments: Namespace, words: list[str]) -> None:
     mapping = {}
     for entry in arguments.map:
         theirs, equals, ours = entry.rpartition("=")
         if not equals:
             raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
         mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
-    from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
+    options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust")}
+    evaluated = api.evaluate(arguments.run, arguments.data, mapping=mapping, settings=parse_options(words), **options)
     from chestlab.experiments.reporting.summary import print_results
 
-    options = Evaluation(_selection(invocation), mapping, arguments.only, arguments.blank, arguments.other_patients)
-    print_results(evaluate_run(arguments.run, arguments.data, arguments.out, options))
+    print_results(evaluated.results)
 
 
-def compare(arguments: Namespace, invocation: Invocation) -> None:
-    _refuse_settings(invocation)
-    from chestlab.experiments.evaluation.compare import compare_runs
+def compare(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
+    from chestlab.experiments.reporting.comparison import print_comparison
 
-    compare_runs([arguments.first, *arguments.others])
+    print_comparison(api.compare(arguments.first, *arguments.others))
 
 
-def export(arguments: Namespace, invocation: Invocation) -> None:
-    _refuse_settings(invocation)
+def export(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
     from chestlab.experiments.inference.export import export_onnx
 
-    difference = export_onnx(arguments.run, arguments.out)
+    difference = export_onnx(arguments.run, arguments.out, arguments.trust)
     print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g} in probability.")
 
 
-def _on_devices(
-    hardware: "HardwareSettings", invocation: Invocation, check: Callable[[], Any], work: Callable[["Cluster"], Any]
-) -> int:
-    from chestlab.experiments.training.cluster import choose_device, join_cluster
-    from chestlab.terminal import notify
+def cache(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
+    from chestlab.datamodules.cache import cache_folder, cache_limit, cache_usage, clear_cache
 
-    launched = launched_processes()
-    if launched is None and hardware.devices > 1:
-        # Bad input is reported once, and the cache is built once, before any other process starts.
-        choose_device(hardware.accelerator, hardware.devices - 1)
-        check()
-        return relaunch(hardware.devices, invocation.words)
-    if launched and hardware.devices not in (1, launched):
-        notify(f"The launcher started {launched} processes, which replaces the setting of {hardware.devices} devices.")
-    with join_cluster(hardware.accelerator) as cluster:
-        work(cluster)
-    return 0
+    folder = cache_folder(arguments.folder)
+    if arguments.clear:
+        print(f"Freed {clear_cache(folder) / 1e6:,.1f} MB.")
+    used = cache_usage(folder)
+    in_use = " A running job is using that." * bool(arguments.clear and used)
+    print(f"{folder} holds {used / 1e6:,.1f} MB, of at most {cache_limit() / 1e6:,.0f} (CHESTLAB_CACHE_GB).{in_use}")
 
 
-def _overrides(arguments: Namespace, invocation: Invocation) -> dict[str, Any]:
-    short = {
-        name.removeprefix("set:"): text
-        for name, text in vars(arguments).items()
-        if name.startswith("set:") and text is not None
-    }
-    options = {key: parse_value(key, text) for key, text in short.items()} | parse_options(invocation.settings)
-    if launched := launched_processes():
-        options.setdefault("hardware.devices", launched)
-    return nest(options)
+def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
+    typed = {key: getattr(arguments, name) for name, key in SHORT_NAMES.items()}
+    options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}
+    return merge(json.loads(arguments.settings), nest(options | parse_options(words)))
 
 
-def _selection(invocation: Invocation) -> "Selection":
-    from chestlab.datamodules.layouts import Selection
-    from chestlab.experiments.config.validation import validate
-
-    options = parse_options(invocation.settings)
-    known = [["data", name] for name in Selection.model_fields]
-    if unknown := [key for key in options if key.split(".")[:2] not in known]:
-        raise ChestlabError(f"This command has no option --{unknown[0]}. See its --help.")
-    return validate(Selection, nest(options).get("data", {}), "data")
-
-
-def _refuse_settings(invocation: Invocation) -> None:
-    if invocation.settings:
-        raise ChestlabError(f"This command does not take {' '.join(invocation.settings)}. See its --help.")
+def _refuse_settings(words: list[str]) -> None:
+    if words:
+        raise ChestlabError(f"This command does not take {' '.join(words)}. See its --help.")

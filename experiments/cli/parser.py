@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chestlab import __version__
-from chestlab.errors import ChestlabError, ReportedByLeader
+from chestlab.errors import ChestlabError, ProcessFailed, ReportedByLeader
 from chestlab.experiments.cli import commands
 from chestlab.experiments.config.documents import shipped
 
@@ -25,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     plain, dotted = _take_dotted_options(words)
     arguments, unknown = parser.parse_known_args(plain)
     try:
-        return arguments.command(arguments, commands.Invocation(words, dotted + unknown)) or 0
+        arguments.command(arguments, dotted + unknown)
+        return 0
+    except ProcessFailed as failure:
+        return failure.exit_code
     except ChestlabError as error:
         print(f"Error: {error}", file=sys.stderr)
     except OSError as error:
@@ -122,22 +125,30 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", "Write a run's whole model as one ONNX file.")
     export.add_argument("run", type=Path, metavar="RUN")
     export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx")
+    cache = add("cache", "Show where decoded images are kept, and how much room they take.")
+    cache.add_argument("--clear", action="store_true", help="delete all that no running job is using")
+    cache.add_argument("--folder", type=Path, metavar="DIR", help="where a run's data.cache names another")
+
+    for loads_a_model in (predict, evaluate, export):
+        loads_a_model.add_argument(
+            "--trust", action="store_true", help="import the user's classes that the model names"
+        )
     return parser
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    """An option whose `dest` starts with `set:` is short for the setting that follows."""
-    for option, key, metavar, summary in [
-        ("--data", "data.path", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
-        ("--unlabeled", "data.unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
-        ("--pretrain-data", "data.pretrain", "PATH", "a second labelled set to pretrain on"),
-        ("--profile", "profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
-        ("--split", "split.kind", "grouped|random", "random is the papers' protocol, and leaks patients"),
-        ("--seed", "seed", "N", "of the split and of training"),
-        ("--devices", "hardware.devices", "N", "GPUs (or CPU processes) on this machine"),
-        ("--wandb", "wandb.project", "PROJECT", "also log to Weights & Biases"),
+    for option, metavar, summary in [
+        ("--data", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
+        ("--unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
+        ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
+        ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
+        ("--split", "grouped|random", "random is the papers' protocol, and leaks patients"),
+        ("--seed", "N", "of the split and of training"),
+        ("--devices", "N", "GPUs (or CPU processes) on this machine"),
+        ("--wandb", "PROJECT", "also log to Weights & Biases"),
     ]:
-        parser.add_argument(option, dest=f"set:{key}", metavar=metavar, help=summary)
+        parser.add_argument(option, metavar=metavar, help=summary)
+    parser.add_argument("--settings", default="{}", help=argparse.SUPPRESS)  # as JSON, for the processes that we start
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="default: runs/, and a name made from the config's hash"
     )

@@ -1,5 +1,6 @@
 """Finding and reading YAML files: the shipped ones by name, and users' own by path."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,15 @@ class _Loader(yaml.SafeLoader):
         return {"true": True, "false": False}.get(word.lower(), word)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """010 is neither octal nor, if it names a class, ten. A typed setting still takes it as a number."""
-        return node.value if node.value.startswith("0") and node.value != "0" else self.construct_yaml_int(node)
+        """010 is not octal, nor 1:30 ninety. A typed setting still takes the first as a number."""
+        is_text = ":" in node.value or (node.value.startswith("0") and node.value != "0")
+        return node.value if is_text else self.construct_yaml_int(node)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_word)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+# YAML 1.1 wants a point in 1e-3, and a user's class would get it as text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[eE][-+]\d+$"), list("-+0123456789"))
 
 
 def parse_yaml(text: str, origin: str) -> Any:

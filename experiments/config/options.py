@@ -1,6 +1,6 @@
 """`--dotted.key VALUE` options as nested settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chestlab.errors import ChestlabError
@@ -12,6 +12,26 @@ _TEXT_KEYS = (
     *("data.where.", "data.patient_pattern"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
 )
+
+SHORT_NAMES = {
+    "data": "data.path",
+    "unlabeled": "data.unlabeled",
+    "pretrain_data": "data.pretrain",
+    "profile": "profile",
+    "split": "split.kind",
+    "seed": "seed",
+    "devices": "hardware.devices",
+    "wandb": "wandb.project",
+}
+
+
+def by_dotted_key(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell out the short names. One that is None was not given, and one that is a mapping is a group of settings."""
+    return {
+        name if isinstance(value, Mapping) else SHORT_NAMES.get(name, name): value
+        for name, value in options.items()
+        if value is not None or name not in SHORT_NAMES
+    }
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:

@@ -59,4 +59,6 @@ def _refuse_dropping_unknown_stages(stages: Any, changes: Any) -> None:
 def _absolute(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _absolute(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
     return value.expanduser().absolute() if isinstance(value, Path) else value

@@ -3,16 +3,25 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
-from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
+from chestlab.component import Component
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.splits import SplitSettings
-from chestlab.heads.pipeline import HeadSettings
-from chestlab.lightning_modules.moco import MoCoSettings
-from chestlab.lightning_modules.networks.view import View
-from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
+from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.config.network import NetworkSettings
+from chestlab.experiments.stages.stage import Stage, known_kinds, stage_class
+from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings
 
 Overrides = dict[str, Any]
@@ -20,10 +29,10 @@ Names = Annotated[list[str], Listed]
 
 
 class DataSettings(Selection, Preprocessing):
-    path: Path | None = None
-    unlabeled: Path | None = None
-    pretrain: Path | None = None
-    cache: Path | None = None
+    path: Path | None = Field(default=None, description="The labelled images (`--data`)")
+    unlabeled: Path | None = Field(default=None, description="Images for MoCo (`--unlabeled`)")
+    pretrain: Path | None = Field(default=None, description="A second labelled set to pretrain on (`--pretrain-data`)")
+    cache: Path | None = Field(default=None, description="The folder of decoded pictures; by default `CHESTLAB_CACHE`")
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -34,69 +43,36 @@ class DataSettings(Selection, Preprocessing):
         return Selection(**self.model_dump(include=set(Selection.model_fields)))
 
 
-class NetworkSettings(Settings):
-    backbones: Annotated[Names, Field(min_length=1)] = ["resnet50.tv_in1k"]
-    pretrained: bool = True
-    checkpoint: Path | None = None  # another program's MoCo checkpoint, for the first backbone
-    view: View = View()
-    squeeze_excite: bool = False
-    hidden: Annotated[list[PositiveInt], Listed] = []
-    dropout: float = Field(default=0, ge=0, lt=1)
-    frozen: bool = False
+def _as_its_kind(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kind = stage_class(str(value.get("kind", "")))
+    if kind is None:
+        advice = f"A new stage needs a kind: {', '.join(known_kinds())}, or the path of a subclass of Stage."
+        if "kind" in value:
+            raise ValueError(f"there is no kind '{value['kind']}'. {advice.rstrip('.')}")
+        raise PydanticCustomError("no_kind", advice)
+    return kind.model_validate(value)
 
 
-class TrainingStage(Settings):
-    epochs: PositiveInt = 50
-    batch_size: int = Field(default=32, ge=2)  # per device
-    optimizer: Optimization = Optimization()
-    augment: Augmentation = Augmentation()
-    network: Overrides = {}  # of the run's `network`
-
-
-class MoCoStage(TrainingStage, MoCoSettings):
-    kind: Literal["moco"]
-    images: Literal["train", "unlabeled"] = "train"
-    backbone: str | None = None  # None: the network's first
-    epochs: PositiveInt = 100
-    batch_size: int = Field(default=64, ge=4)
-    optimizer: ContrastiveOptimization = ContrastiveOptimization()
-    augment: ContrastiveAugmentation = ContrastiveAugmentation()
-
-
-class SupervisedStage(TrainingStage):
-    penalty: NonNegativeFloat = 0  # 0 is plain cross-entropy
-    keep: Literal["best", "last", "average"] = "best"  # which epochs' weights
-
-
-class PretrainStage(SupervisedStage):
-    kind: Literal["pretrain"]
-
-
-class ClassifierStage(SupervisedStage):
-    kind: Literal["classifier"]
-    nodes: dict[str, Overrides] = {}  # of this stage's settings, for single nodes of the tree
-
-
-class HeadStage(HeadSettings):
-    kind: Literal["head"]
-    only: Names | None = None  # the nodes that get a head; None: all
-    nodes: dict[str, Overrides] = {}
-
-
-Stage = Annotated[MoCoStage | PretrainStage | ClassifierStage | HeadStage, Field(discriminator="kind")]
+AnyStage = Annotated[SerializeAsAny[Stage], BeforeValidator(_as_its_kind)]
 
 
 class EvaluationSettings(Settings):
-    positive: str | None = None  # None: `covid`, where there is such a class
-    sensitivity: float = Field(default=0.95, gt=0, le=1)  # of the operating point
-    mirror: bool = False  # average each picture's features with its mirror image's
+    positive: str | None = Field(default=None, description="The class that precision and recall are for")
+    sensitivity: float = Field(
+        default=0.95, gt=0, le=1, description="What the operating point reaches on validation data"
+    )
+    mirror: bool = Field(
+        default=False, description="Average features with the mirror image's; prediction takes twice as long"
+    )
 
 
 class HardwareSettings(Settings):
-    devices: PositiveInt = 1  # in all; a launcher's number of processes replaces it
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = "auto"
-    compile: bool = False
+    devices: PositiveInt = Field(default=1, description="In all; a launcher's number of processes replaces it")
+    accelerator: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` takes CUDA if present")
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(default="auto", description="Of training")
+    compile: bool = Field(default=False, description="Use `torch.compile`")
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -105,24 +81,32 @@ class HardwareSettings(Settings):
 
 
 class WandbSettings(Settings):
-    project: str | None = None  # None: W&B is off
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    tags: Names = []
-    offline: bool = False
-    upload: Annotated[list[Literal["images", "gradcam", "file_names", "models"]], Listed] = []
+    project: str | None = Field(default=None, description="Log to this project (`--wandb`)")
+    entity: str | None = Field(default=None, description="The team")
+    group: str | None = Field(default=None, description="By default a study's name")
+    name: str | None = Field(default=None, description="By default the recipe, the kind of split and an id")
+    tags: Names = Field(default=[], description="Of the W&B run")
+    offline: bool = Field(default=False, description="Record into the run folder, for `wandb sync`")
+    upload: Annotated[list[Literal["images", "gradcam", "file_names", "models"]], Listed] = Field(
+        default=[], description="Any of `images`, `gradcam`, `file_names` and `models`"
+    )
 
 
 class RunConfig(Settings):
     recipe: str
-    profile: str = "full"
-    seed: NonNegativeInt = 0
+    profile: str = Field(default="full", description="Which of the recipe's profiles applies")
+    seed: NonNegativeInt = Field(default=0, description="Of the split and of training")
     data: DataSettings = DataSettings()
     split: SplitSettings = SplitSettings()
-    tree: list[Any] | dict[Any, Any] | None = None
+    tree: list[Any] | dict[Any, Any] | None = Field(
+        default=None, description="The hierarchy of classes; by default flat"
+    )
     network: NetworkSettings = NetworkSettings()
-    stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], Stage]
+    stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], AnyStage]
+    callbacks: Annotated[list[Component], Listed] = Field(
+        default=[], description="Your own, for every stage that trains"
+    )
+    loggers: Annotated[list[Component], Listed] = Field(default=[], description="Your own Lightning loggers")
     evaluation: EvaluationSettings = EvaluationSettings()
     hardware: HardwareSettings = HardwareSettings()
     wandb: WandbSettings = WandbSettings()
@@ -136,20 +120,23 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _ends_in_a_model(self) -> Self:
-        kinds = [stage.kind for stage in self.stages.values()]
-        if kinds.count("classifier") > 1 or kinds.count("head") > 1 or not {"classifier", "head"} & set(kinds):
+        kinds = [stage.kind for stage in self.stages.values() if stage.decides]
+        if not kinds or len(set(kinds)) < len(kinds):
             raise ValueError("stages needs one of kind classifier, one of kind head, or one of each")
         return self
 
     @property
     def readable_data(self) -> set[str]:
         """Which of `data.unlabeled` and `data.pretrain` some stage would read."""
-        stages = self.stages.values()
-        reads = {
-            "unlabeled": any(isinstance(stage, MoCoStage) and stage.images == "unlabeled" for stage in stages),
-            "pretrain": any(isinstance(stage, PretrainStage) for stage in stages),
-        }
-        return {name for name, is_read in reads.items() if is_read}
+        return {name for stage in self.stages.values() for name in stage.reads}
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Of the network, and of single stages and nodes."""
+        named = (value for key, value in flatten(self.model_dump()).items() if key.endswith("network.checkpoint"))
+        given = (NetworkSettings(checkpoint=value).checkpoint for value in named)
+        paths = (path for one in given for path in (one if isinstance(one, list) else [one]) if path)
+        return list(dict.fromkeys(path.absolute() for path in paths))
 
     def shareable(self) -> dict[str, Any]:
         """The settings that decide the results, without any path: a path can hold a patient's name."""
@@ -159,12 +146,17 @@ class RunConfig(Settings):
                 "data": {"path", "unlabeled", "pretrain", "cache", "columns", "where", "patient_pattern"},
                 "hardware": {"accelerator", "compile"},
                 "wandb": True,
+                "loggers": True,
             },
         )
-        return _without_checkpoints(settings)
+        return _without_paths(settings)
 
 
-def _without_checkpoints(settings: Any) -> Any:
-    if not isinstance(settings, dict):
-        return settings
-    return {k: bool(v) if k == "checkpoint" else _without_checkpoints(v) for k, v in settings.items()}
+def _without_paths(value: Any, key: str = "", in_arguments: bool = False) -> Any:
+    if key == "checkpoint" or (in_arguments and isinstance(value, str) and {"/", "\\"} & set(value)):
+        return bool(value)
+    if isinstance(value, dict):
+        return {name: _without_paths(item, name, in_arguments or key == "init_args") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, key, in_arguments) for item in value]
+    return without_path(value) if key in ("backbone", "backbones") else value

@@ -31,9 +31,8 @@ def override(settings: S, changes: Mapping[str, Any], where: str) -> S:
 def _dotted_key(location: tuple[int | str, ...], values: Any, missing: bool) -> str:
     """Pydantic's location, less the names of types that it mixes in."""
     parts = []
-    for position, part in enumerate(location):
-        is_stage_kind = isinstance(values, Mapping) and part == values.get("kind") and position < len(location) - 1
-        if isinstance(values, Mapping) and part in values and not is_stage_kind:
+    for part in location:
+        if isinstance(values, Mapping) and part in values:
             parts.append(str(part))
             values = values[part]
     return ".".join([*parts, str(location[-1])] if missing else parts)
@@ -45,12 +44,9 @@ def _in_words(problem: Mapping[str, Any], values: Mapping[str, Any]) -> str:
             key = str(problem["loc"][-1])
             hint = did_you_mean(key, _known_keys(Settings) - {key})
             return f"no such setting here.{hint}"
-        case "union_tag_not_found":
+        case "no_kind":
             stages = [name for name, stage in values["stages"].items() if isinstance(stage, dict) and "kind" in stage]
-            return (
-                f"no such stage; the recipe has {', '.join(stages) or 'none'}. "
-                "A new stage needs a kind: moco, pretrain, classifier or head."
-            )
+            return f"no such stage; the recipe has {', '.join(stages) or 'none'}. {problem['msg']}"
         case "value_error":
             return f"{problem['ctx']['error']}."
         case "missing":

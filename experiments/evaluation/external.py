@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,14 +12,14 @@ from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable, class_names
 from chestlab.errors import ChestlabError, some_of
-from chestlab.experiments.evaluation.metrics import Predictions
-from chestlab.experiments.evaluation.scoring import prediction_blocks, run_model
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Results
+from chestlab.experiments.evaluation.scoring import results_of, run_model
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder, check_outside_data
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, choose_device
-from chestlab.storage import FORMAT, write_json
 from chestlab.terminal import notify
 
 _OUTPUTS = {"metrics.json", "predictions.csv", "splits.csv"}
@@ -33,14 +32,15 @@ class Evaluation:
     only_split: str | None = None
     blank: float = 0
     other_patients: bool = False  # an id that the run also has is someone else
+    trust: bool = False
 
 
-def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> dict[str, Any]:
+def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
     only_split, blank = options.only_split, options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
-    folder, model = RunFolder(run), Model.load(run)
-    trained = folder.metrics()
+    folder, model = RunFolder(run), Model.load(run, options.trust)
+    trained_on = Seen.read(folder)
     if out.exists() and (out.is_file() or any(p.name not in _OUTPUTS for p in out.glob("[!.]*"))):
         raise ChestlabError(f"{out} holds something other than an evaluation. Choose a new folder as --out.")
     check_outside_data(out, [data])
@@ -54,7 +54,7 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> dict[
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
         raise ChestlabError(f"{data} comes with no {only_split} split.")
-    pictures, patients = _was_trained_on(images, groups, folder, options.other_patients)
+    pictures, patients = _was_trained_on(images, groups, trained_on, model.card.split, options.other_patients)
     seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
     notices = table.notices + images.notices + groups.notices
     if seen.any():
@@ -71,25 +71,25 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> dict[
         notify(notice)
 
     scored = images.where(asked & ~seen)
-    raw = run_model(model, scored, Cluster(choose_device()), blank).end_to_end()
+    raw = run_model(model, scored, Cluster(choose_device()), blank).predictions
     predictions = _in_terms_of_data(raw, scored.rows["label"], meanings)
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
-    metrics = {
-        "format": FORMAT,
-        "recipe": trained["recipe"],
-        "split": "external",
-        "kept_together": groups.kept_together,
-        "split_description": f"another set{blanked}, for a model from a {trained['split_description']}",
-        "synthetic": model.card.synthetic or table.synthetic,
-        "blanked": blank,
-        "left_out_as_trained_on": int(seen.sum()),
-        **prediction_blocks(predictions, model.card.threshold, groups.kept_together == "patients"),
-        "notices": notices,
-    }
+    results = results_of(
+        predictions,
+        model.card.threshold,
+        groups.kept_together,
+        recipe=folder.results().recipe if (folder / "metrics.json").is_file() else "a Trainer of your own",
+        split="external",
+        split_description=f"another set{blanked}, for a model from a {model.card.split}",
+        synthetic=model.card.synthetic or table.synthetic,
+        blanked=blank,
+        left_out_as_trained_on=int(seen.sum()),
+        notices=notices,
+    )
     write_csv(out / "splits.csv", images.rows.assign(split=np.where(asked & ~seen, "test", "unused"))[SPLIT_COLUMNS])
-    write_csv(out / "predictions.csv", predictions.to_table(scored.rows["id"]))
-    write_json(out / "metrics.json", metrics)
-    return metrics
+    write_csv(out / "predictions.csv", predictions.to_table())
+    results.write(out / "metrics.json")
+    return results, predictions
 
 
 def _meanings(table: SampleTable, classes: list[str], mapping: Mapping[str, list[str]]) -> dict[str, list[str]]:
@@ -118,11 +118,11 @@ def _meanings(table: SampleTable, classes: list[str], mapping: Mapping[str, list
 
 
 def _was_trained_on(
-    images: ImageSet, groups: Groups, folder: RunFolder, other_patients: bool
+    images: ImageSet, groups: Groups, seen: Seen, split: str, other_patients: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which images the run knows by their pictures, and which by their patients' ids."""
-    seen, none = Seen.read(folder), np.zeros(len(images), bool)
-    if folder.metrics()["split"] == "random":  # such a run has seen nearly every patient of its own set, and says so
+    none = np.zeros(len(images), bool)
+    if split.startswith("random"):  # such a run has seen nearly every patient of its own set, and says so
         return seen.pictures_in(images, None), none
     return seen.pictures_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
 

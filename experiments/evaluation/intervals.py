@@ -13,7 +13,8 @@ import pandas as pd
 from scipy import stats
 from scipy.special import expit, logit
 
-from chestlab.experiments.evaluation.metrics import Predictions, figures
+from chestlab.experiments.evaluation.metrics import figures
+from chestlab.experiments.evaluation.predictions import Predictions
 
 _RESAMPLES, _PORTION = 1000, 100
 

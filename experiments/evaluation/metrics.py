@@ -1,13 +1,12 @@
 """The figures of a set of predictions, under any weighting of its samples. An undefined figure is NaN."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from chestlab.errors import ChestlabError, did_you_mean
+from chestlab.experiments.evaluation.predictions import Predictions
 
 METRICS = ("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "auc")
 CALIBRATION_BINS = 10
@@ -27,70 +26,6 @@ def positive_class(classes: Sequence[str], chosen: str | None = None) -> str:
         name for name in classes if name.casefold() not in _HEALTHY and not name.casefold().startswith(("non", "no_"))
     ]
     return (ill or classes)[-1]
-
-
-@dataclass(frozen=True)
-class Predictions:
-    classes: list[str]
-    positive: str
-    label: np.ndarray  # (n,) class numbers
-    predicted: np.ndarray  # (n,)
-    probability: np.ndarray  # (n, classes)
-    group: np.ndarray  # (n,) names
-    repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
-
-    @classmethod
-    def from_table(cls, table: pd.DataFrame, positive: str) -> Self:
-        """From predictions.csv with a `group` column, and perhaps a `repeat` column."""
-        classes = [column[2:] for column in table.columns if column.startswith("p_")]
-        label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
-        probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
-        repeat = table["repeat"].to_numpy() if "repeat" in table else None
-        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat)
-
-    def to_table(self, ids: Sequence[str]) -> pd.DataFrame:
-        names = np.array(self.classes, object)
-        table = pd.DataFrame({"id": list(ids), "label": names[self.label], "predicted": names[self.predicted]})
-        return table.assign(**{f"p_{name}": self.probability[:, i] for i, name in enumerate(self.classes)})
-
-    @property
-    def positive_index(self) -> int:
-        return self.classes.index(self.positive)
-
-    @property
-    def confidence(self) -> np.ndarray:
-        return self.probability[np.arange(len(self.label)), self.predicted]
-
-    @property
-    def confusion(self) -> np.ndarray:
-        """Counts, with a row per true class."""
-        size = len(self.classes)
-        return np.bincount(self.label * size + self.predicted, minlength=size**2).reshape(size, size)
-
-    @property
-    def repeat_rows(self) -> np.ndarray:
-        """(repeats, n): which samples each repeat predicted."""
-        repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
-        return np.unique(repeat)[:, None] == repeat
-
-    def positive_vs_rest(self, threshold: float | None = None) -> Self:
-        """Decided as before or, given a `threshold`, by the positive class's probability."""
-        score = self.probability[:, self.positive_index]
-        called = self.predicted == self.positive_index if threshold is None else score >= threshold
-        return replace(
-            self,
-            classes=[f"not {self.positive}", self.positive],
-            label=(self.label == self.positive_index).astype(int),
-            predicted=called.astype(int),
-            probability=np.column_stack([1 - score, score]),
-        )
-
-    def per_patient(self) -> Self:
-        """The mean of each group's probabilities. A patient with two labels counts once for each."""
-        means = pd.DataFrame(self.probability).groupby([self.group, self.label]).mean()
-        group, label = (means.index.get_level_values(level).to_numpy() for level in (0, 1))
-        probability = means.to_numpy()
-        return replace(self, label=label, predicted=probability.argmax(axis=1), probability=probability, group=group)
 
 
 def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from chestlab.experiments.evaluation.intervals import Difference, paired_difference
-from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import read_csv
 
@@ -14,6 +14,13 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
     """predictions.csv, with each sample's group and path."""
     splits = read_csv(folder / "splits.csv")[["id", "group", "path"]]
     return read_csv(folder / "predictions.csv").merge(splits, on="id", how="left")
+
+
+def stored_predictions(folder: RunFolder, rows: pd.DataFrame) -> Predictions:
+    """predictions.csv, with the attributes that `rows` has for its pictures."""
+    table = read_predictions(folder)
+    own_rows = rows.set_index("id").reindex(table["id"]).reset_index()
+    return Predictions.from_table(table, folder.results().positive).of_rows(own_rows)
 
 
 def pool_predictions(repeats: Sequence[RunFolder]) -> pd.DataFrame:

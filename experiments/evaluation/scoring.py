@@ -1,4 +1,4 @@
-"""A model's outputs on labelled pictures, and the blocks of metrics.json."""
+"""From a model and labelled pictures to predictions, and from those to results."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,67 +11,78 @@ from scipy.special import softmax
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import summarise
-from chestlab.experiments.evaluation.metrics import Predictions, calibration_figures, positive_class, threshold_for
+from chestlab.experiments.evaluation.metrics import calibration_figures, threshold_for
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.inference.batching import apply_to_images
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.heads.calibration import fit_logit_scale
-from chestlab.lightning_modules.class_tree import Node
-from chestlab.lightning_modules.hierarchy import Hierarchy
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Logits of every node for every picture, whether or not routing would take the picture there."""
+    """A model's predictions, and every node's logits for every picture, whether or not routing would take it there."""
 
     model: Model
-    rows: pd.DataFrame
+    labels: pd.Series
+    predictions: Predictions
     logits: list[np.ndarray]
     logits_without_head: list[np.ndarray]
 
-    def end_to_end(self, without_head: bool = False) -> Predictions:
-        card = self.model.card
-        logits = [torch.tensor(one).double() for one in (self.logits_without_head if without_head else self.logits)]
-        probability, predicted = (output.numpy() for output in Hierarchy(self.model.tree, card.classes)(logits))
-        label = pd.Index(card.classes).get_indexer(self.rows["label"])
-        return Predictions(card.classes, card.positive, label, predicted, probability, self.rows["group"].to_numpy())
+    def decided_from(self, logits: list[np.ndarray]) -> Predictions:
+        probability, predicted = self.model.target.decision()([torch.tensor(one).double() for one in logits])
+        return replace(self.predictions, predicted=predicted.numpy(), probability=probability.numpy())
 
     def at_node(self, position: int) -> Predictions:
         """One node's own decisions, on the samples that truly lie beneath it."""
-        node, beneath, target = self._beneath(position)
-        logits, groups = self.logits[position][beneath].astype(float), self.rows["group"].to_numpy()[beneath]
-        positive = node.choice_of_class.get(self.model.card.positive) or positive_class(node.choices[::-1])
-        return Predictions(node.choices, positive, target, logits.argmax(axis=1), softmax(logits, axis=1), groups)
+        target = self.model.target
+        node = target.tree.decisions[position]
+        choice = target.choices_at(node, self.labels)
+        logits, groups = self.logits[position][choice >= 0].astype(float), self.predictions.group[choice >= 0]
+        decided = logits.argmax(axis=1), softmax(logits, axis=1)
+        return Predictions(node.choices, target.positive_at(node), choice[choice >= 0], *decided, groups)
 
-    def calibrate(self, sensitivity: float) -> "Outputs":
-        """Fit each node's temperature and the operating point on these outputs, and store them in the model."""
-        scaled = []
-        for position, (node, logits) in enumerate(zip(self.model.nodes, self.logits, strict=True)):
-            _, beneath, target = self._beneath(position)
-            scale = fit_logit_scale(logits[beneath], target)
-            node.logit_scale.mul_(scale)
-            scaled.append(logits * np.float32(scale))
-        calibrated = replace(self, logits=scaled)
-        threshold = threshold_for(calibrated.end_to_end(), sensitivity)
-        self.model.card = self.model.card.model_copy(update={"threshold": threshold})
-        return calibrated
-
-    def _beneath(self, position: int) -> tuple[Node, np.ndarray, np.ndarray]:
-        node = self.model.tree.decisions[position]
-        choice = pd.Index(node.choices).get_indexer(self.rows["label"].map(node.choice_of_class))
-        return node, choice >= 0, choice[choice >= 0]
+    def of_parts(self) -> dict[str, Any]:
+        """For `Results`: how the network did before its head, and each node of a hierarchy."""
+        model, blocks = self.model, dict[str, Any]()
+        if any(node.card.head and node.card.has_output for node in model.nodes):
+            blocks["network"] = summarise(self.decided_from(self.logits_without_head))
+        if len(model.nodes) > 1:
+            by_node = {node.name: self.at_node(position) for position, node in enumerate(model.target.tree.decisions)}
+            blocks["nodes"] = {
+                name: {"classes": one.classes, "positive": one.positive, **summarise(one)}
+                for name, one in by_node.items()
+            }
+        return blocks
 
 
 def run_model(model: Model, images: ImageSet, cluster: Cluster, blank: float = 0) -> Outputs:
     def compute(batch: torch.Tensor) -> list[torch.Tensor]:
-        batch = blank_centre(batch, blank) if blank else batch
-        pairs = [(node, node.features(batch)) for node in model.nodes]
-        return [node.decide(x) for node, x in pairs] + [node.decide_without_head(x) for node, x in pairs]
+        trace = model(blank_centre(batch, blank) if blank else batch, trace=True)
+        without_head = [node.decide_without_head(one) for node, one in zip(model.nodes, trace.features, strict=True)]
+        return [trace.probabilities, trace.predicted, *trace.logits, *without_head]
 
-    logits = apply_to_images(model, compute, images, cluster)
+    probability, predicted, *logits = apply_to_images(model, compute, images, cluster)
     if not all(np.isfinite(one).all() for one in logits):
         raise ChestlabError("The model's outputs are not finite: training diverged. Lower the learning rate.")
-    return Outputs(model, images.rows, logits[: len(model.nodes)], logits[len(model.nodes) :])
+    target, rows = model.target, images.rows
+    label, groups = target.numbers(rows["label"]), rows["group"].to_numpy()
+    predictions = Predictions(target.classes, target.positive, label, predicted, probability, groups).of_rows(rows)
+    return Outputs(model, rows["label"], predictions, logits[: len(model.nodes)], logits[len(model.nodes) :])
+
+
+def calibrate(model: Model, images: ImageSet, cluster: Cluster, sensitivity: float) -> Predictions:
+    """Fit each node's temperature and the operating point, store them in the model, and give its new predictions."""
+    outputs, scaled = run_model(model, images, cluster), []
+    for decision, node, logits in zip(model.target.tree.decisions, model.nodes, outputs.logits, strict=True):
+        choice = model.target.choices_at(decision, outputs.labels)
+        scale = fit_logit_scale(logits[choice >= 0], choice[choice >= 0])
+        node.logit_scale.mul_(scale)
+        scaled.append(logits * np.float32(scale))
+    predictions = outputs.decided_from(scaled)
+    model.card = model.card.model_copy(update={"threshold": threshold_for(predictions, sensitivity)})
+    return predictions
 
 
 def blank_centre(images: torch.Tensor, share: float) -> torch.Tensor:
@@ -83,34 +94,20 @@ def blank_centre(images: torch.Tensor, share: float) -> torch.Tensor:
     return torch.where(outside, images, images[:, :, outside].mean(dim=2)[:, :, None, None])
 
 
-def prediction_blocks(predictions: Predictions, threshold: float, groups_are_patients: bool) -> dict[str, Any]:
-    """The part of metrics.json that follows from predictions.csv and the groups."""
-    test = summarise(predictions)
+def results_of(
+    predictions: Predictions, threshold: float, kept_together: str, sensitivity: float | None = None, **facts: Any
+) -> Results:
+    """`facts` are the fields that do not follow from the predictions."""
+    test, at_threshold = summarise(predictions), summarise(predictions.positive_vs_rest(threshold))
+    has_patients = kept_together == "patients" and test["groups"] < test["n"]
     blocks = {
-        "classes": predictions.classes,
-        "positive": predictions.positive,
-        "groups": test.pop("groups"),
-        "intervals": test.pop("intervals"),
         "test": test,
         "confusion": predictions.confusion.tolist(),
         "calibration": summarise(predictions, calibration_figures),
-        "operating_point": {"threshold": threshold, **summarise(predictions.positive_vs_rest(threshold))},
+        "operating_point": {"threshold": threshold, "target_sensitivity": sensitivity, **at_threshold},
+        "positive_vs_rest": summarise(predictions.positive_vs_rest()) if len(predictions.classes) > 2 else None,
+        "per_patient": summarise(predictions.pooled("group")) if has_patients else None,
     }
-    if len(predictions.classes) > 2:
-        blocks["positive_vs_rest"] = summarise(predictions.positive_vs_rest())
-    if groups_are_patients and blocks["groups"] < test["n"]:
-        blocks["per_patient"] = summarise(predictions.per_patient())
-    return blocks
-
-
-def model_blocks(outputs: Outputs) -> dict[str, Any]:
-    """How the model's parts did: the network before its head, and each node of a hierarchy."""
-    model, blocks = outputs.model, dict[str, Any]()
-    if any(node.card.head and node.card.has_output for node in model.nodes):
-        blocks["network"] = summarise(outputs.end_to_end(without_head=True))
-    if len(model.nodes) > 1:
-        by_node = {node.name: outputs.at_node(position) for position, node in enumerate(model.tree.decisions)}
-        blocks["nodes"] = {
-            name: {"classes": one.classes, "positive": one.positive, **summarise(one)} for name, one in by_node.items()
-        }
-    return blocks
+    return Results(
+        classes=predictions.classes, positive=predictions.positive, kept_together=kept_together, **blocks | facts
+    )

@@ -17,11 +17,11 @@ from chestlab.storage import write_file
 TOLERANCE = 1e-3
 
 
-def export_onnx(run: Path, out: Path) -> float:
+def export_onnx(run: Path, out: Path, trust: bool = False) -> float:
     """Write `out`, but only if onnxruntime agrees with PyTorch. Returns the largest difference in probability."""
     if out.suffix.lower() != ".onnx":
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
-    model = Model.load(run)
+    model = Model.load(run, trust)
     size = model.card.preprocessing.image_size
     coarse = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     images = F.interpolate(coarse, (size, size), mode="bilinear")

@@ -17,7 +17,7 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     and erratic around confident answers.
     """
     decision, node = next(
-        pair for pair in zip(model.tree.decisions, model.nodes, strict=True) if class_name in pair[0].choices
+        pair for pair in zip(model.target.tree.decisions, model.nodes, strict=True) if class_name in pair[0].choices
     )
     with torch.no_grad():
         maps = node.network.feature_maps(image[None])
@@ -29,7 +29,7 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     for name, activation, gradient in zip(node.card.network.backbones, maps, gradients, strict=True):
         evidence = (gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()).sum(dim=1, keepdim=True).relu()
         evidence = F.pad(F.interpolate(evidence, size - 2 * unseen, mode="bilinear")[0, 0], [unseen] * 4)
-        result.append((name, (evidence / evidence.max().clamp(min=1e-20)).cpu().numpy()))
+        result.append((str(name), (evidence / evidence.max().clamp(min=1e-20)).cpu().numpy()))
     return result
 
 

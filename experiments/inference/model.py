@@ -2,47 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import NamedTuple, Self
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from chestlab.datamodules.readers import Preprocessing
+from chestlab.component import reading_stored
+from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.schema import NetworkSettings
-from chestlab.experiments.config.validation import validate
-from chestlab.experiments.networks import WEIGHTS, build_network, read_weights, save_weights
+from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.inference.card import CARD, ModelCard, NodeCard, read_card
+from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.heads.pipeline import Layer
-from chestlab.lightning_modules.class_tree import build_tree
-from chestlab.lightning_modules.hierarchy import Hierarchy
 from chestlab.lightning_modules.networks import Network
-from chestlab.lightning_modules.networks.transfer import load_weights
-from chestlab.settings import Settings
-from chestlab.storage import FORMAT, read_versioned_json, write_json
+from chestlab.lightning_modules.networks.blueprint import Blueprint, Shape
+from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
+from chestlab.storage import write_json
 
 _ACTIVATIONS = {"identity": nn.Identity, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "relu": nn.ReLU}
 
 
-class NodeCard(Settings):
-    network: NetworkSettings
-    mirror: bool = False
-    has_output: bool  # False where no classifier stage trained the network
-    head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
+class Trace(NamedTuple):
+    """A forward pass with what lay on its way. Each list has an entry for each node."""
 
-
-class ModelCard(Settings):
-    """model.json."""
-
-    format: int = FORMAT
-    classes: list[str]
-    positive: str
-    threshold: float = 0.5  # on the positive class's probability, at the operating point
-    tree: list[Any]
-    preprocessing: Preprocessing
-    split: str
-    synthetic: bool
-    nodes: list[NodeCard]
+    probabilities: Tensor
+    predicted: Tensor
+    logits: list[Tensor]
+    features: list[Tensor]
 
 
 class NodeModel(nn.Module):
@@ -60,11 +46,17 @@ class NodeModel(nn.Module):
         self.register_buffer("logit_scale", torch.tensor(1.0))
 
     @classmethod
-    def assemble(cls, network: Network, settings: NetworkSettings, head: Sequence[Layer], mirror: bool = False) -> Self:
+    def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
+        blueprint = Blueprint.of(network)
+        if blueprint is None or not isinstance(network, Network):
+            raise ChestlabError(
+                "A stored model must say how to build its network again. So use a Network whose backbones come from "
+                "create_backbone, with one image size and view. Your own class is create_backbone('module:Class')."
+            )
         card = NodeCard(
-            network=settings.model_copy(update={"checkpoint": None}),
+            network=Shape(**blueprint.model_dump(include=set(Shape.model_fields))),
             mirror=mirror,
-            has_output=not isinstance(network.output, nn.Identity),
+            has_output=bool(network.num_classes),
             head=[(len(layer.bias), layer.activation) for layer in head],  # type: ignore[misc]
         )
         node = cls(network, card)
@@ -82,43 +74,60 @@ class NodeModel(nn.Module):
         """The network's own logits, where it has any."""
         return self.network.output(features) if self.card.has_output else self.head(features)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.decide(self.features(images))
-
 
 class Model(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> probabilities (B, classes) and predicted class numbers (B,)."""
+    """Images (B, 1, size, size) in [0, 1] -> probabilities (B, classes) and predicted class numbers (B,).
+
+    Scoring, `predict`, embeddings and ONNX all go through `forward`.
+    """
 
     def __init__(self, card: ModelCard, nodes: Sequence[NodeModel]) -> None:
         super().__init__()
-        self.card = card
-        self.tree = build_tree(card.tree, card.classes)
-        self.nodes = list(nodes)  # in the order of `tree.decisions`
+        self.card, self.target = card, card.target
+        self.nodes = list(nodes)  # in the order of `target.tree.decisions`
         self.decisions = nn.ModuleList(nodes)
-        self.hierarchy = Hierarchy(self.tree, card.classes)
+        self.hierarchy = self.target.decision()
         self.eval()
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.hierarchy([node(images) for node in self.decisions])
+    @classmethod
+    def assemble(cls, target: Target, split: Split, nodes: Sequence[NodeModel]) -> Self:
+        card = ModelCard(
+            classes=target.classes,
+            positive=target.positive,
+            tree=target.tree.to_list(),
+            preprocessing=split.images.preprocessing,
+            split=split.description,
+            synthetic=split.images.table.synthetic,
+            nodes=[node.card for node in nodes],
+        )
+        return cls(card, nodes)
+
+    def forward(self, images: Tensor, trace: bool = False) -> tuple[Tensor, Tensor] | Trace:
+        """A `trace` has its probabilities in float64, where those of confident answers still rank."""
+        features = [node.features(images) for node in self.nodes]
+        logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
+        probabilities, predicted = self.hierarchy([one.double() for one in logits] if trace else logits)
+        return Trace(probabilities, predicted, logits, features) if trace else (probabilities, predicted)
 
     def save(self, folder: Path) -> None:
         save_weights(folder / WEIGHTS, self)
-        write_json(folder / "model.json", self.card.model_dump(mode="json"))
+        write_json(folder / CARD, self.card.model_dump(mode="json"))
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """From a run folder, or its `model` folder alone. Nothing is downloaded, and no stored code is run."""
-        folder = path if (path / "model.json").is_file() else path / "model"
-        if not (folder / "model.json").is_file():
+    def load(cls, path: Path, trust: bool = False) -> Self:
+        """From a run folder, or its `model` folder alone. Nothing is downloaded, and no code is run unless `trust`."""
+        folder = path if (path / CARD).is_file() else path / "model"
+        if not (folder / CARD).is_file():
             raise ChestlabError(f"{path} holds no model. Expected the folder of a finished run.")
-        card = validate(ModelCard, read_versioned_json(folder / "model.json"), "model.json")
-        size, decisions = card.preprocessing.image_size, build_tree(card.tree, card.classes).decisions
+        card = read_card(folder)
+        size, decisions = card.preprocessing.image_size, card.target.tree.decisions
         if len(decisions) != len(card.nodes):
-            raise ChestlabError(f"{folder / 'model.json'} is damaged: its tree and its nodes do not match.")
-        nodes = [
-            NodeModel(build_network(node.network, size, len(decision.children) * node.has_output), node)
-            for decision, node in zip(decisions, card.nodes, strict=True)
-        ]
+            raise ChestlabError(f"{folder / CARD} is damaged: its tree and its nodes do not match.")
+        with reading_stored(path, trust):
+            nodes = [
+                NodeModel(node.network.build(size, len(decision.children) * node.has_output), node)
+                for decision, node in zip(decisions, card.nodes, strict=True)
+            ]
         model = cls(card, nodes)
         load_weights(model, read_weights(folder / WEIGHTS))
         return model

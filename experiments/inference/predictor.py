@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,52 +10,56 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from chestlab.datamodules.layouts.files import walk_images
-from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
-from chestlab.datamodules.readers.evidence import Evidence
-from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
-from chestlab.datamodules.readers.notes import Notes
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
+from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.tables import to_csv
 from chestlab.experiments.training.cluster import choose_device
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 
-Location = str | os.PathLike[str]
 Row = dict[str, Any]
 
 
-class _Item(NamedTuple):
-    path: str
-    pixels: np.ndarray
-    series: tuple[Path, str] | None  # of a DICOM file, with its folder
-    position: float
+class Embeddings(NamedTuple):
+    paths: list[str]
+    vectors: np.ndarray  # float32 (pictures, features); a tree's nodes lie side by side, the root first
 
 
 class Predictor:
     """`Predictor("runs/tsrnet").predict("scans/")`, with the preprocessing that the run was trained with."""
 
-    def __init__(self, run: Location, accelerator: str = "auto") -> None:
+    def __init__(self, run: Location, accelerator: str = "auto", *, trust: bool = False) -> None:
         self.device = choose_device(accelerator)
-        self.model = Model.load(Path(run)).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = Model.load(Path(run), trust).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.classes: list[str] = self.model.card.classes
         self.notices: list[str] = []  # what the latest prediction inferred or left out
 
-    def predict(self, *paths: Location) -> pd.DataFrame:
-        """`path, predicted, p_<class>...` for files, and for all images beneath folders.
+    def predict(self, *inputs: Input) -> pd.DataFrame:
+        """`path, predicted, p_<class>...` for files, for all images beneath folders, and for arrays.
 
         Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`. What was
         inferred or left out is printed, and is in `attrs["notices"]`.
         """
         failures: list[str] = []
-        table = pd.DataFrame(self.rows(paths, failures.append), columns=self._columns(gradcam=False))
-        if failures:
-            warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=2)
+        table = pd.DataFrame(self.rows(inputs, failures.append), columns=self._columns(gradcam=False))
+        _warn_of(failures)
         table.attrs.update(unreadable=failures, notices=self.notices)
         return table
+
+    def embed(self, *inputs: Input) -> Embeddings:
+        """The features that the model decides on, for the inputs of `predict`."""
+        failures, paths = list[str](), list[str]()
+        vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
+        for batch, images in self._batches(inputs, failures.append):
+            paths += [item.path for item in batch]
+            with torch.no_grad():
+                vectors.append(torch.cat(self.model(images, trace=True).features, dim=1).cpu().numpy())
+        _warn_of(failures)
+        return Embeddings(paths, np.concatenate(vectors))
 
     def write_csv(self, paths: Sequence[Location], out: Path, gradcam: Path | None = None) -> tuple[int, list[str]]:
         """Stream the rows to `out`. Returns their number, and what could not be read."""
@@ -72,47 +75,31 @@ class Predictor:
         return count, failures
 
     def rows(
-        self, paths: Sequence[Location], on_failure: Callable[[str], None], gradcam: Path | None = None
+        self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None = None
     ) -> Iterator[Row]:
         """One batch of pixels is held at a time. A DICOM series comes out in the order of its slices."""
-        results = self._results(self._items(paths, on_failure), gradcam)
+        results = self._results(self._batches(inputs, on_failure), gradcam)
         for series, members in groupby(results, key=lambda result: result[0]):
             yield from (row for _, _, row in (sorted(members, key=lambda result: result[1]) if series else members))
 
     def _columns(self, gradcam: bool) -> list[str]:
         return ["path", "predicted", *(f"p_{name}" for name in self.classes), *["gradcam"] * gradcam]
 
-    def _items(self, paths: Sequence[Location], on_failure: Callable[[str], None]) -> Iterator[_Item]:
-        preprocessing, notes, notices = self.model.card.preprocessing, Notes(), list[str]()
-        surveyed = has_scale(preprocessing)
-        for file in _files(paths, on_failure, notices):
-            try:
-                pictures = read_pictures(file, preprocessing)
-                evidence = pictures[0].evidence
-                if not surveyed and evidence and evidence.kind != "hounsfield":
-                    # The model has no grey scale for such files, so they are a set of their own, as in `evaluate`.
-                    preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
-                    notices += inferred
-                    surveyed, pictures = True, read_pictures(file, preprocessing)
-            except LeftOutError as error:
-                notes.add(str(file), [error.note])
-                continue
-            except UnreadableError as error:
-                on_failure(str(error))
-                continue
-            notes.add(str(file), [*pictures[0].notes, choose_scale(evidence, preprocessing).note])
-            for picture in pictures:
-                name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
-                series = (file.parent, picture.series) if picture.series else None
-                yield _Item(name, picture.resized(preprocessing.image_size), series, picture.position)
-        self.notices = notices + notes.notices()
+    def _batches(
+        self, inputs: Sequence[Input], on_failure: Callable[[str], None]
+    ) -> Iterator[tuple[list[Item], Tensor]]:
+        self.notices = []
+        items = read_inputs(inputs, self.model.card.preprocessing, on_failure, self.notices)
+        while batch := list(islice(items, BATCH_SIZE)):
+            yield batch, as_input(np.stack([item.pixels for item in batch]), self.device)
         for notice in self.notices:
             notify(notice)
 
-    def _results(self, items: Iterator[_Item], gradcam: Path | None) -> Iterator[tuple[Any, float, Row]]:
+    def _results(
+        self, batches: Iterator[tuple[list[Item], Tensor]], gradcam: Path | None
+    ) -> Iterator[tuple[Any, float, Row]]:
         count = 0
-        while batch := list(islice(items, BATCH_SIZE)):
-            images = as_input(np.stack([item.pixels for item in batch]), self.device)
+        for batch, images in batches:
             with torch.no_grad():
                 probabilities, predicted = (output.tolist() for output in self.model(images))
             for item, image, values, best in zip(batch, images, probabilities, predicted, strict=True):
@@ -122,7 +109,7 @@ class Predictor:
                     cells.append(self._write_overlay(item, image, self.classes[best], gradcam, count))
                 yield item.series, item.position, dict(zip(self._columns(bool(gradcam)), cells, strict=True))
 
-    def _write_overlay(self, item: _Item, image: torch.Tensor, class_name: str, folder: Path, number: int) -> str:
+    def _write_overlay(self, item: Item, image: Tensor, class_name: str, folder: Path, number: int) -> str:
         from chestlab.experiments.inference.gradcam import grad_cam, overlay
 
         path = folder / f"{number:05}-{Path(item.path).stem[:50]}.png"
@@ -131,24 +118,9 @@ class Predictor:
         return str(path)
 
 
-def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:
-    for path in map(Path, paths):
-        file = None
-        try:
-            for file in walk_images(path, notices) if path.is_dir() else [path]:
-                yield file
-        except OSError as error:
-            on_failure(f"{error.filename or path} cannot be read: {error.strerror}")
-        else:
-            if file is None:
-                on_failure(f"{path} holds no images")
-
-
-def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
-    """Faults are passed over here, since they are reported when their turn comes."""
-    for file in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
-        with suppress(UnreadableError):
-            yield read_pictures(file, preprocessing)[0].evidence
+def _warn_of(failures: list[str]) -> None:
+    if failures:
+        warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=3)
 
 
 def _check_outputs(paths: Sequence[Location], out: Path, gradcam: Path | None) -> None:

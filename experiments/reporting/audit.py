@@ -1,12 +1,12 @@
 """`chestlab audit`: audit.json, audit.html and a summary in the terminal."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from chestlab.datamodules.audit.checks import audit_images
+from chestlab.datamodules.audit.result import AuditResult
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
@@ -20,9 +20,7 @@ PREVIEW = Preprocessing(image_size=96)
 _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
 
 
-def write_audit(
-    path: Path, out: Path, against: Path | None = None, selection: Selection | None = None
-) -> dict[str, Any]:
+def write_audit(path: Path, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
     check_outside_data(out, [path, against])
     options = dict(selection or Selection())
     try:
@@ -47,11 +45,12 @@ def write_audit(
         shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
     )
     write_json(out / "audit.json", audit.content)
-    _print_summary(audit.content)
+    result = AuditResult(**audit.content)
+    _print_summary(result)
     if against and not len(shared):
         say(f"No picture is shared with {against}.")
     say(f"Report: {out / 'audit.html'}")
-    return audit.content
+    return result
 
 
 def _tile(images: ImageSet, row: int) -> dict[str, str]:
@@ -65,24 +64,24 @@ def _sheet(images: ImageSet, label: str) -> list[dict[str, str]]:
     return [_tile(images, part[0]) for part in np.array_split(members, min(_SAMPLES_SHOWN, len(members)))]
 
 
-def _print_summary(audit: dict[str, Any]) -> None:
-    counts = audit["counts"]
-    classes = ", ".join(f"{count} {name}" for name, count in counts["by_class"].items()) or "no labels"
-    say(f"{audit['layout']}: {counts['images']} images ({classes})", "bold")
-    say(f"{counts['groups']} groups; a grouped split keeps together {audit['kept_together']}.")
-    for notice in audit["notices"]:
+def _print_summary(audit: AuditResult) -> None:
+    counts = audit.counts
+    classes = ", ".join(f"{count} {name}" for name, count in counts.by_class.items()) or "no labels"
+    say(f"{audit.layout}: {counts.images} images ({classes})", "bold")
+    say(f"{counts.groups} groups; a grouped split keeps together {audit.kept_together}.")
+    for notice in audit.notices:
         notify(notice)
-    if shortcuts := audit["shortcuts"]:
+    if audit.leakage and (shortcuts := audit.shortcuts):
         say(
-            f"Without seeing the lungs: border {shortcuts['border']:.0%}, file properties "
-            f"{shortcuts['file_properties']:.0%}, chance {shortcuts['chance']:.0%}. Nearest thumbnail: "
-            f"{audit['leakage']['random']:.0%} on a random split, {audit['leakage']['grouped']:.0%} on a grouped one."
+            f"Without seeing the lungs: border {shortcuts.border:.0%}, file properties "
+            f"{shortcuts.file_properties:.0%}, chance {shortcuts.chance:.0%}. Nearest thumbnail: "
+            f"{audit.leakage.random:.0%} on a random split, {audit.leakage.grouped:.0%} on a grouped one."
         )
     else:
         say("Leakage and shortcuts were not measured: that takes two classes, and five groups of each.")
-    for finding in audit["findings"]:
-        say(f"! {finding['text']}", "red")
-    for path, reason in list(audit["unreadable_reasons"].items())[:20]:
+    for finding in audit.findings:
+        say(f"! {finding.text}", "red")
+    for path, reason in list(audit.unreadable_reasons.items())[:20]:
         say(f"  - {path} {reason}")
-    if not audit["findings"]:
+    if not audit.findings:
         say("No problems found.", "green")

@@ -12,7 +12,8 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from chestlab.experiments.evaluation.metrics import Predictions, confidence_bins
+from chestlab.experiments.evaluation.metrics import confidence_bins
+from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.reporting.rendering import data_url
 
 _GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}

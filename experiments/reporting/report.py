@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation.metrics import Predictions
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
@@ -19,9 +20,7 @@ from chestlab.experiments.run.plan import Plan
 _ERRORS_SHOWN, _HITS_SHOWN = 12, 6
 
 
-def write_report(
-    plan: Plan, folder: RunFolder, metrics: dict[str, Any], predictions: Predictions, model: Model
-) -> None:
+def write_report(plan: Plan, folder: RunFolder, results: Results, predictions: Predictions, model: Model) -> None:
     split, curves = plan.data.split, dict[str, str]()
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
@@ -39,7 +38,7 @@ def write_report(
         config=plan.config,
         layout=split.images.table.layout,
         counts=pd.crosstab(split.images.rows["label"], split.images.rows["split"]).to_dict(),
-        metrics=metrics,
+        results=results,
         summary=summary,
         charts=prediction_charts(predictions, model.card.threshold),
         curves=curves,

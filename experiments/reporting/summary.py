@@ -1,10 +1,11 @@
-"""metrics.json as labelled rows, for the terminal and the report alike."""
+"""Results as labelled rows, for the terminal and the report alike."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.table import Table
 
 from chestlab.experiments.evaluation.metrics import METRICS
+from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
 from chestlab.terminal import say
 
 HEADINGS = dict(zip(METRICS, ["Accuracy", "Balanced", "Precision", "Recall", "Specificity", "F1", "AUC"], strict=True))
@@ -20,31 +21,24 @@ _SHORTCUTS = {
 
 class ResultRow(NamedTuple):
     title: str
-    block: dict[str, Any]
+    block: Accuracy
 
 
-def headline(metrics: dict[str, Any]) -> dict[str, Any]:
-    return metrics["test"] | {"groups": metrics["groups"], "intervals": metrics["intervals"]}
-
-
-def result_rows(metrics: dict[str, Any]) -> list[ResultRow]:
-    positive = metrics["positive"]
-    rows = [ResultRow("Network + head" if "network" in metrics else "Model", headline(metrics))]
-    titles = {
-        "network": "Network alone",
-        "positive_vs_rest": f"{positive} against the rest",
-        "per_patient": "Per patient",
-        "operating_point": f"{positive} at p ≥ {metrics['operating_point']['threshold']:.3g}",
-    }
-    rows += [ResultRow(title, metrics[key]) for key, title in titles.items() if key in metrics]
-    return rows + [
-        ResultRow(f"Node {name}: {' or '.join(block['classes'])}", block)
-        for name, block in metrics.get("nodes", {}).items()
+def result_rows(results: Results) -> list[ResultRow]:
+    positive = results.positive
+    blocks = [
+        ("Network + head" if results.network else "Model", results.test),
+        ("Network alone", results.network),
+        (f"{positive} against the rest", results.positive_vs_rest),
+        ("Per patient", results.per_patient),
+        (f"{positive} at p ≥ {results.operating_point.threshold:.3g}", results.operating_point),
+        *((f"Node {name}: {' or '.join(block.classes)}", block) for name, block in (results.nodes or {}).items()),
     ]
+    return [ResultRow(title, block) for title, block in blocks if block]
 
 
-def shortcut_rows(metrics: dict[str, Any]) -> list[ResultRow]:
-    return [ResultRow(_SHORTCUTS[key], block) for key, block in metrics.get("shortcuts", {}).items()]
+def shortcut_rows(results: Results) -> list[ResultRow]:
+    return [ResultRow(_SHORTCUTS[key], block) for key, block in (results.shortcuts or {}).items()]
 
 
 def format_figure(name: str, value: float | None) -> str:
@@ -53,8 +47,8 @@ def format_figure(name: str, value: float | None) -> str:
     return f"{value:.3f}" if name in ("auc", "ece", "brier") else f"{100 * value:.1f}%"
 
 
-def format_interval(name: str, block: dict[str, Any]) -> str:
-    interval = block["intervals"][name]
+def format_interval(name: str, block: Figures) -> str:
+    interval = block.intervals[name]
     return "\u2013".join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
 
 
@@ -66,27 +60,29 @@ def format_difference(name: str, difference: tuple[float, float, float] | None) 
     return f"{value} ({low} to {high}), {verdict}"
 
 
-def averaging_note(metrics: dict[str, Any]) -> str:
-    if len(metrics["classes"]) == 2:
-        return f"Precision, recall, specificity and F1 are for {metrics['positive']}."
+def averaging_note(results: Results) -> str:
+    if len(results.classes) == 2:
+        return f"Precision, recall, specificity and F1 are for {results.positive}."
     return "With more than two classes, figures are means over the classes."
 
 
-def print_results(metrics: dict[str, Any]) -> None:
+def print_results(results: Results) -> None:
     shown = [name for name in METRICS if name != "balanced_accuracy"]
     table = Table("", *(HEADINGS[name] for name in shown), padding=(0, 1, 0, 0), box=None)
     for column in table.columns[1:]:
         column.justify, column.no_wrap = "right", True
-    for number, row in enumerate(result_rows(metrics)):
+    for number, row in enumerate(result_rows(results)):
         table.add_row(
-            row.title, *(format_figure(name, row.block[name]) for name in shown), style="" if number else "bold"
+            row.title,
+            *(format_figure(name, getattr(row.block, name)) for name in shown),
+            style="" if number else "bold",
         )
         if number == 0:
             table.add_row("  95% interval", *(format_interval(name, row.block) for name in shown), style="dim")
-    for row in shortcut_rows(metrics):
-        table.add_row(row.title, format_figure("accuracy", row.block["accuracy"]), style="dim")
-    synthetic = "SYNTHETIC DATA. " * metrics["synthetic"]
-    size = f"{metrics['test']['n']} images in {metrics['groups']} groups"
-    say(f"\n{synthetic}Test set: {size}; {metrics['split_description']}", "bold")
+    for row in shortcut_rows(results):
+        table.add_row(row.title, format_figure("accuracy", row.block.accuracy), style="dim")
+    synthetic = "SYNTHETIC DATA. " * results.synthetic
+    size = f"{results.test.n} images in {results.test.groups} groups"
+    say(f"\n{synthetic}Test set: {size}; {results.split_description}", "bold")
     say(table)
-    say(f"{averaging_note(metrics)} {INTERVAL_NOTE}", "dim")
+    say(f"{averaging_note(results)} {INTERVAL_NOTE}", "dim")

@@ -14,7 +14,8 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
 from chestlab.experiments.run.folder import HISTORY, RunFolder
-from chestlab.experiments.run.plan import Plan, Step
+from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.step import Step
 from chestlab.storage import write_file
 from chestlab.terminal import notify
 
@@ -44,8 +45,8 @@ class Tracker:
         plan, settings = self._plan, self._plan.config.wandb
         split, run_id = plan.data.split, self._folder.record()["wandb_id"]
         facts = {
-            "tree": str(plan.tree.to_list()),
-            "data.fingerprint": plan.data_fingerprint,
+            "tree": str(plan.target.tree.to_list()),
+            "data.fingerprint": plan.data.fingerprint,
             "data.layout": split.images.table.layout,
             "data.synthetic": split.images.table.synthetic,
             "split.kept_together": split.kept_together,
@@ -61,10 +62,11 @@ class Tracker:
                     self.replay(step)
             yield
 
-    def logger(self, stage: str) -> Logger | None:
-        if self._plan.config.wandb.project is None:
-            return None
-        return _StageLogger(self, stage, self._run)
+    def loggers(self, stage: str) -> list[Logger]:
+        """W&B's first. A user's own is built anew for each stage, whose name is its default `name`."""
+        config = self._plan.config
+        own = [logger.build(must_be=Logger, name=stage, save_dir=self._folder / "logs") for logger in config.loggers]
+        return own if config.wandb.project is None else [_StageLogger(self, stage, self._run), *own]
 
     def log(self, stage: str, metrics: Mapping[str, float], step: int | None) -> None:
         if self._run:
@@ -158,6 +160,9 @@ class _StageLogger(WandbLogger):
     @property
     def experiment(self) -> Any:
         return self._run  # never start a run of its own, as the base class would
+
+    def log_hyperparams(self, params: Any) -> None:
+        pass  # the run's config has them all, flat and without paths
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # Lightning counts epochs and steps from 0, and history.csv from 1.

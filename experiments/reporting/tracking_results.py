@@ -9,8 +9,9 @@ import wandb
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
-from chestlab.experiments.evaluation.metrics import Predictions
 from chestlab.experiments.evaluation.pooling import read_predictions
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
@@ -23,13 +24,13 @@ _CURVE_POINTS = 200
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
-    metrics, upload = folder.metrics(), plan.config.wandb.upload
-    figures = _summary(metrics)
+    results, upload = folder.results(), plan.config.wandb.upload
+    figures = _summary(results)
     run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
-    run.summary.update(figures | {"split": metrics["split_description"], "positive": metrics["positive"]})
+    run.summary.update(figures | {"split": results.split_description, "positive": results.positive})
 
     table = read_predictions(folder)
-    predictions = Predictions.from_table(table, metrics["positive"])
+    predictions = Predictions.from_table(table, results.positive)
     shown = table.drop(columns=["group"] + ["path"] * ("file_names" not in upload))
     run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions)})
     if {"images", "gradcam"} & set(upload):
@@ -38,7 +39,8 @@ def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
         _log_artifacts(run, plan, folder)
 
 
-def _summary(metrics: dict[str, Any]) -> dict[str, float]:
+def _summary(results: Results) -> dict[str, float]:
+    metrics = results.as_stored()
     bounds = {
         f"{name}_{end}": bound
         for name, interval in metrics["intervals"].items()
@@ -75,7 +77,7 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: P
     """The test pictures whose true class got the least probability."""
     images = plan.data.split.images
     positions = pd.Index(images.rows["id"]).get_indexer(table["id"])
-    model = Model.load(folder.path) if "gradcam" in plan.config.wandb.upload else None
+    model = Model.load(folder.path, trust=True) if "gradcam" in plan.config.wandb.upload else None
     examples = wandb.Table(columns=["id", "label", "predicted", "image"])
     worst_first = np.argsort(predictions.probability[np.arange(len(table)), predictions.label])
     for row in worst_first[positions[worst_first] >= 0][:_MOST_PICTURES]:
@@ -88,7 +90,9 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: P
 
 def _log_artifacts(run: Any, plan: Plan, folder: RunFolder) -> None:
     """Lineage is in the metadata, because `use_artifact` does not work offline and one run cannot use its own."""
-    names = {step: f"{step.kind}-{step.key}" for step in plan.steps if step.kind != "features"}
+    names = {
+        step: f"{step.stage.kind.replace(':', '.')}-{step.key}" for step in plan.steps if step.stage.leaves_weights
+    }
 
     def parents(steps: Any) -> list[str]:
         return [name for step in steps for name in ([names[step]] if step in names else parents(step.inputs))]

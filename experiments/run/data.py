@@ -9,6 +9,7 @@ from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.run.earlier_runs import seen_earlier
 from chestlab.experiments.run.split import load_split
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import Seen
@@ -22,12 +23,14 @@ class RunData:
     unlabeled: ImageSet | None
     pretrain: Split | None
     other_sets: list[str]  # fingerprints of those two, before anything was left out of them
+    earlier: Seen | None  # by the runs that the first weights come from
     notices: list[str]
 
     def trained_on(self) -> Seen:
-        """All that any stage trains or chooses on."""
+        """All that any stage trains or chooses on, or an earlier run did."""
         sets = [self.split.part("train", "val"), self.unlabeled, self.pretrain and self.pretrain.part("train", "val")]
-        return Seen.of(images for images in sets if images)
+        seen = Seen.of(images for images in sets if images)
+        return seen | self.earlier if self.earlier else seen
 
 
 def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun]) -> RunData:
@@ -37,9 +40,11 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
     # Every path is looked at before any image is decoded.
     unlabeled_table = data.unlabeled and find_samples(data.unlabeled, labelled=False)
     pretrain_table = data.pretrain and choose_classes(find_samples(data.pretrain), None)
+    notices: list[str] = []
+    earlier = seen_earlier(config, notices)
 
-    split, fingerprint, samples = load_split(data.path, config, own, relatives)
-    notices = split.images.table.notices + split.images.notices + split.notices
+    split, fingerprint, samples = load_split(data.path, config, own, () if earlier else relatives, earlier)
+    notices += split.images.table.notices + split.images.notices + split.notices
     unlabeled, pretrain, other_sets = None, None, []
     if unlabeled_table:
         images = load_images(unlabeled_table, data.preprocessing, data.cache)
@@ -53,7 +58,7 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
             _without_held_out(images, split, "pretraining set", notices), SplitSettings(), config.seed
         )
         notices += [f"Pretraining set: {one}" for one in pretrain_table.notices + images.notices + pretrain.notices]
-    return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, notices)
+    return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices)
 
 
 def _without_held_out(images: ImageSet, split: Split, name: str, notices: list[str]) -> ImageSet:

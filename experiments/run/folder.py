@@ -13,10 +13,12 @@ from filelock import FileLock, Timeout
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.results import Results
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
 CHECKPOINT = "last.ckpt"
 HISTORY = "history.csv"
+WEIGHTS = "weights.safetensors"
 SPLIT_COLUMNS = ["id", "path", "label", "group", "split"]
 _DONE = "done.json"
 _RESULTS = ("metrics.json", "predictions.csv", "report.html", "model/model.json")
@@ -48,10 +50,10 @@ class RunFolder:
             raise ChestlabError(f"{self.path} is not a run folder: it has no run.json.")
         return read_versioned_json(self / "run.json")
 
-    def metrics(self) -> dict[str, Any]:
+    def results(self) -> Results:
         if not (self / "metrics.json").is_file():
             raise ChestlabError(f"{self.path} holds no finished run: it has no metrics.json.")
-        return read_versioned_json(self / "metrics.json")
+        return Results.read(self / "metrics.json")
 
     @contextmanager
     def claim(self, identity: dict[str, Any], wandb_id: str | None, check: Callable[[], None]) -> Iterator[None]:
@@ -80,17 +82,13 @@ class RunFolder:
         names = (marker.parent.name for marker in self.path.glob(f"stages/*/{_DONE}"))
         return next((name for name in names if self.done(name)["key"] == key), None)
 
-    def take_over(self, name: str, key: str, donor: "RunFolder") -> bool:
-        """Copy the donor's stage with this key, if it has one. Only resuming needs a checkpoint, so that stays."""
-        source = donor.find_stage(key)
-        if source is None:
-            return False
+    def take_over(self, name: str, donor: "RunFolder", source: str, record: dict[str, Any]) -> None:
+        """Copy the donor's stage `source`. Only resuming needs a checkpoint, so that stays."""
         for file in sorted(donor.stage(source).glob("[!.]*")):
             if file.is_file() and file.name not in (CHECKPOINT, _DONE):
                 with file.open("rb") as original, atomic_write(self.stage(name) / file.name) as copy:
                     shutil.copyfileobj(original, copy)
-        self.mark_done(name, donor.done(source) | {"reused": True})
-        return True
+        self.mark_done(name, donor.done(source) | record | {"reused": True})
 
 
 def find_runs(paths: Iterable[Path]) -> list[RunFolder]:

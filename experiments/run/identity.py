@@ -8,6 +8,7 @@ from chestlab import __version__
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 from chestlab.storage import fingerprint
@@ -15,16 +16,22 @@ from chestlab.storage import fingerprint
 
 def identity_of(plan: Plan) -> dict[str, Any]:
     split = plan.data.split
-    checkpoints = sorted({step.checkpoint_hash for step in plan.steps if step.checkpoint_hash})
+    checkpoints = sorted({step.weights_hash for step in plan.steps if step.weights_hash})
     return {
-        "settings": flatten(plan.config.shareable() | {"tree": plan.tree.to_list()}),
-        "data": plan.data_fingerprint,
+        "settings": flatten(plan.config.shareable() | {"tree": plan.target.tree.to_list()}),
+        "data": plan.data.fingerprint,
         "samples": plan.data.samples,
         "kept_together": split.kept_together,
         "given": split.given,
         "other_inputs": fingerprint([plan.data.other_sets, checkpoints]),
         "steps": {step.name: step.key for step in plan.steps},
     }
+
+
+def short_hash(plan: Plan) -> str:
+    """For a folder's name. The keys are left out, so that a job finds it again on a processor of another precision."""
+    identity = identity_of(plan)
+    return fingerprint(identity | {"steps": list(identity["steps"])})[:8]
 
 
 def changed_settings(stored: dict[str, Any], config: RunConfig) -> list[str]:
@@ -53,14 +60,14 @@ def differences(folder: RunFolder, plan: Plan) -> list[str]:
 
 def _may_have_the_same_inputs(folder: RunFolder, plan: Plan) -> bool:
     """Another version may have taken other pictures from the same sets, so their paths may vouch for them."""
-    if folder.record()["identity"]["steps"] == {step.name: step.key_as_new for step in plan.steps}:
+    if folder.record()["identity"]["steps"] == {step.name: format_1_key(step) for step in plan.steps}:
         return True
     return _other_paths(read_document(folder / "config.yaml")) == _other_paths(plan.config.model_dump())
 
 
 def _other_paths(settings: dict[str, Any]) -> dict[str, Path]:
     return {
-        key: Path(value).expanduser().resolve()
+        key: Path(str(value)).expanduser().resolve()
         for key, value in flatten(settings).items()
         if value and (key in ("data.unlabeled", "data.pretrain") or key.endswith("network.checkpoint"))
     }

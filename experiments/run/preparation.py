@@ -9,14 +9,15 @@ from typing import NamedTuple
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import format_1_stage
 from chestlab.experiments.run.folder import RunFolder, check_outside_data, find_runs
-from chestlab.experiments.run.identity import changed_settings, differences, identity_of
+from chestlab.experiments.run.identity import changed_settings, differences, short_hash
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import saw_other_pixels
-from chestlab.experiments.stages.weights import check_buildable
+from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.weights import check_steps
 from chestlab.experiments.training.cluster import Cluster
-from chestlab.storage import fingerprint
 from chestlab.terminal import notify
 
 
@@ -38,14 +39,17 @@ def prepare(
     own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
     related = [RunFolder(original), *donors] if original else donors
     relatives = cluster.on_leader(lambda: list(_splits_of(related, config)))
-    plan = cluster.everywhere(lambda: make_plan(config, own, relatives))
-    folder = RunFolder(out or Path("runs") / f"{name}-{fingerprint(identity_of(plan))[:8]}")
+    precision = cluster.precision(config.hardware.precision)
+    plan = cluster.everywhere(lambda: make_plan(config, own, relatives, precision))
+    folder = RunFolder(out or Path("runs") / f"{name}-{short_hash(plan)}")
 
     def check() -> list[RunFolder]:
         check_outside_data(folder.path, [config.data.path, config.data.unlabeled, config.data.pretrain])
         check_available(folder, plan)
         usable = [donor for donor in donors if _may_lend(donor, plan)]
-        check_buildable(step for step in plan.steps if not any(one.find_stage(step.key) for one in [folder, *usable]))
+        check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))
+        for logger in config.loggers:
+            logger.load()
         return usable
 
     return Prepared(plan, folder, cluster.on_leader(check))
@@ -61,6 +65,10 @@ def check_available(folder: RunFolder, plan: Plan) -> None:
             )
     elif not folder.is_empty:
         raise ChestlabError(f"{folder.path} exists and is not a run folder. Choose a new or empty one as --out.")
+
+
+def stage_to_reuse(donor: RunFolder, step: Step) -> str | None:
+    return donor.find_stage(step.key) or format_1_stage(donor, step)
 
 
 def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
@@ -96,7 +104,7 @@ def _splits_of(folders: Iterable[RunFolder], config: RunConfig) -> Iterator[Stor
 
 def _may_lend(donor: RunFolder, plan: Plan) -> bool:
     """A key covers the files and the settings, but not how a version of chestlab read them."""
-    if donor.record()["chestlab"] == __version__ or not any(donor.find_stage(step.key) for step in plan.steps):
+    if donor.record()["chestlab"] == __version__ or not any(stage_to_reuse(donor, step) for step in plan.steps):
         return True
     if saw_other_pixels(donor, plan.data.split.images):
         notify(f"Nothing is reused from {donor.path}: it read these files as other pictures.")

@@ -2,37 +2,28 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import dump_config
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.finish import finish
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.identity import identity_of
-from chestlab.experiments.run.plan import Plan, Step
-from chestlab.experiments.run.preparation import check_available, prepare
+from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.run.preparation import Prepared, check_available, prepare, stage_to_reuse
 from chestlab.experiments.run.stored import split_fingerprint
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.head import extract_features, fit_head
-from chestlab.experiments.stages.training import train
+from chestlab.experiments.stages.step import Step
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.storage import fingerprint, write_file
 from chestlab.terminal import notify, say
-
-_STEP_KINDS: dict[str, Callable[[Step, Context], dict[str, Any]]] = {
-    "moco": train,
-    "pretrain": train,
-    "classifier": train,
-    "features": extract_features,
-    "head": fit_head,
-}
 
 
 def run(
@@ -41,10 +32,10 @@ def run(
     out: Path | None = None,
     reuse: Sequence[Path] = (),
     original: Path | None = None,
-) -> RunFolder:
+) -> Prepared:
     """Start the run, or resume it. All ranks call this together."""
     config = config.model_copy(update={"hardware": config.hardware.model_copy(update={"devices": cluster.size})})
-    plan, folder, donors = prepare(config, cluster, out, reuse, original)
+    plan, folder, donors = prepared = prepare(config, cluster, out, reuse, original)
     _check_ranks_agree(plan, cluster)
     with ExitStack() as held:
         tracker = Tracker(plan, folder)
@@ -53,7 +44,7 @@ def run(
             wandb_id, rows = os.environ.get("WANDB_RUN_ID"), plan.data.split.images.rows
             held.enter_context(folder.claim(identity_of(plan), wandb_id, lambda: check_available(folder, plan)))
             write_file(folder / "config.yaml", dump_config(config))
-            if split_fingerprint(rows) == plan.data_fingerprint:  # an older run may list pictures that are not read now
+            if split_fingerprint(rows) == plan.data.fingerprint:  # an older run may list pictures that are not read now
                 write_csv(folder / "splits.csv", rows[SPLIT_COLUMNS])
             _introduce(plan, folder)
             held.enter_context(tracker.session())
@@ -67,12 +58,12 @@ def run(
             finish(plan, context)
 
         def conclude() -> None:
-            print_results(folder.metrics())
+            print_results(folder.results())
             say(f"Report: {folder / 'report.html'}")
             tracker.log_results()
 
         cluster.on_leader(conclude)
-    return folder
+    return prepared
 
 
 def _check_ranks_agree(plan: Plan, cluster: Cluster) -> None:
@@ -100,23 +91,24 @@ def _introduce(plan: Plan, folder: RunFolder) -> None:
 
 def _run_step(step: Step, context: Context, donors: list[RunFolder]) -> None:
     folder, cluster = context.folder, context.cluster
+    record = {"key": step.key, "kind": step.stage.kind, "inputs": {source.name: source.key for source in step.inputs}}
 
     def is_settled() -> bool:
         if folder.done(step.name).get("key") == step.key:
-            origin = ", from other inputs or by another method than a new run's" * (step.key != step.key_as_new)
-            say(f"Stage {step.name}: already done{origin}")
+            is_as_new = step.key in (step.key_as_new, format_1_key(step))
+            say(f"Stage {step.name}: already done{'' if is_as_new else ', though a new run would make it differently'}")
             return True
-        if donor := next((donor for donor in donors if folder.take_over(step.name, step.key, donor)), None):
-            say(f"Stage {step.name}: reused from {donor.path}")
-            context.tracker.replay(step)
-            return True
+        for donor in donors:
+            if source := stage_to_reuse(donor, step):
+                folder.take_over(step.name, donor, source, record)
+                say(f"Stage {step.name}: reused from {donor.path}")
+                context.tracker.replay(step)
+                return True
         return False
 
     if cluster.on_leader(is_settled):
         return
     say(f"Stage {step.name}", "bold")
     started = time.perf_counter()
-    facts = _STEP_KINDS[step.kind](step, context)
-    inputs = {source.name: source.key for source in step.inputs}
-    record = {"key": step.key, "kind": step.kind, "inputs": inputs, "seconds": time.perf_counter() - started}
-    cluster.on_leader(lambda: folder.mark_done(step.name, record | facts))
+    facts = step.stage.run(step, context)
+    cluster.on_leader(lambda: folder.mark_done(step.name, record | {"seconds": time.perf_counter() - started} | facts))

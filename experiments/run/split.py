@@ -15,7 +15,9 @@ from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.run.earlier_runs import with_unseen_test_set
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
+from chestlab.experiments.run.trained_on import Seen
 
 _CONTENT = len("img-") + 16  # the part of an id that comes from the file
 
@@ -26,7 +28,9 @@ class RunSplit(NamedTuple):
     samples: str  # a fingerprint of the data as it was read, before it was split
 
 
-def load_split(path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun]) -> RunSplit:
+def load_split(
+    path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], earlier: Seen | None
+) -> RunSplit:
     """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
     data = config.data
     try:
@@ -42,10 +46,10 @@ def load_split(path: Path, config: RunConfig, own: StoredRun | None, relatives: 
     groups = find_groups(images)
     if own and _fits(own, images):
         with suppress(ChestlabError):  # its split stands even if no new one could be made
-            if (new := _new(images, groups, config)).fingerprint == own.identity["data"]:
+            if (new := _new(images, groups, config, earlier)).fingerprint == own.identity["data"]:
                 return new
         return _keep(own, images, groups)
-    new = _new(images, groups, config)
+    new = _new(images, groups, config, earlier)
     if new.fingerprint not in [relative.identity["data"] for relative in relatives]:
         for relative in relatives:
             if _fits(relative, images) and not _leaks(relative, images, groups):
@@ -53,8 +57,9 @@ def load_split(path: Path, config: RunConfig, own: StoredRun | None, relatives: 
     return new
 
 
-def _new(images: ImageSet, groups: Groups, config: RunConfig) -> RunSplit:
+def _new(images: ImageSet, groups: Groups, config: RunConfig, earlier: Seen | None) -> RunSplit:
     split = make_split(images, config.split, config.seed, groups)
+    split = with_unseen_test_set(split, earlier) if earlier else split
     return RunSplit(split, split_fingerprint(split.images.rows), _samples(images))
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from chestlab.datamodules.duplicates import find_matches
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.errors import ChestlabError
 from chestlab.experiments.migrations import format_1_patients
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import read_csv
@@ -35,13 +36,26 @@ class Seen:
         patients = set(map(patient_key, {*rows["patient"], *rows["header_patient"]}))
         return cls(np.concatenate([images.thumbnails for images in sets]), patients - {""}, set(rows["series"]) - {""})
 
+    @staticmethod
+    def is_in(folder: RunFolder) -> bool:
+        return (folder / _THUMBNAILS).is_file()
+
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
+        if not cls.is_in(folder):
+            raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
         thumbnails = np.load(folder / _THUMBNAILS, allow_pickle=False)
-        if folder.metrics()["format"] == 1:
+        if not (folder / _IDS).is_file():
             return cls(thumbnails, format_1_patients(folder.path), set())
         ids = read_versioned_json(folder / _IDS)
         return cls(thumbnails, set(ids["patients"]), set(ids["series"]))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        known = {thumbnail.tobytes() for thumbnail in self.thumbnails}
+        added = other.thumbnails[[thumbnail.tobytes() not in known for thumbnail in other.thumbnails]]
+        return Seen(
+            np.concatenate([self.thumbnails, added]), self.patients | other.patients, self.series | other.series
+        )
 
     def write(self, folder: RunFolder) -> None:
         with atomic_write(folder / _THUMBNAILS) as file:
@@ -63,7 +77,7 @@ class Seen:
 
 def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
     """Whether a finished run's thumbnails differ from those that the same files give now."""
-    if not (folder / _THUMBNAILS).is_file():
+    if not Seen.is_in(folder) or not (folder / "splits.csv").is_file():
         return False
     rows = read_csv(folder / "splits.csv")
     now = pd.Index(images.rows["id"]).get_indexer(rows["id"][rows["split"].isin(["train", "val"])])

@@ -1,1 +1,1 @@
-"""What each kind of step does."""
+"""The kinds of stage, one to a file. Each is found by its `kind`; nothing else lists them."""

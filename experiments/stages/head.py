@@ -1,62 +1,76 @@
-"""The steps that put a classical head on a network: extracting its features, and fitting on them."""
+"""The stage that fits a classical head on a network's features."""
 
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import safetensors.numpy
+from pydantic import Field
 from sklearn.metrics import balanced_accuracy_score
 
-from chestlab.experiments.inference.batching import apply_to_images
-from chestlab.experiments.run.plan import Step
+from chestlab.errors import ChestlabError
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.stages.weights import starting_network
-from chestlab.heads.pipeline import Layer, as_layers, build_head
+from chestlab.experiments.stages.features import Features, read_features
+from chestlab.experiments.stages.planning import NodePlanner
+from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.stages.step import Step
+from chestlab.heads.pipeline import HeadSettings, Layer, as_layers, build_head, check_storable
+from chestlab.lightning_modules import Network
+from chestlab.settings import Listed
 from chestlab.storage import write_file
 from chestlab.terminal import say
 
-_FEATURES = "features.safetensors"
-_HEAD = "head.safetensors"
+_FILE = "head.safetensors"
 
 
-def extract_features(step: Step, context: Context) -> dict[str, Any]:
-    network, mirror = starting_network(step, context), step.settings.mirror
-    features = {
-        part: apply_to_images(network, lambda batch: [network.features(batch, mirror)], images, context.cluster)[0]
-        for part, images in step.parts.items()
-    }
-    context.cluster.on_leader(lambda: _save(context.folder.stage(step.name) / _FEATURES, features))
-    return {"features": network.num_features}
+class HeadStage(Stage, HeadSettings):
+    kind: Literal["head"]
+    only: Annotated[list[str], Listed] | None = Field(default=None, description="The nodes that get a head, or all")
+    nodes: dict[str, dict[str, Any]] = Field(default={}, description="Changes to this stage for single nodes")
 
+    order = 1
+    decides = True
 
-def fit_head(step: Step, context: Context) -> dict[str, Any]:
-    def fit() -> dict[str, Any]:
-        stored = safetensors.numpy.load_file(context.folder.stage(step.inputs[0].name) / _FEATURES)
-        features = {part: values.astype(np.float64) for part, values in stored.items()}
-        target = {
-            part: images.rows["label"].map(step.classes.index).to_numpy(int) for part, images in step.parts.items()
-        }
-        head = build_head(step.settings, step.seed).fit(features["train"], target["train"])
+    def plan_node(self, name: str, planner: NodePlanner) -> None:
+        stage = planner.for_this_node(name, self, self.nodes, self.only or [])
+        if stage.only is not None and planner.node.name not in stage.only:
+            return
+        if planner.last is None:  # layers that no stage trains would be random
+            planner.network = planner.network.model_copy(update={"squeeze_excite": False, "hidden": [], "head": None})
+        planner.add("features", Features(mirror=planner.config.evaluation.mirror))
+        planner.add(name, stage)
+
+    def check(self, step: Step, network: Network) -> None:
+        images = len(step.parts["train"])
+        if self.reducer != "none" and self.components > min(network.num_features, images):
+            raise ChestlabError(
+                f"Stage {step.name} asks for {self.components} components, but there are only "
+                f"{network.num_features} features and {images} training images."
+            )
+        check_storable(self, len(step.classes))
+
+    def run(self, step: Step, context: Context) -> dict[str, Any]:
+        return context.cluster.on_leader(lambda: self._fit(step, context))
+
+    def head(self, step: Step, context: Context) -> list[Layer]:
+        def read() -> list[Layer]:
+            arrays = safetensors.numpy.load_file(context.folder.stage(step.name) / _FILE)
+            activations = context.folder.done(step.name)["activations"]
+            return [Layer(arrays[f"{i}.weights"], arrays[f"{i}.bias"], name) for i, name in enumerate(activations)]
+
+        return context.cluster.on_leader(read)
+
+    def _fit(self, step: Step, context: Context) -> dict[str, Any]:
+        features = {part: values.astype(np.float64) for part, values in read_features(step.inputs[0], context).items()}
+        target = {part: one.rows["label"].map(step.classes.index).to_numpy(int) for part, one in step.parts.items()}
+        head = build_head(self, step.seed).fit(features["train"], target["train"])
         score = float(balanced_accuracy_score(target["val"], head.predict(features["val"])))
         say(f"  val/balanced_accuracy {score:.3f}")
 
-        layers, arrays = as_layers(head), dict[str, np.ndarray]()
-        for number, layer in enumerate(layers):
-            arrays |= {f"{number}.weights": layer.weights, f"{number}.bias": layer.bias}
-        _save(context.folder.stage(step.name) / _HEAD, arrays)
+        layers = as_layers(head)
+        arrays = {
+            f"{number}.{name}": np.ascontiguousarray(getattr(layer, name))
+            for number, layer in enumerate(layers)
+            for name in ("weights", "bias")
+        }
+        write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(arrays))
         return {"val/balanced_accuracy": score, "activations": [layer.activation for layer in layers]}
-
-    return context.cluster.on_leader(fit)
-
-
-def read_head(step: Step, context: Context) -> list[Layer]:
-    def read() -> list[Layer]:
-        arrays = safetensors.numpy.load_file(context.folder.stage(step.name) / _HEAD)
-        activations = context.folder.done(step.name)["activations"]
-        return [Layer(arrays[f"{i}.weights"], arrays[f"{i}.bias"], name) for i, name in enumerate(activations)]
-
-    return context.cluster.on_leader(read)
-
-
-def _save(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    write_file(path, safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()}))

@@ -1,87 +1,119 @@
-"""The steps that train a network: MoCo, supervised pretraining, and a node's classifier."""
+"""What all stages share that train a network in a Lightning Trainer."""
 
-from functools import partial
-from typing import Any
+import re
+from datetime import timedelta
+from typing import Annotated, Any, ClassVar
 
+import pandas as pd
 import torch
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.exceptions import SIGTERMException
-from torch import nn
 
-from chestlab.datamodules.batches import BatchDataModule
-from chestlab.experiments.networks import WEIGHTS, save_weights
-from chestlab.experiments.run.folder import CHECKPOINT
-from chestlab.experiments.run.plan import Step
+from chestlab.component import Component
+from chestlab.datamodules import ImageDataModule, LunaDataModule
+from chestlab.datamodules.augment import Augmentation
+from chestlab.datamodules.batches import check_batch_fits
+from chestlab.errors import ChestlabError
+from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import starting_network
-from chestlab.experiments.training.callbacks import (
-    DieOnSigterm,
-    EpochRecord,
-    KeepAverage,
-    KeepBest,
-    Reseed,
-    StopOnNonFiniteLoss,
-)
+from chestlab.experiments.training.callbacks import DieOnSigterm, EpochRecord, Reseed, StopOnNonFiniteLoss
+from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
-from chestlab.lightning_modules import Classifier, MoCo, Network, Optimization, penalized_cross_entropy
+from chestlab.lightning_modules import Network, Optimization
+from chestlab.lightning_modules.networks.transfer import save_weights
+from chestlab.settings import Listed
 from chestlab.terminal import say
 
 
-def train(step: Step, context: Context) -> dict[str, Any]:
-    """Train from the stage's checkpoint if it has one, and leave the network's weights in its folder."""
-    cluster, settings, folder = context.cluster, step.settings, context.folder.stage(step.name)
-    total_batch = settings.batch_size * cluster.size
-    optimization = settings.optimizer.scaled_to(total_batch)
-    precision = cluster.precision(step.config.hardware.precision)
-    resumes = cluster.on_leader((folder / CHECKPOINT).is_file)
-    say(
-        f"  {len(step.parts['train'])} images, effective batch size {total_batch}, "
-        f"learning rate {optimization.lr:.3g}, {precision} on {cluster.size} x {cluster.device.type}"
-        f"{', resuming' if resumes else ''}"
+class TrainingStage(Stage):
+    epochs: PositiveInt = Field(default=50, description="Passes over the training images")
+    batch_size: int = Field(default=32, ge=2, description="For each device")
+    optimizer: Optimization = Optimization()
+    augment: Augmentation = Augmentation()
+    network: dict[str, Any] = Field(default={}, description="Changes to `network` for this stage")
+    accumulate_grad_batches: PositiveInt | None = Field(default=None, description="Batches for each optimizer step")
+    gradient_clip_val: PositiveFloat | None = Field(default=None, description="The largest norm of the gradients")
+    max_time: PositiveFloat | None = Field(
+        default=None, description="End the stage after this long: seconds, `90min`, `2h` or `[DD:]HH:MM:SS`"
     )
+    callbacks: Annotated[list[Component], Listed] = Field(default=[], description="Your own, for this stage")
 
-    network = starting_network(step, context)
-    module = _lightning_module(step, network, optimization)
-    data = BatchDataModule(
-        step.parts, step.classes, batch_size=settings.batch_size, augmentation=settings.augment, seed=step.seed
-    )
-    callbacks: list[Callback] = [
-        Reseed(step.seed),
-        DieOnSigterm(),
-        StopOnNonFiniteLoss(step.name, cluster),
-        EpochRecord(folder),
-    ]
-    keep, keep_best, keep_average = getattr(settings, "keep", "last"), KeepBest(), KeepAverage(settings.epochs)
-    if keep != "last":
-        callbacks.append(keep_best if keep == "best" else keep_average)
-    with quiet_lightning():
-        trainer = create_trainer(
-            cluster, folder, settings.epochs, precision, callbacks, context.tracker.logger(step.name)
-        )
+    leaves_network = True
+    learns_labels: ClassVar[bool] = True
+
+    @field_validator("max_time", mode="before")
+    @classmethod
+    def _in_seconds(cls, value: Any) -> Any:
+        if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
+            return value
+        return pd.Timedelta(re.sub(r"^(\d+):(?=\d+:\d+:\d+$)", r"\1 days ", value)).total_seconds()
+
+    def module(self, step: Step, network: Network, optimization: Optimization) -> LightningModule:
+        raise NotImplementedError
+
+    def keeper(self) -> Keeper:
+        return Keeper("last", self.epochs)
+
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        shared = {"callbacks": [one.model_dump() for one in step.config.callbacks]} if step.config.callbacks else {}
+        return {"hardware": [step.config.hardware.devices, precision], **shared}
+
+    def check(self, step: Step, network: Network) -> None:
         try:
-            trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
-        except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
-            raise SystemExit(143) from None
-    cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
-    return {
-        "effective_batch_size": total_batch,
-        "effective_lr": optimization.lr,
-        "precision": precision,
-        "kept_epoch": keep_best.best.get("epoch", settings.epochs),
-        "averaged_from": keep_average.first_epoch if keep == "average" else None,
-    }
+            check_batch_fits(len(step.parts["train"]), self.batch_size, step.config.hardware.devices)
+        except ChestlabError as error:
+            option = f"--stages.{step.name.split('.')[0]}.batch_size"
+            raise ChestlabError(f"Stage {step.name}: {error} The option is {option}.") from None
+        self._own_callbacks(step)
 
+    def run(self, step: Step, context: Context) -> dict[str, Any]:
+        """Train from the stage's checkpoint if it has one, and leave the network's weights in its folder."""
+        cluster, folder, accumulated = (
+            context.cluster,
+            context.folder.stage(step.name),
+            self.accumulate_grad_batches or 1,
+        )
+        total_batch = self.batch_size * cluster.size * accumulated
+        optimization = self.optimizer.scaled_to(total_batch)
+        resumes = cluster.on_leader((folder / CHECKPOINT).is_file)
+        say(
+            f"  {len(step.parts['train'])} images, effective batch size {total_batch}, "
+            f"learning rate {optimization.lr:.3g}, {step.precision} on {cluster.size} x {cluster.device.type}"
+            f"{', resuming' if resumes else ''}"
+        )
 
-def _lightning_module(step: Step, network: Network, optimization: Optimization) -> LightningModule:
-    module: LightningModule
-    compiled: list[nn.Module]
-    if step.kind == "moco":
-        torch.manual_seed(step.seed)  # the projector's weights
-        module = MoCo(network.backbones[0], step.settings, optimization)  # type: ignore[arg-type]
-        compiled = [module.query_encoder, module.key_encoder]
-    else:
-        module = Classifier(network, optimization, partial(penalized_cross_entropy, penalty=step.settings.penalty))
-        compiled = [network]
-    for part in compiled if step.config.hardware.compile else []:
-        part.compile()
-    return module.to(memory_format=torch.channels_last)
+        network = starting_network(step, context, with_output=self.learns_labels)
+        module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
+        data = (ImageDataModule if step.parts["train"].classes else LunaDataModule).from_parts(
+            step.parts, step.classes, batch_size=self.batch_size, augmentation=self.augment, seed=step.seed
+        )
+        keeper, record = self.keeper(), EpochRecord(folder)
+        callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
+        with quiet_lightning():
+            trainer = create_trainer(
+                cluster,
+                folder,
+                callbacks=[*callbacks, *self._own_callbacks(step), record],
+                loggers=context.tracker.loggers(step.name),
+                max_epochs=self.epochs,
+                precision=step.precision,
+                accumulate_grad_batches=accumulated,
+                gradient_clip_val=self.gradient_clip_val,
+                max_time=self.max_time and timedelta(seconds=self.max_time),
+            )
+            try:
+                trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
+            except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
+                raise SystemExit(143) from None
+        if (last_epoch := len(record.rows)) < self.epochs:
+            say(f"  Stopped early, in epoch {last_epoch} of {self.epochs}.")
+        cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
+        facts = {"effective_batch_size": total_batch, "effective_lr": optimization.lr, "precision": step.precision}
+        return facts | keeper.facts(last_epoch)
+
+    def _own_callbacks(self, step: Step) -> list[Callback]:
+        return [component.build(must_be=Callback) for component in [*step.config.callbacks, *self.callbacks]]

@@ -24,7 +24,7 @@ def contrast_table(runs: Sequence[tuple[str, RunFolder]], contrasts: Sequence[tu
         before, after = pooled[reference], pooled[variant]
         row: dict[str, object] = {"variant": variant, "reference": reference}
         if count_shared(before, after) == len(before) == len(after):
-            differences = shared_difference(before, after, repeats[reference][0].metrics()["positive"])
+            differences = shared_difference(before, after, repeats[reference][0].results().positive)
             for name in CONTRASTED:
                 row |= {f"{name}_{end}": value for end, value in zip(ENDS, differences[name] or (), strict=False)}
         rows.append(row | epochs_to_converge(repeats[variant], repeats[reference]))

@@ -24,7 +24,7 @@ def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFold
     repeats = []
     for pair in zip(variant, reference, strict=True):
         ours, theirs = map(_classifier_keys, pair)
-        if ours.keys() != theirs.keys() or ours == theirs or len({run.metrics()["fingerprint"] for run in pair}) > 1:
+        if ours.keys() != theirs.keys() or ours == theirs or len({run.results().fingerprint for run in pair}) > 1:
             return {}
         nodes = [epochs_to_common_level(*(_validation_curve(run, stage) for run in pair)) for stage in ours]
         if not all(nodes):

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import pandas as pd
 from pydantic import Field, NonNegativeInt
 
 from chestlab.errors import ChestlabError
@@ -16,12 +17,15 @@ from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
+from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
 from chestlab.experiments.run.runner import run
 from chestlab.experiments.study.table import report_study
+from chestlab.experiments.tables import read_csv
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.lightning_modules.networks.sources import RANET
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
@@ -55,6 +59,13 @@ class Study:
     trials: list[Trial]
     stand_ins: dict[str, str]  # those that some variant uses
     contrasts: list[tuple[str, str]]
+
+
+class StudyResult(NamedTuple):
+    path: Path
+    runs: dict[str, list[Results]]  # each variant's repeats
+    means: pd.DataFrame  # results.csv
+    differences: pd.DataFrame  # differences.csv
 
 
 def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
@@ -91,24 +102,36 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
     return Study(path.stem, trials, used, [pair for pair in contrasts if set(pair) <= set(chosen)])
 
 
-def check_study(study: Study, out: Path | None, reuse: Sequence[Path]) -> Path:
+def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
     out = out or _default_folder(study)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
-        prepare(trial.config, Cluster.alone(), out / trial.folder, [*_runs_in(out), *reuse])
+        prepare(trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse])
     return out
 
 
 def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Sequence[Path] = ()) -> Path:
-    root = cluster.on_leader(lambda: check_study(study, out, reuse))
+    root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
     finished: list[tuple[str, RunFolder]] = []
     for number, trial in enumerate(study.trials, 1):
         say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
         siblings = cluster.on_leader(lambda: _runs_in(root))
-        finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])))
+        finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse]).folder))
     config = study.trials[0].config
     cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
+
+
+def read_study(study: Study, root: Path) -> StudyResult:
+    runs: dict[str, list[Results]] = {}
+    for trial in study.trials:
+        runs.setdefault(trial.variant, []).append(RunFolder(root / trial.folder).results())
+    tables = (read_csv(root / name) for name in ("results.csv", "differences.csv"))
+    means, differences = (
+        table.apply(lambda cells: cells if cells.name in ("variant", "reference", "split") else pd.to_numeric(cells))
+        for table in tables
+    )
+    return StudyResult(root, runs, means, differences)
 
 
 def _default_folder(study: Study) -> Path:
@@ -147,11 +170,12 @@ def _check_trials(name: str, study: StudySettings, trials: list[Trial]) -> None:
 
 
 def _with_stand_ins(settings: Any, stand_ins: Mapping[str, str], key: str = "") -> Any:
-    if isinstance(settings, dict):
+    """Only timm's names are replaced: a user's class or a repository may be called resnet50 too."""
+    if isinstance(settings, dict) and "class_path" not in settings:
         return {name: _with_stand_ins(value, stand_ins, name) for name, value in settings.items()}
-    if key not in ("backbone", "backbones") or settings is None:
-        return settings
-    if isinstance(settings, list):
+    if key in ("backbone", "backbones") and isinstance(settings, list):
         return [_with_stand_ins(name, stand_ins, key) for name in settings]
-    prefix, colon, name = settings.rpartition(":")
-    return prefix + colon + stand_ins.get(name.split(".")[0], name)
+    if key not in ("backbone", "backbones") or not isinstance(settings, str):
+        return settings
+    name = settings.removeprefix(RANET)
+    return settings if ":" in name else settings.removesuffix(name) + stand_ins.get(name.split(".")[0], name)

@@ -44,7 +44,7 @@ def report_study(
 ) -> None:
     means, differences = _mean_table(runs), contrast_table(runs, contrasts)
     caption = (
-        "SYNTHETIC DATA. " * runs[0][1].metrics()["synthetic"]
+        "SYNTHETIC DATA. " * runs[0][1].results().synthetic
         + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
         + (
             "The splits are nested and leave out the real test set, so any column may choose."
@@ -70,11 +70,11 @@ def report_study(
 
 
 def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:
-    results = [(variant, folder.metrics()) for variant, folder in runs]
+    results = [(variant, folder.results()) for variant, folder in runs]
     rows = pd.DataFrame(
-        {"variant": variant, "split": metrics["split"], "val_balanced_accuracy": metrics["val"]["balanced_accuracy"]}
-        | {figure: metrics["test"][figure] for figure in METRICS}
-        for variant, metrics in results
+        {"variant": variant, "split": one.split, "val_balanced_accuracy": one.val and one.val.balanced_accuracy}
+        | one.test.model_dump(include=set(METRICS))
+        for variant, one in results
     ).astype(dict.fromkeys(_SHOWN, float))
     return pd.DataFrame(
         {"variant": variant, "split": repeats["split"].iloc[0], "runs": len(repeats)}

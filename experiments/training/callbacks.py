@@ -20,6 +20,8 @@ from chestlab.experiments.training.cluster import Cluster
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
+_STEP_LOSS = "train/step_loss"  # of the last step alone, which says nothing about the epoch
+
 
 class Reseed(Callback):
     """Randomness derives from (seed, epoch, rank), so a resumed run needs no saved random state."""
@@ -57,6 +59,7 @@ class StopOnNonFiniteLoss(Callback):
             self._sum = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._check(trainer, "loss", trainer.callback_metrics.get("train/loss", 0.0))  # of an epoch that was cut short
         self._check(trainer, "validation loss", trainer.callback_metrics.get("val/loss", 0.0))
 
     def _check(self, trainer: Trainer, what: str, value: Tensor | float) -> None:
@@ -70,54 +73,6 @@ class StopOnNonFiniteLoss(Callback):
         self._cluster.fail(ChestlabError(message))
 
 
-class KeepBest(Callback):
-    """Ends training with the weights of the best validation epoch; of equals, the latest."""
-
-    def __init__(self, monitor: str = "val/balanced_accuracy") -> None:
-        self._monitor = monitor
-        self.best: dict[str, Any] = {"score": -math.inf}
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        score = float(trainer.callback_metrics[self._monitor])
-        if score >= self.best["score"]:
-            weights = {key: value.detach().to("cpu", copy=True) for key, value in module.state_dict().items()}
-            self.best = {"score": score, "epoch": trainer.current_epoch + 1, "weights": weights}
-
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        module.load_state_dict(self.best["weights"])
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.best
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = state
-
-
-class KeepAverage(Callback):
-    """Ends training with the mean weights, BatchNorm statistics included, over the epochs of its second half."""
-
-    def __init__(self, epochs: int) -> None:
-        self.first_epoch = epochs // 2 + 1
-        self._mean: dict[str, Tensor] = {}
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        count = trainer.current_epoch + 2 - self.first_epoch  # of averaged epochs, with this one
-        if count < 1:
-            return
-        for key, value in module.state_dict().items():
-            now = value.detach().to("cpu", copy=True)
-            self._mean[key] = self._mean.get(key, now).lerp(now, 1 / count) if now.is_floating_point() else now
-
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        module.load_state_dict(self._mean)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": self._mean}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._mean = state["mean"]
-
-
 class EpochRecord(Checkpoint):
     """After each epoch: one checkpoint that replaces the last, a row in history.csv and a line in the terminal.
 
@@ -127,15 +82,20 @@ class EpochRecord(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.rows: list[dict[str, float]] = []
-        self._started = 0.0
+        self._started, self._has_stopped = 0.0, False
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop = trainer.should_stop or self._has_stopped  # Lightning would train on after an early stop
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._started = time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        scores = {name: float(value) for name, value in sorted(trainer.callback_metrics.items()) if "step" not in name}
+        scores = {name: float(value) for name, value in sorted(trainer.callback_metrics.items()) if name != _STEP_LOSS}
         seconds = time.perf_counter() - self._started
-        self.rows.append({"epoch": trainer.current_epoch + 1, "step": trainer.global_step, "seconds": seconds} | scores)
+        place = {"epoch": trainer.current_epoch + 1, "step": trainer.global_step, "seconds": seconds}
+        self.rows.append(place | scores | place)
+        self._has_stopped = trainer.should_stop
         trainer.save_checkpoint(self._folder / CHECKPOINT, weights_only=False)  # that is, with the optimizer's state
         self._write_history(trainer)
         pace = f"{scores.pop('train/images_per_second'):.0f} images/s, {scores.pop('train/data_wait'):.0%} data wait"
@@ -146,10 +106,10 @@ class EpochRecord(Checkpoint):
         self._write_history(trainer)  # a kill may have come between the last checkpoint and its row
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows}
+        return {"rows": self.rows, "has_stopped": self._has_stopped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows = state["rows"]
+        self.rows, self._has_stopped = state["rows"], state.get("has_stopped", False)
 
     def _write_history(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:

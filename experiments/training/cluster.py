@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,11 +23,6 @@ class Cluster:
     size: int = 1
     control: Any = None  # a gloo group without NCCL's short timeout, on which ranks wait for the leader
     failed_together: bool = False
-
-    @classmethod
-    def alone(cls) -> Self:
-        """For work that one process does before, or apart from, the others."""
-        return cls(torch.device("cpu"))
 
     @property
     def is_leader(self) -> bool:

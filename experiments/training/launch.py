@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, ProcessFailed
 
 
 def adopt_launcher() -> None:
@@ -32,10 +32,11 @@ def first_host(node_list: str) -> str:
     """`gpu[03-06,09],cpu1` -> `gpu03`."""
     if not node_list:
         raise ChestlabError("SLURM names no nodes for this job. Set MASTER_ADDR to the first node.")
+    # Lightning's SLURMEnvironment cuts a name such as r[1-2]-n[07,9] short.
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def relaunch(processes: int, arguments: Sequence[str]) -> int:
+def relaunch(processes: int, arguments: Sequence[str]) -> None:
     """Run the same command under torchrun on this machine, so that there is one code path for many devices."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -48,10 +49,9 @@ def relaunch(processes: int, arguments: Sequence[str]) -> int:
     try:
         torchrun([*options, "--", "chestlab", *arguments])
     except ChildFailedError:
-        return 1  # the process that failed has said why
+        raise ProcessFailed(1) from None
     except SignalException as signalled:
-        return 128 + signalled.sigval
-    return 0
+        raise ProcessFailed(128 + signalled.sigval) from None
 
 
 def _slurm_tasks() -> int:

@@ -37,15 +37,19 @@ class Pace(Callback):
     ) -> None:
         self._marks.append(_now(module.device))
         if (step + 1) % _STEPS_BETWEEN_READINGS == 0 or trainer.is_last_batch:
-            spans = [_seconds(*pair) for pair in pairwise(self._marks)]
-            self._waiting += sum(spans[::2])
-            self._working += sum(spans[1::2])
-            del self._marks[:-1]
+            self._read()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._read()  # a time limit can end an epoch at any step
         if self.data_wait is not None:
             rate = self._images / (self._waiting + self._working)
             module.log_dict({"train/images_per_second": rate, "train/data_wait": self.data_wait}, sync_dist=True)
+
+    def _read(self) -> None:
+        spans = [_seconds(*pair) for pair in pairwise(self._marks)]
+        self._waiting += sum(spans[::2])
+        self._working += sum(spans[1::2])
+        del self._marks[:-1]
 
 
 def _now(device: torch.device) -> Any:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,9 @@ _MOOT_WARNINGS = (
 
 
 def create_trainer(
-    cluster: Cluster, folder: Path, epochs: int, precision: Any, callbacks: list[Callback], logger: Logger | None
+    cluster: Cluster, folder: Path, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **options: Any
 ) -> Trainer:
+    """`options` are the Trainer's."""
     on_cuda, show_bar = cluster.device.type == "cuda", sys.stdout.isatty()
     pace = Pace()
     return Trainer(
@@ -44,10 +45,8 @@ def create_trainer(
         num_nodes=cluster.size,
         strategy=DDPStrategy(gradient_as_bucket_view=True) if cluster.size > 1 else "auto",
         plugins=[_Environment(cluster), _LeaderCheckpoints(cluster)],
-        precision=precision,
-        max_epochs=epochs,
         callbacks=[pace, *callbacks, *[_VanishingBar(pace)] * show_bar],
-        logger=logger or False,
+        logger=list(loggers) or False,
         log_every_n_steps=10,
         default_root_dir=folder,
         benchmark=on_cuda,
@@ -55,6 +54,7 @@ def create_trainer(
         use_distributed_sampler=False,
         enable_progress_bar=show_bar,
         enable_model_summary=False,
+        **options,
     )
 
 

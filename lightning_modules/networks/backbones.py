@@ -1,4 +1,4 @@
-"""Feature extractors: any timm network, and RANet."""
+"""Feature extractors: a network from any source, and RANet."""
 
 import math
 from typing import cast
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.attention import CBAM
+from chestlab.lightning_modules.networks.sources import RANET, Architecture, Source
 from chestlab.lightning_modules.networks.trunks import create_trunk
 from chestlab.lightning_modules.networks.view import View
-
-RANET_PREFIX = "ranet:"
 
 
 class Backbone(nn.Module):
@@ -23,20 +22,25 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, *, pretrained: bool = True, image_size: int = 224, view: View | None = None) -> None:
+    def __init__(
+        self, name: Source, *, pretrained: bool = True, image_size: int = 224, view: View | None = None
+    ) -> None:
         super().__init__()
-        self.view = view or View()
-        self.trunk = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
+        self.view, self.image_size = view or View(), image_size
+        self.trunk, self.source = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
         statistics = resolve_model_data_config(self.trunk)
-        self.register_buffer("mean", torch.tensor(statistics["mean"]).view(1, -1, 1, 1))
-        self.register_buffer("std", torch.tensor(statistics["std"]).view(1, -1, 1, 1))
+        for key in ("mean", "std"):
+            values = torch.tensor(statistics[key]).view(1, -1, 1, 1)
+            self.register_buffer(key, values.mean(dim=1, keepdim=True) if _takes_grey(self.trunk) else values)
         try:
             self.num_features = self._trace(image_size)
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise ChestlabError(f"{name} cannot take {image_size}-pixel images: {error}") from error
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.trunk.forward_features(self.normalise(images))
+        features = getattr(self.trunk, "forward_features", self.trunk)(self.normalise(images))
+        if features.ndim == 2:
+            return features[:, :, None, None]
         if features.ndim == 3:  # a transformer's tokens
             patches = features[:, getattr(self.trunk, "num_prefix_tokens", 0) :]
             side = math.isqrt(patches.shape[1])
@@ -65,7 +69,7 @@ class RANet(Backbone):
 
     def __init__(
         self,
-        name: str = "resnet50.tv_in1k",
+        name: Source = "resnet50.tv_in1k",
         *,
         pretrained: bool = True,
         image_size: int = 224,
@@ -74,7 +78,10 @@ class RANet(Backbone):
         super().__init__(name, pretrained=pretrained, image_size=image_size, view=view)
         if not isinstance(self.trunk, ResNet):
             raise ChestlabError(f"RANet is built on a ResNet, and {name} is not one.")
-        channels = self.num_features
+        source, channels = self.source, self.num_features
+        self.source = (
+            source.model_copy(update={"ranet": True}) if isinstance(source, Architecture) else f"{RANET}{source}"
+        )
         self.stem_attention = CBAM(cast(int, self.trunk.feature_info[0]["num_chs"]))
         self.final_attention = CBAM(channels)
         # Per channel, each value is spread over 2x2 places, of which the pool takes one back: nearly the identity.
@@ -89,7 +96,15 @@ class RANet(Backbone):
         return F.max_pool2d(self.upsample(self.final_attention(x)), kernel_size=2)
 
 
-def create_backbone(name: str, *, pretrained: bool = True, image_size: int = 224, view: View | None = None) -> Backbone:
-    """`name` is a timm name, or `ranet:` and the timm name of a ResNet."""
-    kind = RANet if name.startswith(RANET_PREFIX) else Backbone
-    return kind(name.removeprefix(RANET_PREFIX), pretrained=pretrained, image_size=image_size, view=view)
+def create_backbone(
+    name: Source, *, pretrained: bool = True, image_size: int = 224, view: View | None = None
+) -> Backbone:
+    """`name` is a timm name, `hf-hub:REPO`, `transformers:REPO`, or a user's class. `ranet:` may precede a ResNet's."""
+    is_ranet = name.startswith(RANET) if isinstance(name, str) else getattr(name, "ranet", False)
+    name = name.removeprefix(RANET) if isinstance(name, str) else name
+    return (RANet if is_ranet else Backbone)(name, pretrained=pretrained, image_size=image_size, view=view)
+
+
+def _takes_grey(trunk: nn.Module) -> bool:
+    first = next((module for module in trunk.modules() if isinstance(module, nn.Conv2d)), None)
+    return first is not None and first.in_channels == 1

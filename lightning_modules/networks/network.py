@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from chestlab.component import Component
 from chestlab.lightning_modules.networks.attention import SqueezeExcite
 from chestlab.lightning_modules.networks.backbones import Backbone
 
@@ -15,7 +16,8 @@ class Network(nn.Module):
     """Images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`); with no classes, the features.
 
     Each backbone's map passes an optional SE block and is averaged. The results are concatenated and pass the `hidden`
-    layers, whose output is what a classical head is fitted on.
+    layers, whose output is what a classical head is fitted on. `head` names a module to use as the output layer; it is
+    built as `Head(num_features, num_classes, **init_args)`.
     """
 
     def __init__(
@@ -27,10 +29,12 @@ class Network(nn.Module):
         hidden: Sequence[int] = (),
         dropout: float = 0.0,
         frozen: bool = False,
+        head: Component | None = None,
     ) -> None:
         super().__init__()
         widths = [sum(backbone.num_features for backbone in backbones), *hidden]
-        self.num_features, self.frozen = widths[-1], frozen
+        self.num_features, self.num_classes, self.frozen = widths[-1], num_classes, frozen
+        self.options = {"squeeze_excite": squeeze_excite, "hidden": list(hidden), "dropout": dropout, "head": head}
         self.backbones = nn.ModuleList(backbones)
         self.attention = nn.ModuleList(
             SqueezeExcite(backbone.num_features) if squeeze_excite else nn.Identity() for backbone in backbones
@@ -38,9 +42,12 @@ class Network(nn.Module):
         self.hidden = nn.Sequential()
         for inputs, outputs in pairwise(widths):
             self.hidden.extend(nn.Sequential(nn.Dropout(dropout), nn.Linear(inputs, outputs), nn.ReLU()))
-        self.output = (
-            nn.Sequential(nn.Dropout(dropout), nn.Linear(widths[-1], num_classes)) if num_classes else nn.Identity()
-        )
+        self.output: nn.Module = nn.Identity()
+        if num_classes:
+            layer = (
+                head.build(widths[-1], num_classes, must_be=nn.Module) if head else nn.Linear(widths[-1], num_classes)
+            )
+            self.output = nn.Sequential(nn.Dropout(dropout), layer)
         if frozen:
             self.backbones.requires_grad_(False).eval()
 

@@ -1,50 +1,109 @@
-"""Moving weights into a backbone. Every weight must arrive."""
+"""Weights on disk, and moving them into a network. Every weight must arrive."""
 
 import pickle
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError, some_of
 from chestlab.lightning_modules.networks.backbones import Backbone
+from chestlab.lightning_modules.networks.transformer_trunks import TransformersTrunk
+from chestlab.storage import write_file
 
-# Where the query encoder lies in checkpoints of lightning-bolts and of the original MoCo code
-_QUERY_ENCODER_PREFIXES = ("encoder_q.", "module.encoder_q.")
+_KEY_ENCODERS = ("encoder_k.", "key_encoder.")  # a MoCo checkpoint's second copy of the network
+_OUTPUT_LAYERS = ("fc", "head", "classifier")
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:
     """Fill all of `module` from the `weights` whose names start with `prefix`."""
-    wanted = module.state_dict()
-    unfit = [key for key, value in wanted.items() if getattr(weights.get(prefix + key), "shape", None) != value.shape]
-    if unfit:
+    if unfit := _unfit(module, weights, prefix):
         raise ChestlabError(f"The weights do not fit the network. Missing or of another shape: {some_of(unfit, 3)}.")
-    module.load_state_dict({key: weights[prefix + key] for key in wanted})
+    module.load_state_dict({key: weights[prefix + key] for key in module.state_dict()})
 
 
-def load_moco_checkpoint(backbone: Backbone, path: Path) -> None:
-    """Take the query encoder of a lightning-bolts or original MoCo checkpoint. None of the file's code is run."""
+def save_weights(path: Path, module: nn.Module) -> None:
+    # Cloned, because safetensors refuses tied weights.
+    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in module.state_dict().items()}
+    write_file(path, safetensors.torch.save(tensors))
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if _is_zip(path) else []
-        with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        weights = checkpoint.get("state_dict", checkpoint)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, AttributeError, IndexError, KeyError) as error:
-        raise ChestlabError(f"{path} is not a checkpoint that can be read without running code from it.") from error
-    prefix = next((p for p in _QUERY_ENCODER_PREFIXES if any(key.startswith(p) for key in weights)), None)
-    if prefix is None:
-        raise ChestlabError(f"{path} has no MoCo query encoder (encoder_q). It holds {some_of(weights, 3)}.")
-    own = {prefix + key for key in backbone.trunk.state_dict()}
-    if extra := [key for key in weights if key.startswith(prefix + "layer") and key not in own]:
-        raise ChestlabError(f"{path} is of a larger network than the backbone, which lacks {some_of(extra, 3)}.")
-    load_weights(backbone.trunk, weights, prefix)
+        return safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise ChestlabError(f"{path} is damaged: {error}") from error
 
 
-def _is_zip(path: Path) -> bool:
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    """The weights in a safetensors file, a state dict or a training checkpoint. None of the file's code is run."""
     with path.open("rb") as file:
-        return file.read(2) == b"PK"
+        start = file.read(9)
+    if start[8:] == b"{":
+        return read_weights(path)
+    try:
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if start[:2] == b"PK" else []
+        with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        weights = next((content[key] for key in ("state_dict", "model") if key in content), content)
+        return {key: value for key, value in weights.items() if isinstance(value, Tensor)}
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        ValueError,
+        EOFError,
+        AttributeError,
+        LookupError,
+        TypeError,
+    ) as error:
+        raise ChestlabError(f"{path} is not a checkpoint that can be read without running code from it.") from error
+
+
+def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: object) -> None:
+    """Fill the backbone, or else its trunk, from the first part of `weights` that fits, whatever its prefix."""
+    problems = []
+    inner = backbone.trunk.model if isinstance(backbone.trunk, TransformersTrunk) else backbone.trunk
+    for module in (backbone, inner):
+        for prefix in _prefixes(module, weights):
+            try:
+                return _load_exactly(
+                    module, {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+                )
+            except ChestlabError as error:
+                problems.append(str(error))
+    problem = problems[-1] if problems else f"The weights do not fit the network. It holds {some_of(weights, 3)}."
+    raise ChestlabError(f"{origin} cannot start the backbone {backbone.source}. {problem}")
+
+
+def _unfit(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> list[str]:
+    wanted = module.state_dict().items()
+    return [key for key, value in wanted if getattr(weights.get(prefix + key), "shape", None) != value.shape]
+
+
+def _prefixes(module: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
+    anchor = next((name for name, _ in module.named_parameters()), "")
+    found = [key.removesuffix(anchor) for key in weights if key == anchor or key.endswith(f".{anchor}")]
+    return sorted((prefix for prefix in found if not any(name in prefix for name in _KEY_ENCODERS)), key=len)
+
+
+def _load_exactly(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    own = module.state_dict()
+    # timm's own filter resizes a transformer's position embedding, and renames the keys of its sources.
+    adapt = getattr(sys.modules[type(module).__module__], "checkpoint_filter_fn", None)
+    if adapt and _unfit(module, weights):
+        with suppress(KeyError, RuntimeError, AssertionError, ValueError):  # the misfit is named below
+            weights = min(weights, adapt(dict(weights), module), key=lambda one: len(_unfit(module, one)))
+    counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}  # old files lack them
+    parts = {key.split(".")[0] for key in own} - set(_OUTPUT_LAYERS)
+    extra = [key for key in weights if key not in own and key.split(".")[0] in parts]
+    if extra and own.keys() <= (counters | weights).keys():
+        raise ChestlabError(f"They are of a larger network than the backbone, which lacks {some_of(extra, 3)}.")
+    load_weights(module, counters | weights)
 
 
 class _Inert:

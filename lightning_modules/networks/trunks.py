@@ -1,13 +1,19 @@
-"""Creating timm networks by name."""
+"""Creating the network inside a backbone, from any of its sources."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import timm
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from timm.models.densenet import DenseNet
 from timm.models.resnet import BasicBlock, ResNet
+from torch import nn
 
+from chestlab.component import refuse_if_untrusted
 from chestlab.errors import ChestlabError, did_you_mean
+from chestlab.lightning_modules.networks import transformer_trunks
+from chestlab.lightning_modules.networks.sources import TIMM_HUB, TRANSFORMERS, Architecture, Source, users_class
 
 # For the smoke profile, the demo and the tests. They have no pretrained weights.
 TINY: dict[str, Callable[[], Any]] = {
@@ -25,28 +31,64 @@ TINY: dict[str, Callable[[], Any]] = {
 }
 
 
-def create_trunk(name: str, pretrained: bool, image_size: int) -> Any:
+def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any, Source]:
+    """The network, and a source that builds it again without a download."""
+    if component := users_class(source):
+        return component.build(must_be=nn.Module), source
+    if isinstance(source, Architecture):
+        with _explained(source.name, False, image_size):
+            if source.library == "transformers":
+                return transformer_trunks.from_architecture(source), source
+            return _from_registry(source.name, False, image_size, source.config), source
+    name = str(source)
     if name in TINY:
         if pretrained:
             raise ChestlabError(f"{name} has no pretrained weights. Add --network.pretrained false.")
-        return TINY[name]()
-    # Only timm's own registry: a name such as `hf-hub:...` in a stored model must not make us fetch anything.
-    if not timm.is_model(name):
+        return TINY[name](), name
+    if not name.startswith((*TIMM_HUB, TRANSFORMERS)):
+        return _from_registry(name, pretrained, image_size, {}), name
+    refuse_if_untrusted(f"a download of {name}")
+    with _explained(name, True, image_size):
+        if name.startswith(TRANSFORMERS):
+            return transformer_trunks.from_hub(name.removeprefix(TRANSFORMERS), pretrained)
+        return _from_timm_hub(name, pretrained, image_size)
+
+
+def _from_registry(name: str, pretrained: bool, image_size: int, options: dict[str, Any]) -> Any:
+    if not timm.is_model(name) or ":" in name:
         raise ChestlabError(f"timm has no network '{name}'.{did_you_mean(name.split('.')[0], timm.list_models())}")
     try:
         config = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
         known = ", ".join(timm.list_pretrained(name.split(".")[0] + ".*"))
         raise ChestlabError(f"timm has no weights named '{name}'. It has: {known}.") from error
-    options: dict[str, Any] = {"img_size": image_size} if config and config.fixed_input_size else {}
+    options = ({"img_size": image_size} if config and config.fixed_input_size else {}) | options | {"num_classes": 0}
+    with _explained(name, pretrained, image_size):
+        # Given here, these two cannot come from a stored model's options.
+        return timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **options)
+
+
+def _from_timm_hub(name: str, pretrained: bool, image_size: int) -> tuple[Any, Architecture]:
+    scheme, _, place = name.partition(":")
+    read = load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf
+    config, architecture, options = read(place)
+    options = options | ({"img_size": image_size} if config.get("fixed_input_size") else {}) | {"num_classes": 0}
+    trunk = timm.create_model(name, pretrained=pretrained, **options)
+    return trunk, Architecture(library="timm", name=architecture, config=options)
+
+
+@contextmanager
+def _explained(name: str, downloads: bool, image_size: int) -> Iterator[None]:
     try:
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        yield
+    except ChestlabError:
+        raise
     except Exception as error:  # the hub client raises all kinds
         cause = str(error).strip().split("\n")[0]
-        if not pretrained:
+        if not downloads:
             raise ChestlabError(f"{name} cannot be built for {image_size}-pixel images: {cause}") from error
         raise ChestlabError(
             f"The pretrained weights of {name} could not be loaded: {cause}\n"
-            "Download them on a machine with a network and copy its Hugging Face cache (HF_HOME) here, "
+            "Download them on a machine with a network and give the file as --network.checkpoint, "
             "or train from random weights with --network.pretrained false."
         ) from error

@@ -12,8 +12,8 @@ _LEAST_SPREAD = 0.02  # or a blank picture would be all noise
 class View(Settings):
     """Call it on images (B, 1, H, W) in [0, 1]."""
 
-    margin: float = Field(default=0, ge=0, le=0.25)  # the share cut off each edge, where frames and markers lie
-    standardise: bool = False  # give every picture the same mean and spread
+    margin: float = Field(default=0, ge=0, le=0.25, description="The share cut off each edge, where markers lie")
+    standardise: bool = Field(default=False, description="Give every picture the same mean and spread")
 
     def margin_pixels(self, size: int) -> int:
         return round(self.margin * size)

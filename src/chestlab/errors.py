@@ -12,6 +12,14 @@ class ReportedByLeader(Exception):
     """Ends one of several processes without repeating what rank 0 says."""
 
 
+class ProcessFailed(RuntimeError):
+    """A process that chestlab started has failed, and has said why. Or a signal has ended it."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(f"The run's processes ended with exit code {exit_code}. Their output has the cause.")
+        self.exit_code = exit_code
+
+
 def bullet_list(items: Iterable[str]) -> str:
     return "".join(f"\n  - {item}" for item in items)
 

@@ -14,7 +14,7 @@ class Settings(BaseModel):
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
-    return [value] if isinstance(value, int) else value
+    return [value] if isinstance(value, int | float | dict) else value
 
 
 # On the command line a list may be typed as `a` or `a,b`, as well as `[a, b]`.

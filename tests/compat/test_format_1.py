@@ -13,11 +13,13 @@ from pydantic import create_model
 from chestlab import Predictor
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.config.schema import HeadStage, RunConfig
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import format_1_key, format_1_stage
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.identity import differences
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
+from chestlab.experiments.stages.head import HeadStage
 from chestlab.experiments.tables import read_csv, write_csv
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 from tests.files import write_pictures
@@ -114,6 +116,15 @@ def test_a_run_that_reuses_it_gets_its_split_and_stages(run):
     assert succeed(*words).count("already done") == 4
 
 
+@pytest.mark.parametrize(("resolved", "reused"), [("32-true", 4), ("bf16-mixed", 0)])
+def test_its_stages_of_automatic_precision_are_reused_only_in_that_precision(run, resolved, reused):
+    config = load_config("run/config.yaml", {"hardware": {"precision": "auto"}})
+    steps = make_plan(config, StoredRun.read(RunFolder(run)), precision=resolved).steps
+    for step in steps:  # as 0.1.0 would have marked them
+        RunFolder(run).mark_done(step.name, step.done | {"key": format_1_key(step)})
+    assert sum(format_1_stage(RunFolder(run), step) is not None for step in steps) == reused
+
+
 def test_its_config_repeats_it_in_another_folder(run):
     succeed("run", run / "config.yaml", "--out", "again", "--stages.moco_target", "null")
     assert Path("again/splits.csv").read_text() == (run / "splits.csv").read_text()
@@ -144,7 +155,7 @@ def test_it_keeps_labels_that_are_now_read_differently(run):
     rewrite_split(run, lambda rows: rows.replace({"label": {"non_covid": "non covid"}}))
     plan = make_plan(load_config("run/config.yaml"), StoredRun.read(RunFolder(run)))
     assert plan.data.split.images.classes == ["covid", "non covid"]
-    assert plan.data_fingerprint == read_json(run / "run.json")["identity"]["data"]
+    assert plan.data.fingerprint == read_json(run / "run.json")["identity"]["data"]
 
 
 def test_a_split_that_leaks_is_kept_with_a_warning_but_not_handed_on(run):

@@ -15,7 +15,13 @@ def groups_of(path):
 
 
 @pytest.mark.parametrize(
-    "spellings", [["007", "7", "7.0", " 7,00", "\uff17"], ["P-07", "p7", "P_007", "p 7"], ["Müller", "MU\u0308LLER"]]
+    "spellings",
+    [
+        ["007", "7", "7.0", " 7,00", "\uff17"],
+        ["1000", "1,000", "1.000,00", "1\xa0000"],
+        ["P-07", "p7", "P_007", "p 7"],
+        ["Müller", "MU\u0308LLER"],
+    ],
 )
 def test_spellings_of_one_id_are_one_patient(spellings):
     assert len(set(map(patient_key, spellings))) == 1

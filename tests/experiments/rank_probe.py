@@ -22,7 +22,7 @@ from tests.modules.training import snapshot, tiny
 
 def probe(data, out, cluster):
     def trainer():
-        return create_trainer(cluster, out, 1, "32-true", [], None)
+        return create_trainer(cluster, out, max_epochs=1)
 
     images, seen = load_images(find_samples(data), Preprocessing(image_size=32)), {}
     for count in (203, 2):

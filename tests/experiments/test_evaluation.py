@@ -14,12 +14,12 @@ from sklearn import metrics as sk
 from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments.evaluation.intervals import paired_difference, summarise
 from chestlab.experiments.evaluation.metrics import (
-    Predictions,
     calibration_figures,
     figures,
     positive_class,
     threshold_for,
 )
+from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.scoring import blank_centre
 from chestlab.experiments.reporting.summary import format_figure
 from tests.experiments.running import chestlab, read_json, smoke, succeed
@@ -157,7 +157,7 @@ def test_calibration_per_patient_and_the_operating_point_on_paper():
     calibration = summarise(predictions, calibration_figures)
     assert calibration["ece"] == pytest.approx((3 * 0.05 + 0.35 + 0.75 + 0.45) / 6)
     assert calibration["brier"] == pytest.approx(sk.brier_score_loss(predictions.label, predictions.probability[:, 1]))
-    assert predictions.per_patient().probability[:, 1] == pytest.approx([0.95, 0.45, 0.25])
+    assert predictions.pooled("group").probability[:, 1] == pytest.approx([0.95, 0.45, 0.25])
     assert [threshold_for(predictions, wanted) for wanted in (0.75, 0.8)] == pytest.approx([0.55, 0.15])
 
 

@@ -135,3 +135,16 @@ def test_works_in_a_grid_search():
 def test_a_bad_parameter_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         ELMClassifier(**bad).fit(*make_classification(random_state=0))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("path", ["sklearn.neural_network.MLPClassifier", "sklearn.linear_model.LogisticRegression"])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_users_estimator_is_stored_as_layers_with_its_own_probabilities(path, classes):
+    features, labels = make_classification(90, n_informative=5, n_classes=classes, random_state=0)
+    head = build_head(HeadSettings(classifier=path, components=6), 0).fit(features, labels)
+    values = features
+    for layer in as_layers(head):
+        values = values @ layer.weights + layer.bias
+        values = values.clip(0) if layer.activation == "relu" else values
+    np.testing.assert_allclose(softmax(values, axis=1), head.predict_proba(features), atol=1e-6)

@@ -57,7 +57,7 @@ def test_a_plain_trainer_fits_tests_and_predicts(xray):
     trainer.fit(module, data)
     assert trainer.test(module, data, verbose=False)[0]["test/auc"] > 0.8
     first, second = (torch.cat(trainer.predict(module, data)) for _ in range(2))
-    assert first.shape == (12, 3)
+    assert first.shape == (len(data.parts["test"]), 3)
     assert torch.equal(first, second)  # no augmentation outside training
 
 

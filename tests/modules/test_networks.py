@@ -5,11 +5,15 @@ import torch
 
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules import Network, create_backbone
-from chestlab.lightning_modules.networks.transfer import load_moco_checkpoint, load_weights
+from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
 from chestlab.lightning_modules.networks.view import View
 from tests.modules.training import tiny
 
 IMAGES = torch.rand(2, 1, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def load_file(backbone, path):
+    load_backbone(backbone, read_checkpoint(path), path)
 
 
 def test_added_blocks_start_close_to_the_identity():
@@ -46,7 +50,7 @@ def test_any_timm_network_trains_with_no_unused_parameter(name, size):
         ("resnet05", "Did you mean"),
         ("resnet50.nope", "no weights named"),
         ("ranet:tiny_densenet", "built on a ResNet"),
-        ("hf-hub:someone/resnet50", "timm has no network"),
+        ("nowhere.nets:resnet50", "nowhere.nets:resnet50 cannot be imported"),
     ],
 )
 def test_a_wrong_name_is_explained(name, message):
@@ -82,11 +86,11 @@ def test_outputs_match_after_loading_another_programs_moco_checkpoint(tmp_path, 
     torch.save({"state_dict": weights, **extras}, tmp_path / "a.ckpt", _use_new_zipfile_serialization=zipped)
 
     backbone = tiny("resnet18").eval()
-    load_moco_checkpoint(backbone, tmp_path / "a.ckpt")
+    load_file(backbone, tmp_path / "a.ckpt")
     source.fc = torch.nn.Identity()
     torch.testing.assert_close(backbone(IMAGES).mean(dim=(2, 3)), source(backbone.normalise(IMAGES)))
     with pytest.raises(ChestlabError, match="do not fit"):
-        load_moco_checkpoint(tiny("resnet34"), tmp_path / "a.ckpt")
+        load_file(tiny("resnet34"), tmp_path / "a.ckpt")
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -97,7 +101,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path, zipped):
         _use_new_zipfile_serialization=zipped,
     )
     with pytest.raises(ChestlabError):
-        load_moco_checkpoint(tiny(), tmp_path / "a.ckpt")
+        load_file(tiny(), tmp_path / "a.ckpt")
     assert not (tmp_path / "ran").exists()
 
 

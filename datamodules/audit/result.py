@@ -1,0 +1,47 @@
+"""audit.json as a type. Scores are balanced accuracies."""
+
+from pydantic import BaseModel
+
+
+class Counts(BaseModel):
+    images: int
+    groups: int
+    by_class: dict[str, int]
+    by_split: dict[str, dict[str, int]]
+    by_source: dict[str, dict[str, int]]
+
+
+class Leakage(BaseModel):
+    """What the nearest thumbnail scores on each kind of split."""
+
+    random: float
+    grouped: float
+
+
+class Shortcuts(BaseModel):
+    chance: float
+    border: float
+    file_properties: float
+
+
+class Finding(BaseModel):
+    kind: str
+    text: str
+
+
+class AuditResult(BaseModel):
+    layout: str
+    synthetic: bool
+    kept_together: str
+    counts: Counts
+    sizes: dict[str, int]
+    modes: dict[str, int]
+    unreadable_reasons: dict[str, str]
+    duplicates: list[list[str]]
+    conflicting_labels: list[list[str]]
+    shared_with_second_set: list[list[str]]
+    given_split_leaks: list[list[str]]
+    leakage: Leakage | None
+    shortcuts: Shortcuts | None
+    notices: list[str]
+    findings: list[Finding]

@@ -1,0 +1,191 @@
+"""What the commands do, as functions with typed results. Each imports what it needs when it runs."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.nesting import flatten, merge, nest
+from chestlab.experiments.config.options import by_dotted_key
+from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
+
+if TYPE_CHECKING:
+    from chestlab.datamodules.audit.result import AuditResult
+    from chestlab.datamodules.layouts import Selection
+    from chestlab.experiments.config.schema import HardwareSettings
+    from chestlab.experiments.evaluation.compare import Comparison
+    from chestlab.experiments.evaluation.predictions import Predictions
+    from chestlab.experiments.evaluation.results import Results
+    from chestlab.experiments.run.preparation import Prepared
+    from chestlab.experiments.study.study import StudyResult
+    from chestlab.experiments.training.cluster import Cluster
+
+Location = str | os.PathLike[str]
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class RunResult(NamedTuple):
+    """Of a run or an evaluation. `path` is its folder."""
+
+    path: Path
+    results: "Results"
+    predictions: "Predictions"
+
+
+def run(
+    recipe: Location,
+    *,
+    out: Location | None = None,
+    reuse: Location | Sequence[Location] = (),
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> RunResult:
+    """Train and score a recipe, or resume it.
+
+    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `profile`, `split`, `seed`, `devices` and
+    `wandb`. `settings` has any others, by dotted keys or nested.
+    """
+    adopt_launcher()
+    from chestlab.experiments.config.recipes import load_config
+    from chestlab.experiments.evaluation.pooling import stored_predictions
+    from chestlab.experiments.run import runner
+    from chestlab.experiments.run.preparation import prepare
+
+    overrides, file = _overrides(options, settings), Path(recipe)
+    config = load_config(os.fspath(recipe), overrides)
+    repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
+    places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
+
+    def read(done: "Prepared") -> RunResult:
+        predictions = stored_predictions(done.folder, done.plan.data.split.images.rows)
+        return RunResult(done.folder.path, done.folder.results(), predictions)
+
+    return _on_devices(
+        config.hardware,
+        _command("run", recipe, overrides, out, reuse),
+        check=lambda cluster: prepare(config, cluster, *places),
+        work=lambda cluster: runner.run(config, cluster, *places),
+        read=read,
+    )
+
+
+def study(
+    name: Location,
+    *,
+    out: Location | None = None,
+    reuse: Location | Sequence[Location] = (),
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> "StudyResult":
+    """Run a recipe's variants over seeds or folds. The arguments are those of `run`."""
+    adopt_launcher()
+    os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the study's runs into one
+    from chestlab.experiments.study.study import check_study, load_study, read_study, run_study
+
+    overrides = _overrides(options, settings)
+    loaded = load_study(os.fspath(name), overrides)
+    return _on_devices(
+        loaded.trials[0].config.hardware,
+        _command("study", name, overrides, out, reuse),
+        check=lambda cluster: check_study(loaded, cluster, _path(out), _paths(reuse)),
+        work=lambda cluster: run_study(loaded, cluster, _path(out), _paths(reuse)),
+        read=lambda root: read_study(loaded, root),
+    )
+
+
+def audit(
+    data: Location,
+    *,
+    against: Location | None = None,
+    out: Location = "runs/audit",
+    settings: Mapping[str, Any] | None = None,
+) -> "AuditResult":
+    """Check a set for duplicates, leaks and shortcuts. `settings` chooses rows and columns, as `data.where` does."""
+    from chestlab.experiments.reporting.audit import write_audit
+
+    return write_audit(Path(data), Path(out), _path(against), _selection(settings))
+
+
+def evaluate(
+    run: "Location | RunResult",
+    data: Location,
+    *,
+    out: Location,
+    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    only: str | None = None,
+    blank: float = 0,
+    other_patients: bool = False,
+    trust: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> RunResult:
+    """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
+    from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
+
+    meanings = {name: [ours] if isinstance(ours, str) else list(ours) for name, ours in (mapping or {}).items()}
+    options = Evaluation(_selection(settings), meanings, only, blank, other_patients, trust)
+    return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
+
+
+def compare(first: "Location | RunResult", *others: "Location | RunResult") -> "Comparison":
+    """Runs, evaluations or a study's variants side by side, with their paired differences from the first."""
+    from chestlab.experiments.evaluation.compare import compare_runs
+
+    return compare_runs([_folder(one) for one in (first, *others)])
+
+
+def _on_devices(
+    hardware: "HardwareSettings",
+    command: list[str],
+    check: Callable[["Cluster"], T],
+    work: Callable[["Cluster"], T],
+    read: Callable[[T], R],
+) -> R:
+    from chestlab.experiments.training.cluster import Cluster, choose_device, join_cluster
+    from chestlab.terminal import notify
+
+    launched = launched_processes()
+    if launched is None and hardware.devices > 1:
+        # Bad input is reported once, and the cache is built once, before any other process starts.
+        checked = check(Cluster(choose_device(hardware.accelerator, hardware.devices - 1)))
+        relaunch(hardware.devices, command)
+        return read(checked)
+    if launched and hardware.devices not in (1, launched):
+        notify(f"The launcher started {launched} processes, which replaces the setting of {hardware.devices} devices.")
+    with join_cluster(hardware.accelerator) as cluster:
+        done = work(cluster)
+        return cluster.on_leader(lambda: read(done))
+
+
+def _command(name: str, subject: Location, overrides: dict[str, Any], out: Location | None, reuse: Any) -> list[str]:
+    places = [f"--reuse={path}" for path in _paths(reuse)] + [f"--out={out}"] * (out is not None)
+    return [name, *places, f"--settings={json.dumps(overrides, default=os.fspath)}", os.fspath(subject)]
+
+
+def _overrides(options: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    launched = {"devices": launched_processes()}
+    return merge(nest(by_dotted_key(launched)), nest(by_dotted_key(options)), nest(settings or {}))
+
+
+def _selection(settings: Mapping[str, Any] | None) -> "Selection":
+    from chestlab.datamodules.layouts import Selection
+    from chestlab.experiments.config.validation import validate
+
+    nested, known = nest(settings or {}), [["data", name] for name in Selection.model_fields]
+    if unknown := [key for key in flatten(nested) if key.split(".")[:2] not in known]:
+        raise ChestlabError(f"This command has no option --{unknown[0]}. See its --help.")
+    return validate(Selection, nested.get("data", {}), "data")
+
+
+def _folder(run: "Location | RunResult") -> Path:
+    return run.path if isinstance(run, RunResult) else Path(run)
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location)
+
+
+def _paths(locations: Location | Sequence[Location]) -> list[Path]:
+    return [Path(locations)] if isinstance(locations, str | os.PathLike) else list(map(Path, locations))

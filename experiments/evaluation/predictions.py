@@ -1,0 +1,106 @@
+"""A table of predictions on labelled samples, which can be cut up and pooled."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.results import Scores
+
+_ATTRIBUTES = {"id": "id", "path": "path", "patient": "patient", "series": "scan", "source": "site"}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    classes: list[str]
+    positive: str
+    label: np.ndarray  # (n,) class numbers
+    predicted: np.ndarray  # (n,)
+    probability: np.ndarray  # (n, classes)
+    group: np.ndarray  # (n,) names
+    repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
+    attributes: pd.DataFrame | None = None  # of each sample: id, path, patient, scan and site
+
+    @classmethod
+    def from_table(cls, table: pd.DataFrame, positive: str) -> Self:
+        """From predictions.csv with a `group` column, and perhaps a `repeat` column."""
+        classes = [column[2:] for column in table.columns if column.startswith("p_")]
+        label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
+        probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
+        repeat = table["repeat"].to_numpy() if "repeat" in table else None
+        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat)
+
+    def of_rows(self, rows: pd.DataFrame) -> Self:
+        """With the attributes of an `ImageSet`'s rows."""
+        patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
+        attributes = rows.assign(patient=patient)[list(_ATTRIBUTES)].rename(columns=_ATTRIBUTES)
+        return replace(self, attributes=attributes.reset_index(drop=True))
+
+    def to_table(self) -> pd.DataFrame:
+        """predictions.csv."""
+        names = np.array(self.classes, object)
+        table = pd.DataFrame({"id": self.column("id"), "label": names[self.label], "predicted": names[self.predicted]})
+        return table.assign(**{f"p_{name}": self.probability[:, i] for i, name in enumerate(self.classes)})
+
+    def column(self, name: str) -> np.ndarray:
+        table = pd.DataFrame(self.attributes).assign(group=self.group)
+        if name not in table:
+            raise ChestlabError(f"These predictions have no column '{name}', only {', '.join(table)}.")
+        return table[name].to_numpy()
+
+    def scores(self) -> Scores:
+        from chestlab.experiments.evaluation.intervals import summarise
+
+        return Scores(**summarise(self))
+
+    def by(self, column: str) -> dict[str, Self]:
+        """The predictions for each value of a column, such as `site`."""
+        values = self.column(column)
+        return {value: self._at(np.flatnonzero(values == value)) for value in pd.unique(values)}
+
+    @property
+    def positive_index(self) -> int:
+        return self.classes.index(self.positive)
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return self.probability[np.arange(len(self.label)), self.predicted]
+
+    @property
+    def confusion(self) -> np.ndarray:
+        """Counts, with a row per true class."""
+        size = len(self.classes)
+        return np.bincount(self.label * size + self.predicted, minlength=size**2).reshape(size, size)
+
+    @property
+    def repeat_rows(self) -> np.ndarray:
+        """(repeats, n): which samples each repeat predicted."""
+        repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
+        return np.unique(repeat)[:, None] == repeat
+
+    def positive_vs_rest(self, threshold: float | None = None) -> Self:
+        """Decided as before or, given a `threshold`, by the positive class's probability."""
+        score = self.probability[:, self.positive_index]
+        called = self.predicted == self.positive_index if threshold is None else score >= threshold
+        return replace(
+            self,
+            classes=[f"not {self.positive}", self.positive],
+            label=(self.label == self.positive_index).astype(int),
+            predicted=called.astype(int),
+            probability=np.column_stack([1 - score, score]),
+        )
+
+    def pooled(self, column: str) -> Self:
+        """Mean probabilities for each value of a column, such as `scan`. One with two labels counts for each."""
+        values = self.column(column)
+        units = np.where(values == "", self.column("id"), values) if (values == "").any() else values
+        members = pd.DataFrame(self.probability).groupby([units, self.label])
+        first, probability = np.unique(members.ngroup(), return_index=True)[1], members.mean().to_numpy()
+        return replace(self._at(first), predicted=probability.argmax(axis=1), probability=probability)
+
+    def _at(self, rows: np.ndarray) -> Self:
+        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        attributes = None if self.attributes is None else self.attributes.iloc[rows].reset_index(drop=True)
+        return replace(self, **arrays, attributes=attributes)

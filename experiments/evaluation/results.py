@@ -1,0 +1,93 @@
+"""The figures of a run or an evaluation. The terminal, the report, W&B and metrics.json all show this one object."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from chestlab.errors import ChestlabError
+from chestlab.storage import FORMAT, read_versioned_json, write_json
+
+
+class Figures(BaseModel):
+    """Figures lie in [0, 1]. An undefined one is None, and so is its 95% interval."""
+
+    model_config = ConfigDict(frozen=True)
+
+    intervals: dict[str, tuple[float, float] | None]
+
+
+class Accuracy(Figures):
+    accuracy: float | None
+    balanced_accuracy: float | None
+
+
+class Scores(Accuracy):
+    n: int
+    groups: int
+    precision: float | None
+    recall: float | None
+    specificity: float | None
+    f1: float | None
+    auc: float | None
+
+
+class NodeScores(Scores):
+    classes: list[str]
+    positive: str
+
+
+class OperatingPoint(Scores):
+    threshold: float
+    target_sensitivity: float | None = None
+
+
+class Calibration(Figures):
+    n: int
+    groups: int
+    ece: float | None
+    brier: float | None
+
+
+class Results(BaseModel):
+    """docs/evaluation.md describes each field. One that does not apply is None."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    recipe: str
+    split: Literal["grouped", "random", "external"]
+    kept_together: str
+    split_description: str
+    synthetic: bool
+    fingerprint: str | None = None
+    blanked: float | None = None
+    left_out_as_trained_on: int | None = None
+    classes: list[str]
+    positive: str
+    test: Scores
+    confusion: list[list[int]]
+    calibration: Calibration
+    operating_point: OperatingPoint
+    positive_vs_rest: Scores | None = None
+    per_patient: Scores | None = None
+    network: Scores | None = None
+    nodes: dict[str, NodeScores] | None = None
+    val: Scores | None = None
+    shortcuts: dict[str, Accuracy] | None = None
+    notices: list[str]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_versioned_json(path)
+        try:
+            return cls(**content | {"test": content["test"] | {key: content[key] for key in ("groups", "intervals")}})
+        except (ValidationError, KeyError, TypeError) as error:
+            raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
+
+    def as_stored(self) -> dict[str, Any]:
+        content = {key: value for key, value in self.model_dump(mode="json").items() if value is not None}
+        return content | {key: content["test"].pop(key) for key in ("groups", "intervals")}
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.as_stored())

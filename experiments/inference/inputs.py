@@ -1,0 +1,103 @@
+"""From what a user hands to a model to its pixels, one picture at a time."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor
+
+from chestlab.datamodules.layouts.files import walk_images
+from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
+from chestlab.datamodules.readers.array import read_array
+from chestlab.datamodules.readers.evidence import Evidence
+from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
+from chestlab.datamodules.readers.notes import Notes
+from chestlab.terminal import progress
+
+Location = str | os.PathLike[str]
+Input = Location | ArrayLike | Sequence[Location]
+
+
+class Item(NamedTuple):
+    path: str  # or `array N`, counting the pictures that were given as arrays
+    pixels: np.ndarray
+    series: tuple[Path, str] | None = None  # of a DICOM file, with its folder
+    position: float = 0
+
+
+def read_inputs(
+    inputs: Sequence[Input], preprocessing: Preprocessing, on_failure: Callable[[str], None], notices: list[str]
+) -> Iterator[Item]:
+    """What was inferred or left out is added to `notices` by the end."""
+    notes, names = Notes(), (f"array {number}" for number in count())
+    given: list[Any] = [one for many in inputs for one in (many if isinstance(many, list | tuple) else [many])]
+    for are_paths, members in groupby(given, key=lambda one: isinstance(one, str | os.PathLike)):
+        if are_paths:
+            yield from _read_files(list(members), preprocessing, on_failure, notices, notes)
+            continue
+        for picture in (picture for one in members for picture in read_array(_as_array(one), preprocessing)):
+            notes.add(name := next(names), [choose_scale(picture.evidence, preprocessing).note])
+            yield Item(name, picture.resized(preprocessing.image_size))
+    notices += notes.notices()
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, Image.Image) and value.mode[0] not in "IF":  # a palette's numbers are not greys
+        value = value.convert("L")
+    return np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else value)
+
+
+def _read_files(
+    paths: Sequence[Location],
+    preprocessing: Preprocessing,
+    on_failure: Callable[[str], None],
+    notices: list[str],
+    notes: Notes,
+) -> Iterator[Item]:
+    surveyed = has_scale(preprocessing)
+    for file in _files(paths, on_failure, notices):
+        try:
+            pictures = read_pictures(file, preprocessing)
+            evidence = pictures[0].evidence
+            if not surveyed and evidence and evidence.kind != "hounsfield":
+                # The model has no grey scale for such files, so they are a set of their own, as in `evaluate`.
+                preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
+                notices += inferred
+                surveyed, pictures = True, read_pictures(file, preprocessing)
+        except LeftOutError as error:
+            notes.add(str(file), [error.note])
+            continue
+        except UnreadableError as error:
+            on_failure(str(error))
+            continue
+        notes.add(str(file), [*pictures[0].notes, choose_scale(evidence, preprocessing).note])
+        for picture in pictures:
+            name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
+            series = (file.parent, picture.series) if picture.series else None
+            yield Item(name, picture.resized(preprocessing.image_size), series, picture.position)
+
+
+def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        file = None
+        try:
+            for file in walk_images(path, notices) if path.is_dir() else [path]:
+                yield file
+        except OSError as error:
+            on_failure(f"{error.filename or path} cannot be read: {error.strerror}")
+        else:
+            if file is None:
+                on_failure(f"{path} holds no images")
+
+
+def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
+    """Faults are passed over here, since they are reported when their turn comes."""
+    for file in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
+        with suppress(UnreadableError):
+            yield read_pictures(file, preprocessing)[0].evidence

@@ -1,0 +1,50 @@
+"""Storing a module that was trained in a user's own Trainer."""
+
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+
+from torch import nn
+
+from chestlab.datamodules import ImageDataModule
+from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.scoring import calibrate
+from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.inference.model import Model, NodeModel
+from chestlab.experiments.run.folder import RunFolder, check_outside_data
+from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.training.cluster import Cluster, choose_device
+
+
+def save_model(
+    module: nn.Module,
+    data: ImageDataModule,
+    out: str | PathLike[str],
+    *,
+    pretrained_on: tuple[ImageDataModule, ...] = (),
+    positive: str | None = None,
+    sensitivity: float = 0.95,
+) -> Path:
+    """Write a `Classifier`, or its `Network`, as a folder that `predict`, `evaluate` and `export` take.
+
+    A copy is calibrated on `data`'s validation set. `evaluate` leaves out what `data` and `pretrained_on` trained on.
+    """
+    folder = RunFolder(Path(out))
+    if not folder.is_empty:
+        raise ChestlabError(f"{out} exists and is not empty. Choose a new folder.")
+    for one in (data, *pretrained_on):
+        one.setup()
+    if data.split is None:
+        raise ChestlabError("save_model needs the labelled DataModule that the module was trained on.")
+    check_outside_data(folder.path, [data.table.root] * (data.table.layout != "manifest"))
+    node = NodeModel.assemble(deepcopy(getattr(module, "network", module)).float())
+    if node.network.num_classes != len(data.classes):
+        raise ChestlabError(
+            f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
+        )
+    model = Model.assemble(Target.of(data.classes, positive=positive), data.split, [node])
+    calibrate(model, data.parts["val"], Cluster(choose_device()), sensitivity)
+    seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
+    Seen.of(seen).write(folder)
+    model.save(folder / "model")
+    return folder.path

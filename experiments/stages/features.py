@@ -1,0 +1,36 @@
+"""The step that extracts a network's features, which a head stage adds before itself."""
+
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.weights import starting_network
+from chestlab.storage import write_file
+
+_FILE = "features.safetensors"
+
+
+class Features(Stage):
+    kind: str = "features"
+    mirror: bool
+
+    leaves_weights = False
+    unkeyed = {"kind"}
+
+    def run(self, step: Step, context: Context) -> dict[str, Any]:
+        network, cluster = starting_network(step, context), context.cluster
+        features = {
+            part: apply_to_images(network, lambda batch: [network.features(batch, self.mirror)], images, cluster)[0]
+            for part, images in step.parts.items()
+        }
+        cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
+        return {"features": network.num_features}
+
+
+def read_features(step: Step, context: Context) -> dict[str, np.ndarray]:
+    return safetensors.numpy.load_file(context.folder.stage(step.name) / _FILE)

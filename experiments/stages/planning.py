@@ -1,0 +1,75 @@
+"""What a stage is handed so that it can add its steps to a plan."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.errors import ChestlabError, did_you_mean
+from chestlab.experiments.config.network import NetworkSettings
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.config.validation import override
+from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.run.data import RunData
+from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.stages.step import Step
+from chestlab.lightning_modules.class_tree import Node
+
+S = TypeVar("S", bound=Stage)
+
+
+@dataclass
+class Planner:
+    config: RunConfig
+    data: RunData
+    target: Target
+    precision: str
+    done: Mapping[str, dict[str, Any]]
+    steps: list[Step] = field(default_factory=list)
+    _latest: dict[str, Step] = field(default_factory=dict)  # by backbone
+
+    def pretrain(
+        self, name: str, stage: Stage, network: NetworkSettings, parts: dict[str, ImageSet], classes: list[str]
+    ) -> None:
+        """Add a step from whose weights later steps start their backbones of the same names."""
+        self._latest |= dict.fromkeys(network.names, self.add(name, stage, network, parts, classes))
+
+    def add(
+        self,
+        name: str,
+        stage: Stage,
+        network: NetworkSettings,
+        parts: dict[str, ImageSet],
+        classes: list[str],
+        source: Step | None = None,
+    ) -> Step:
+        starts = {} if source else {one: self._latest[one] for one in network.names if one in self._latest}
+        done = self.done.get(name, {})
+        self.steps.append(Step(name, stage, self.config, self.precision, network, parts, classes, starts, source, done))
+        return self.steps[-1]
+
+
+class NodePlanner:
+    """The chain of steps for one node of the tree. A stage may change `network` before it adds a step."""
+
+    def __init__(self, planner: Planner, node: Node) -> None:
+        self._planner, self.node = planner, node
+        self.config, self.network = planner.config, planner.config.network
+        self.last: Step | None = None
+        self._parts = {part: Target.beneath(node, planner.data.split.part(part)) for part in ("train", "val")}
+
+    def add(self, name: str, stage: Stage) -> None:
+        is_flat = len(self._planner.target.tree.decisions) == 1
+        name += "" if is_flat else "." + re.sub(r"[^\w-]", "_", self.node.name)
+        self.last = self._planner.add(name, stage, self.network, self._parts, self.node.choices, self.last)
+
+    def for_this_node(self, name: str, stage: S, changes: Mapping[str, Any], also_named: Sequence[str] = ()) -> S:
+        """`changes` is by node."""
+        known = [node.name for node in self._planner.target.tree.decisions]
+        for node in (node for node in [*changes, *also_named] if node not in known):
+            raise ChestlabError(
+                f"stages.{name} names the node '{node}', but the tree has {', '.join(known)}."
+                + did_you_mean(node, known)
+            )
+        return override(stage, changes.get(self.node.name, {}), f"stages.{name}.nodes.{self.node.name}")

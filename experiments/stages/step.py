@@ -1,0 +1,82 @@
+"""A stage as planned for one run, and the key under which its output is kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from chestlab.component import components_in
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.config.network import NetworkSettings
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import FORMAT_1_SETTINGS
+from chestlab.experiments.run.first_weights import weights_hash
+from chestlab.experiments.stages.stage import Stage
+from chestlab.lightning_modules.networks.sources import users_class, without_path
+from chestlab.storage import fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One folder under `stages/`. It is given training and validation pictures only."""
+
+    name: str
+    stage: Stage  # with this node's changes applied
+    config: RunConfig
+    precision: str  # with `auto` resolved
+    network: NetworkSettings
+    parts: dict[str, ImageSet]
+    classes: list[str]
+    starts: dict[str, "Step"] = field(default_factory=dict)  # backbone -> the step that pretrained it
+    source: "Step | None" = None  # the step whose whole output this one reads
+    done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
+
+    @property
+    def inputs(self) -> list["Step"]:
+        return list(dict.fromkeys([*self.starts.values(), *filter(None, [self.source])]))
+
+    @property
+    def seed(self) -> int:
+        return int(fingerprint([self.config.seed, self.name]), 16) % 2**31
+
+    @cached_property
+    def weights_hash(self) -> str | None:
+        return weights_hash(self.network)
+
+    @cached_property
+    def key(self) -> str:
+        """A finished step keeps the key that it was made under, unless one of its inputs is made anew."""
+        if self.done and list(self.done["inputs"].values()) == [step.key for step in self.inputs]:
+            return self.done["key"]
+        return self.key_as_new
+
+    @cached_property
+    def key_as_new(self) -> str:
+        return self.key_from(self.precision, [step.key for step in self.inputs])
+
+    def key_from(self, precision: str, inputs: list[str]) -> str:
+        """A hash of all that decides this step's output, and of no path."""
+        network = self.network.model_dump(mode="json", exclude={"checkpoint"})
+        parts = {
+            "kind": [self.stage.kind, self.stage.version],
+            "settings": _in_effect(self.stage.model_dump(mode="json", exclude=self.stage.unkeyed)),
+            "network": _in_effect(network | {"backbones": list(map(without_path, network["backbones"]))}),
+            "checkpoint": self.weights_hash,
+            "data": {name: images.fingerprint("label") for name, images in self.parts.items()},
+            "preprocessing": _in_effect(self.parts["train"].preprocessing.model_dump()),
+            "classes": self.classes,
+            "seed": self.seed,
+            "hardware": None,
+            "inputs": inputs,
+        } | self.stage.key_parts(self, precision)
+        own_classes = [*components_in(parts), *filter(None, map(users_class, self.network.backbones))]
+        return fingerprint(parts | _in_effect({"code": [component.source_hash() for component in own_classes]}))
+
+
+def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is switched off stays out of the key, so that adding one leaves stored stages reusable."""
+    values = {
+        name: _in_effect(value) if isinstance(value, dict) and name != "init_args" else value
+        for name, value in settings.items()
+    }
+    return {name: value for name, value in values.items() if value or name in FORMAT_1_SETTINGS}

@@ -1,0 +1,59 @@
+"""The stages that train a network on labels: of a second set, and of each node of the tree."""
+
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from chestlab.experiments.config.validation import override
+from chestlab.experiments.stages.planning import NodePlanner, Planner
+from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.training import TrainingStage
+from chestlab.experiments.training.keeping import Keep, Keeper
+from chestlab.lightning_modules import Classifier, Network, Optimization, penalized_cross_entropy
+
+
+class SupervisedStage(TrainingStage):
+    penalty: NonNegativeFloat = Field(default=0, description="λ of the penalised cross-entropy; 0 is the plain one")
+    keep: Keep = Field(
+        default="best",
+        description="The weights of the best epoch by validation balanced accuracy, of the last, or the average over "
+        "the second half of the epochs",
+    )
+    early_stopping: PositiveInt | None = Field(
+        default=None, description="Stop after this many epochs without a better validation balanced accuracy"
+    )
+
+    def keeper(self) -> Keeper:
+        return Keeper(self.keep, self.epochs, self.early_stopping)
+
+    def module(self, step: Step, network: Network, optimization: Optimization) -> Classifier:
+        if step.config.hardware.compile:
+            network.compile()
+        return Classifier(network, optimization, partial(penalized_cross_entropy, penalty=self.penalty))
+
+
+class PretrainStage(SupervisedStage):
+    kind: Literal["pretrain"]
+
+    @property
+    def reads(self) -> set[str]:
+        return {"pretrain"}
+
+    def plan_once(self, name: str, planner: Planner) -> None:
+        network = override(planner.config.network, self.network, f"stages.{name}.network")
+        if split := planner.data.pretrain:
+            parts = {part: split.part(part) for part in ("train", "val")}
+            planner.pretrain(name, self, network, parts, split.images.classes)
+
+
+class ClassifierStage(SupervisedStage):
+    kind: Literal["classifier"]
+    nodes: dict[str, dict[str, Any]] = Field(default={}, description="Changes to this stage for single nodes")
+
+    decides = True
+
+    def plan_node(self, name: str, planner: NodePlanner) -> None:
+        stage = planner.for_this_node(name, self, self.nodes)
+        planner.network = override(planner.network, stage.network, f"stages.{name}.network")
+        planner.add(name, stage)

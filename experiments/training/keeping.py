@@ -1,0 +1,89 @@
+"""When training stops, and which epochs' weights it ends with."""
+
+import math
+from typing import Any, Literal
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+Keep = Literal["best", "last", "average"]
+
+_MONITOR = "val/balanced_accuracy"
+
+
+class Keeper:
+    """An `average` falls back on the best epoch where training stops before its second half."""
+
+    def __init__(self, keep: Keep, epochs: int, patience: int | None = None) -> None:
+        self._first_averaged = epochs // 2 + 1 if keep == "average" else None
+        self._best = KeepBest(until=self._first_averaged)
+        self.callbacks: list[Callback] = [] if keep == "last" else [self._best]
+        if self._first_averaged:
+            self.callbacks.append(KeepAverage(self._first_averaged))
+        if patience:
+            self.callbacks.append(EarlyStopping(_MONITOR, patience=patience, mode="max", check_on_train_epoch_end=True))
+
+    def facts(self, last_epoch: int) -> dict[str, Any]:
+        best = self._best.best.get("epoch")
+        return {"kept_epoch": best or last_epoch, "averaged_from": None if best else self._first_averaged}
+
+
+class KeepBest(Callback):
+    """Ends training with the weights of the best validation epoch; of equals, the latest. From epoch `until`, not."""
+
+    def __init__(self, until: int | None = None) -> None:
+        self._until = until or math.inf
+        self.best: dict[str, Any] = {}
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        score, epoch = float(trainer.callback_metrics[_MONITOR]), trainer.current_epoch + 1
+        if epoch >= self._until:
+            self.best = {}
+        elif score >= self.best.get("score", -math.inf):
+            weights = {key: value.detach().to("cpu", copy=True) for key, value in module.state_dict().items()}
+            self.best = {"score": score, "epoch": epoch, "weights": weights}
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.best:
+            module.load_state_dict(self.best["weights"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = state
+
+
+class KeepAverage(Callback):
+    """Ends training with the network's mean weights, BatchNorm statistics included, from `first_epoch` on."""
+
+    def __init__(self, first_epoch: int) -> None:
+        self._first_epoch, self._has_begun = first_epoch, False
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        # Still on the CPU here, so the copy takes no memory of the GPU.
+        self._average = AveragedModel(nn.ModuleDict({"network": module.network}), avg_fn=_mean, use_buffers=True)  # type: ignore[dict-item]
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if (earlier := trainer.current_epoch + 1 - self._first_epoch) >= 0:
+            self._average.n_averaged.fill_(earlier)
+            self._average.update_parameters(module.network)  # type: ignore[arg-type]
+            self._has_begun = True
+
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._has_begun:
+            module.load_state_dict(self._average.module.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self._average.module.state_dict() if self._has_begun else {}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._has_begun = bool(state["mean"])
+        if self._has_begun:
+            self._average.module.load_state_dict(state["mean"])
+
+
+def _mean(mean: Tensor, now: Tensor, earlier: Tensor | int) -> Tensor:
+    return mean.lerp(now, 1 / (int(earlier) + 1)) if now.is_floating_point() else now

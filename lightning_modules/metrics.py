@@ -1,0 +1,62 @@
+"""The figures that a classifier logs. A metric gets log-probabilities (n, classes) and labels (n,)."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassRecall
+from torchmetrics.functional.classification import binary_auroc
+from torchmetrics.utilities import dim_zero_cat
+
+Metrics = MetricCollection | Mapping[str, Metric]
+
+
+class BalancedAccuracy(MulticlassRecall):
+    """As in scikit-learn: torchmetrics' macro average also counts a class that is predicted but has no samples."""
+
+    def compute(self) -> Tensor:
+        hits, _, _, misses = self._final_state()
+        return (hits / (hits + misses)).nanmean()
+
+
+class LogOddsAUROC(Metric):
+    """The mean AUC of the classes that have samples. Probabilities of huge logits would all tie at 0 or 1."""
+
+    scores: list[Tensor]
+    labels: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("scores", [], dist_reduce_fx="cat")
+        self.add_state("labels", [], dist_reduce_fx="cat")
+
+    def update(self, scores: Tensor, labels: Tensor) -> None:
+        self.scores.append(scores)
+        self.labels.append(labels)
+
+    def compute(self) -> Tensor:
+        scores, labels, areas = dim_zero_cat(self.scores), dim_zero_cat(self.labels), []
+        for one in labels.unique():
+            odds = scores[:, one] - scores.index_fill(1, one, -torch.inf).logsumexp(dim=1)
+            ranks = odds.unique(return_inverse=True)[1].double()
+            areas.append(binary_auroc(ranks / len(ranks), labels == one))
+        return torch.stack(areas).mean()
+
+
+def score(logits: Tensor, labels: Tensor, extra: Metrics) -> dict[str, float]:
+    """Of a whole epoch, which every rank has. A metric with a value for each class gives `name_0`, `name_1`, ..."""
+    classes = logits.shape[1]
+    metrics = {"accuracy": MulticlassAccuracy(classes, average="micro"), "balanced_accuracy": BalancedAccuracy(classes)}
+    ranking = {"auc": LogOddsAUROC()} if len(labels.unique()) > 1 and logits.isfinite().all() else {}
+    # Never in [0, 1] throughout, so torchmetrics cannot mistake them for probabilities.
+    log_probabilities, figures = logits.double().log_softmax(dim=1), dict[str, float]()
+    for name, given in {**metrics, **ranking, **dict(extra.items())}.items():
+        metric = deepcopy(given).cpu()
+        metric.distributed_available_fn = lambda: False
+        metric.reset()
+        metric.update(log_probabilities, labels)
+        values = metric.compute().flatten().tolist()
+        figures |= {name: values[0]} if len(values) == 1 else {f"{name}_{i}": value for i, value in enumerate(values)}
+    return figures

@@ -1,0 +1,63 @@
+"""A network as plain data, from which it is built again without a download."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import nn
+
+from chestlab.component import Component
+from chestlab.lightning_modules.networks.backbones import Backbone, RANet, create_backbone
+from chestlab.lightning_modules.networks.network import Network
+from chestlab.lightning_modules.networks.sources import Source
+from chestlab.lightning_modules.networks.view import View
+from chestlab.settings import Listed, Settings
+
+
+class Shape(Settings):
+    backbones: Annotated[list[Source], Listed] = Field(
+        default=["resnet50.tv_in1k"], min_length=1, description="The networks that see the image, side by side"
+    )
+    view: View = View()
+    squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
+    hidden: Annotated[list[PositiveInt], Listed] = Field(default=[], description="Widths of layers before the output")
+    dropout: float = Field(default=0, ge=0, lt=1, description="Before each of those layers, and the output")
+    frozen: bool = Field(default=False, description="Leave the backbones as they are, BatchNorm statistics included")
+    head: Component | None = Field(default=None, description="Your own module in place of the output layer")
+
+    def build(self, image_size: int, num_classes: int, pretrained: Collection[int] = ()) -> Network:
+        """`pretrained` has the positions of the backbones whose published weights are downloaded."""
+        backbones = [
+            create_backbone(source, pretrained=position in pretrained, image_size=image_size, view=self.view)
+            for position, source in enumerate(self.backbones)
+        ]
+        options: dict[str, Any] = {
+            name: getattr(self, name) for name in ("squeeze_excite", "hidden", "dropout", "head")
+        }
+        return Network(backbones, num_classes, frozen=self.frozen, **options)
+
+
+class Blueprint(Shape):
+    image_size: PositiveInt
+    num_classes: NonNegativeInt
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self | None:
+        """Of a `Network`, or of a backbone as a network without classes. None if it has parts of unknown making."""
+        network = module if type(module) is Network else None
+        backbones: list[Any] = list(network.backbones) if network else [module]
+        if any(type(one) not in (Backbone, RANet) for one in backbones):
+            return None
+        first, sources = backbones[0], [one.source for one in backbones]
+        if any((one.view, one.image_size) != (first.view, first.image_size) for one in backbones):
+            return None
+        options: dict[str, Any] = (
+            {**network.options, "frozen": network.frozen, "num_classes": network.num_classes}
+            if network
+            else {"num_classes": 0}
+        )
+        return cls(**options, backbones=sources, view=first.view, image_size=first.image_size)
+
+    def network(self) -> Network:
+        """With random weights."""
+        return self.build(self.image_size, self.num_classes)

@@ -1,0 +1,58 @@
+"""The ways to name a backbone."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
+
+from chestlab.component import Component
+from chestlab.settings import Settings
+
+RANET = "ranet:"
+TIMM_HUB = ("hf-hub:", "hf_hub:", "local-dir:")
+TRANSFORMERS = "transformers:"
+
+
+class Architecture(Settings):
+    """What a name on a hub stood for. A stored model holds this, so that loading it needs no network."""
+
+    library: Literal["timm", "transformers"]
+    name: str
+    config: dict[str, Any]
+    ranet: bool = False
+
+    def __str__(self) -> str:
+        return RANET * self.ranet + self.name
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, dict):
+        return "Architecture" if "library" in value else "Component"
+    return type(value).__name__ if isinstance(value, Component | Architecture) else "name"
+
+
+Source = Annotated[
+    Annotated[str, Tag("name")] | Annotated[Component, Tag("Component")] | Annotated[Architecture, Tag("Architecture")],
+    Discriminator(_form),
+]
+
+
+def users_class(source: Source) -> Component | None:
+    """`package.module:Name` is short for a `class_path`."""
+    if isinstance(source, str):
+        name = source.removeprefix(RANET)
+        return Component(class_path=name) if ":" in name and not name.startswith((*TIMM_HUB, TRANSFORMERS)) else None
+    return source if isinstance(source, Component) else None
+
+
+def local_folder(source: Source) -> Path | None:
+    """Where the name is that of a downloaded model's folder."""
+    name = str(source).removeprefix(RANET)
+    folder = Path(name.partition(":")[2]).expanduser()
+    return folder if name.startswith(("local-dir:", TRANSFORMERS)) and folder.is_dir() else None
+
+
+def without_path(name: Any) -> Any:
+    """A local folder's name without the way to it, which differs between machines."""
+    folder = isinstance(name, str) and local_folder(name)
+    return f"{name.rpartition(':')[0]}:{folder.name}" if folder else name
