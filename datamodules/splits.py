@@ -125,7 +125,9 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     if given:
         rows["split"] = _keep_given(rows, settings.shares, assign, notices)
     elif settings.nested:
-        outer = make_split(images, settings.model_copy(update={"nested": False, "folds": None}), seed, groups)
+        outer = make_split(
+            images, settings.model_copy(update={"nested": False, "folds": None, "fold": 0}), seed, groups
+        )
         inner = outer.images.rows["split"].isin(["train", "val"])
         rows["split"] = "unused"
         rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, assign)

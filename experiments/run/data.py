@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
+from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
@@ -38,8 +40,8 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
     if data.path is None:
         raise ChestlabError("No data was given. Add --data with a folder of images or a manifest.")
     # Every path is looked at before any image is decoded.
-    unlabeled_table = data.unlabeled and find_samples(data.unlabeled, labelled=False)
-    pretrain_table = data.pretrain and choose_classes(find_samples(data.pretrain), None)
+    unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, labelled=False)
+    pretrain_table = data.pretrain and _other_set("--pretrain-data", data.pretrain, labelled=True)
     notices: list[str] = []
     earlier = seen_earlier(config, notices)
 
@@ -59,6 +61,16 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
         )
         notices += [f"Pretraining set: {one}" for one in pretrain_table.notices + images.notices + pretrain.notices]
     return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices)
+
+
+def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
+    try:
+        return choose_classes(find_samples(path, labelled=labelled), None)
+    except ChestlabError as error:
+        advice = (
+            f"\nThe --data options do not apply to {option}. Give it a manifest with just the rows and columns to use."
+        )
+        raise ChestlabError(f"{error}{advice * ('--data.' in str(error))}") from error
 
 
 def _without_held_out(images: ImageSet, split: Split, name: str, notices: list[str]) -> ImageSet:
