@@ -93,9 +93,9 @@ def _interval(predictions: Predictions, name: str, value: float, variance: float
 def _evidence(predictions: Predictions, name: str) -> tuple[int, int, float]:
     """How many groups and samples bear on a figure, and Student's quantile for them."""
     rows = np.ones(len(predictions.label), bool)
-    if len(predictions.classes) == 2:
+    if predictions.is_binary:
         actual, called = (x == predictions.positive_index for x in (predictions.label, predictions.predicted))
-        rows = {"recall": actual, "specificity": ~actual, "precision": called}.get(name, rows)
+        rows = {"recall": actual, "specificity": ~actual, "precision": called, "npv": ~called}.get(name, rows)
     groups = len(set(predictions.group[rows]))
     freedom = groups - len(set(predictions.label[rows]))
     return groups, int(rows.sum()), float(stats.t.ppf(0.975, max(freedom, 1)))

@@ -8,7 +8,7 @@ import numpy as np
 from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.experiments.evaluation.predictions import Predictions
 
-METRICS = ("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "auc")
+METRICS = ("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "auc", "npv")
 CALIBRATION_BINS = 10
 
 _HEALTHY = ("normal", "healthy", "control", "negative", "no finding", "no", "false", "0")
@@ -31,7 +31,7 @@ def positive_class(classes: Sequence[str], chosen: str | None = None) -> str:
 def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
     """`METRICS`, once for each row of `weights` (r, n).
 
-    With two classes they are the positive class's; with more, means over the classes that have samples.
+    With two classes of which one is positive they are its own; otherwise, means over the classes that have samples.
     Repeats are scored apart and averaged by their size: a pooled AUC would rank one model's scores against another's.
     """
     if len(repeats := predictions.repeat_rows) == 1:
@@ -47,10 +47,10 @@ def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarr
 def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
     label, predicted = predictions.label, predictions.predicted
     total, present = weights.sum(axis=1), np.unique(label)
-    by_class = {}
+    averaged, by_class = [predictions.positive_index] if predictions.is_binary else present, {}
     with np.errstate(invalid="ignore", divide="ignore"):
         accuracy = weights @ (label == predicted) / total
-        for c in {*present, predictions.positive_index}:
+        for c in {*present, *averaged}:
             actual, called = weights @ (label == c), weights @ (predicted == c)
             hits, rejections = weights @ ((label == c) & (predicted == c)), weights @ ((label != c) & (predicted != c))
             by_class[c] = {
@@ -59,8 +59,8 @@ def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict
                 "specificity": rejections / (weights @ (label != c)),
                 "f1": 2 * hits / (actual + called),
                 "auc": _auc(predictions.probability[:, c], label == c, weights),
+                "npv": rejections / (weights @ (predicted != c)),
             }
-    averaged = [predictions.positive_index] if len(predictions.classes) == 2 else present
     return {
         "accuracy": accuracy,
         "balanced_accuracy": np.mean([by_class[c]["recall"] for c in present], axis=0),

@@ -61,6 +61,11 @@ class Predictions:
         return {value: self._at(np.flatnonzero(values == value)) for value in pd.unique(values)}
 
     @property
+    def is_binary(self) -> bool:
+        """Two classes, of which one is known to be the positive one."""
+        return len(self.classes) == 2 and self.positive is not None
+
+    @property
     def positive_index(self) -> int:
         return self.classes.index(self.positive)
 

@@ -30,6 +30,7 @@ class Scores(Accuracy):
     specificity: float | None
     f1: float | None
     auc: float | None
+    npv: float | None = None  # format 1 has none
 
 
 class NodeScores(Scores):

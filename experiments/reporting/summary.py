@@ -8,7 +8,9 @@ from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
 from chestlab.terminal import say
 
-HEADINGS = dict(zip(METRICS, ["Accuracy", "Balanced", "Precision", "Recall", "Specificity", "F1", "AUC"], strict=True))
+HEADINGS = dict(
+    zip(METRICS, ["Accuracy", "Balanced", "Precision", "Sensitivity", "Specificity", "F1", "AUC", "NPV"], strict=True)
+)
 INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
 REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
 
@@ -48,7 +50,7 @@ def format_figure(name: str, value: float | None) -> str:
 
 
 def format_interval(name: str, block: Figures) -> str:
-    interval = block.intervals[name]
+    interval = block.intervals.get(name)
     return "\u2013".join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
 
 
