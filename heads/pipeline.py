@@ -16,7 +16,7 @@ from chestlab.heads.elm import ACTIVATIONS, ELMClassifier, SNNClassifier
 from chestlab.heads.relieff import ReliefFSelector
 from chestlab.settings import Settings
 
-_ACTIVATIONS = {"identity": np.positive, **ACTIVATIONS}
+_ACTIVATIONS: dict[str, Any] = {"identity": np.positive, **ACTIVATIONS}
 
 
 class HeadSettings(Settings):
