@@ -1,6 +1,5 @@
 """Feature extractors: a network from any source, and RANet."""
 
-import math
 from typing import cast
 
 import torch
@@ -11,7 +10,9 @@ from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.attention import CBAM
-from chestlab.lightning_modules.networks.sources import RANET, Architecture, Source
+from chestlab.lightning_modules.networks.feature_maps import UnusableOutputError, as_feature_map
+from chestlab.lightning_modules.networks.narrow_convolutions import unstride_narrow_convolutions
+from chestlab.lightning_modules.networks.sources import RANET, Architecture, Source, users_class
 from chestlab.lightning_modules.networks.trunks import create_trunk
 from chestlab.lightning_modules.networks.view import View
 
@@ -28,24 +29,25 @@ class Backbone(nn.Module):
         super().__init__()
         self.view, self.image_size = view or View(), image_size
         self.trunk, self.source = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
+        unstride_narrow_convolutions(self.trunk)
         statistics = resolve_model_data_config(self.trunk)
         for key in ("mean", "std"):
             values = torch.tensor(statistics[key]).view(1, -1, 1, 1)
             self.register_buffer(key, values.mean(dim=1, keepdim=True) if _takes_grey(self.trunk) else values)
         try:
             self.num_features = self._trace(image_size)
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise ChestlabError(f"{name} cannot take {image_size}-pixel images: {error}") from error
+            if users_class(name):
+                self._rehearse_training(image_size)
+        except UnusableOutputError as error:
+            raise ChestlabError(f"{name} {error}") from error
+        except Exception as error:  # a network that does not fit the size fails in any way
+            cause = str(error) or type(error).__name__
+            hint = _own_size(self.trunk, image_size)
+            raise ChestlabError(f"{name} cannot take {image_size}-pixel images: {cause}{hint}") from error
 
     def forward(self, images: Tensor) -> Tensor:
-        features = getattr(self.trunk, "forward_features", self.trunk)(self.normalise(images))
-        if features.ndim == 2:
-            return features[:, :, None, None]
-        if features.ndim == 3:  # a transformer's tokens
-            patches = features[:, getattr(self.trunk, "num_prefix_tokens", 0) :]
-            side = math.isqrt(patches.shape[1])
-            return patches[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        return features.permute(0, 3, 1, 2) if getattr(self.trunk, "output_fmt", "") == "NHWC" else features
+        output = getattr(self.trunk, "forward_features", self.trunk)(self.normalise(images))
+        return as_feature_map(output, self.trunk, images.shape[0])
 
     def normalise(self, images: Tensor) -> Tensor:
         return ((self.view(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
@@ -56,12 +58,22 @@ class Backbone(nn.Module):
         """Count the features, and freeze what is left of the classifier: unused parameters would stall DDP."""
         self.eval()
         features = Backbone.forward(self, torch.zeros(1, 1, image_size, image_size))
-        features.sum().backward()
+        if features.requires_grad:
+            features.sum().backward()
         for parameter in self.parameters():
             parameter.requires_grad_(parameter.grad is not None)
             parameter.grad = None
         self.train()
         return features.shape[1]
+
+    @torch.no_grad()
+    def _rehearse_training(self, image_size: int) -> None:
+        """Some modules return more in training, such as auxiliary logits. Statistics and seeds stay as they were."""
+        before = {name: buffer.clone() for name, buffer in self.named_buffers()}
+        with torch.random.fork_rng(devices=[]):
+            Backbone.forward(self, torch.rand(2, 1, image_size, image_size))
+        for name, values in before.items():
+            self.get_buffer(name).copy_(values)
 
 
 class RANet(Backbone):
@@ -108,3 +120,8 @@ def create_backbone(
 def _takes_grey(trunk: nn.Module) -> bool:
     first = next((module for module in trunk.modules() if isinstance(module, nn.Conv2d)), None)
     return first is not None and first.in_channels == 1
+
+
+def _own_size(trunk: nn.Module, image_size: int) -> str:
+    size = getattr(trunk, "pretrained_cfg", {}).get("input_size", [image_size])[-1]
+    return f"\nIt was made for --data.image_size {size}." * (size != image_size)

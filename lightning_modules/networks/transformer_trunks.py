@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.sources import Architecture
 
+# The weights that are put before the patches.
+_PREFIX_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+
 
 class TransformersTrunk(nn.Module):
     """Normalised images (B, 3, H, W) -> the model's last hidden state."""
@@ -17,7 +20,15 @@ class TransformersTrunk(nn.Module):
         super().__init__()
         if model.main_input_name != "pixel_values":
             raise ChestlabError(f"The {model.config.model_type} model of transformers does not take images.")
+        if model.config.model_type == "vit_mae":
+            raise ChestlabError(
+                "The vit_mae model of transformers hides and shuffles its patches. "
+                "Use timm's copy of its weights, such as vit_base_patch16_224.mae."
+            )
         self.model, self.pretrained_cfg = model, statistics
+        self.num_prefix_tokens = sum(
+            weight.shape[:-1].numel() for name, weight in model.named_parameters() if name.endswith(_PREFIX_TOKENS)
+        )
         resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resizes else {}
 

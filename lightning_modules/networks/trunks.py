@@ -63,9 +63,14 @@ def _from_registry(name: str, pretrained: bool, image_size: int, options: dict[s
         known = ", ".join(timm.list_pretrained(name.split(".")[0] + ".*"))
         raise ChestlabError(f"timm has no weights named '{name}'. It has: {known}.") from error
     options = ({"img_size": image_size} if config and config.fixed_input_size else {}) | options | {"num_classes": 0}
-    with _explained(name, pretrained, image_size):
-        # Given here, these two cannot come from a stored model's options.
-        return timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **options)
+    try:
+        with _explained(name, pretrained, image_size):
+            # Given here, these two cannot come from a stored model's options.
+            return timm.create_model(name, pretrained=pretrained, checkpoint_path=None, **options)
+    except ChestlabError:
+        if pretrained:  # if it fails without a download too, the size is at fault
+            _from_registry(name, False, image_size, options)
+        raise
 
 
 def _from_timm_hub(name: str, pretrained: bool, image_size: int) -> tuple[Any, Architecture]:
@@ -84,7 +89,7 @@ def _explained(name: str, downloads: bool, image_size: int) -> Iterator[None]:
     except ChestlabError:
         raise
     except Exception as error:  # the hub client raises all kinds
-        cause = str(error).strip().split("\n")[0]
+        cause = str(error).strip().split("\n")[0] or type(error).__name__
         if not downloads:
             raise ChestlabError(f"{name} cannot be built for {image_size}-pixel images: {cause}") from error
         raise ChestlabError(

@@ -33,7 +33,7 @@ def test_added_blocks_start_close_to_the_identity():
         ("swin_tiny_patch4_window7_224", 64),
     ],
 )
-def test_any_timm_network_trains_with_no_unused_parameter(name, size):
+def test_a_timm_network_trains_with_no_unused_parameter(name, size):
     network = Network(
         [create_backbone(name, pretrained=False, image_size=size), tiny()], 3, squeeze_excite=True, hidden=[16, 10]
     )
