@@ -1,4 +1,4 @@
-# Any timm network, finetuned from its pretrained weights. Choose it with --network.backbones NAME.
+# A network finetuned from its pretrained weights. Choose it with --network.backbones NAME; see docs/weights.md.
 stages:
   pretrain: {kind: pretrain}  # runs only with --pretrain-data
   finetune: {kind: classifier}
