@@ -1,6 +1,7 @@
 """Serving decoded pictures to a Lightning Trainer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
+from chestlab.datamodules.balance import BalancedSampler, classes_of, is_imbalanced
 from chestlab.datamodules.batch import Batch
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
@@ -57,6 +59,7 @@ class BatchDataModule(LightningDataModule):
         *,
         batch_size: int = 32,
         augmentation: Augmentation | None = None,
+        balance: bool = True,
         seed: int = 0,
     ) -> None:
         super().__init__()
@@ -64,6 +67,7 @@ class BatchDataModule(LightningDataModule):
         self.classes = list(classes)
         self.batch_size = batch_size
         self.augmentation = augmentation
+        self.balance = balance
         self.seed = seed
 
     def train_dataloader(self) -> DataLoader[Batch]:
@@ -86,10 +90,14 @@ class BatchDataModule(LightningDataModule):
         image = batch.image.float().div_(255)
         if self.trainer is None or not self.trainer.training:
             return batch._replace(image=image)
-        if getattr(self.trainer.lightning_module, "views", 1) == 2:
+        if self._is_contrastive:
             augment = self.augmentation or ContrastiveAugmentation()
             return batch._replace(image=augment(image), second_view=augment(image))
         return batch._replace(image=(self.augmentation or Augmentation())(image))
+
+    @property
+    def _is_contrastive(self) -> bool:
+        return self.trainer is not None and getattr(self.trainer.lightning_module, "views", 1) == 2
 
     def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
         dataset, training, trainer = (
@@ -99,14 +107,16 @@ class BatchDataModule(LightningDataModule):
         )
         # Used on one device too, because its order depends on (seed, epoch) alone. For evaluation it pads the ranks
         # to equal length; the repeats are dropped again by `Batch.sample`.
-        sampler: DistributedSampler[int] = DistributedSampler(
-            dataset,
-            num_replicas=trainer.world_size if trainer else 1,
-            rank=trainer.global_rank if trainer else 0,
-            shuffle=training,
-            seed=self.seed,
-            drop_last=training,
-        )
+        options: dict[str, Any] = {
+            "num_replicas": trainer.world_size if trainer else 1,
+            "rank": trainer.global_rank if trainer else 0,
+            "shuffle": training,
+            "seed": self.seed,
+            "drop_last": training,
+        }
+        sampler: DistributedSampler[int] = DistributedSampler(dataset, **options)
+        if training and self.balance and not self._is_contrastive and is_imbalanced(self.parts[part]):
+            sampler = BalancedSampler(classes_of(self.parts[part]), **options)
         return DataLoader(
             dataset,
             batch_size=self.batch_size,

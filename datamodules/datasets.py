@@ -32,6 +32,7 @@ class ImageDataModule(BatchDataModule):
         where: For a column of the manifest, the values whose rows are kept, with commas between them.
         patient_pattern: A regular expression for the patient id in a path.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
+        balance: Show each class equally often in training, where their sizes differ.
         seed: Of the split and of the order of batches.
         cache: Where decoded pictures are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
     """
@@ -52,6 +53,7 @@ class ImageDataModule(BatchDataModule):
         where: Mapping[str, str] | None = None,
         patient_pattern: str | None = None,
         augmentation: Augmentation | None = None,
+        balance: bool = True,
         seed: int = 0,
         cache: Path | None = None,
     ) -> None:
@@ -62,7 +64,7 @@ class ImageDataModule(BatchDataModule):
         if self.layout not in (None, self.table.layout):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
         names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
-        super().__init__({}, names, batch_size=batch_size, augmentation=augmentation, seed=seed)
+        super().__init__({}, names, batch_size=batch_size, augmentation=augmentation, balance=balance, seed=seed)
         sized = {"image_size": image_size} if image_size else {}
         self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
         self.split_settings = split or SplitSettings()

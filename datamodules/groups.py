@@ -9,7 +9,7 @@ from chestlab.datamodules.duplicates import duplicate_sets, join
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.inferred_patients import infer_patients, join_lookalikes
 from chestlab.datamodules.patient_ids import patient_key
-from chestlab.errors import some_of
+from chestlab.errors import Concern, some_of
 
 KeptTogether = Literal["patients", "inferred patients", "duplicates only", "nothing"]
 
@@ -33,13 +33,13 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         patient, kept_together = infer_patients(images, notices), "inferred patients"
         sets = join_lookalikes(sets, images.thumbnails)
     elif len(rows) and (patient == "").all():
-        notices.append(
-            f"No patient ids were found. {'Each scan stays whole, but a' if known.any() else 'A'} patient with several "
-            f"{'scans' if known.any() else 'images'} can be on both sides of a split, which inflates every figure. "
-            "--data.columns.patient names a manifest's column of ids, and --data.patient_pattern finds them in paths."
-        )
+        advice = "--data.columns.patient names a manifest's column, and --data.patient_pattern finds ids in paths."
+        risk = f"A patient with several {'scans' if known.any() else 'images'} can be on both sides of a split"
+        notices.append(Concern(f"No patient ids were found. {risk}, which inflates every figure. {advice}"))
     elif not known.all():
-        notices.append(f"{(~known).sum()} of {len(rows)} images have no patient id, so their patients can leak.")
+        notices.append(
+            Concern(f"{(~known).sum()} of {len(rows)} images have no patient id, so their patients can leak.")
+        )
 
     positions = pd.Series(np.arange(len(rows)))
     for key in (patient.map(patient_key), rows["header_patient"].map(patient_key), scan):
@@ -63,6 +63,8 @@ def _two_labels(rows: pd.DataFrame, sets: np.ndarray) -> list[str]:
     one_of_each = rows[disputed].assign(set=sets[disputed]).drop_duplicates(["set", "label"])
     cases = one_of_each.groupby("set", sort=False)["path"].agg(" = ".join)
     return [
-        f"The same picture has different labels: {some_of(cases, 2)}. "
-        "A model cannot be right about both. `chestlab audit` shows them side by side."
+        Concern(
+            f"The same picture has different labels: {some_of(cases, 2)}. "
+            "A model cannot be right about both. `chestlab audit` shows them side by side."
+        )
     ]

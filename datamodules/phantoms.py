@@ -137,8 +137,9 @@ def _write(folder: Path, pictures: Iterator[tuple[str, np.ndarray, list[Lesion]]
         table = csv.writer(file)
         table.writerow(["path", *Lesion._fields])
         for path, pixels, lesions in pictures:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
             image = Image.fromarray(np.rint(pixels.clip(0, 1) * 255).astype(np.uint8))
-            image.save(folder / path, compress_level=0)  # or a file's size would give its class away
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            if not (folder / path).exists():
+                image.save(folder / path, compress_level=0)  # or a file's size would give its class away
             table.writerows([path, *np.round(lesion, 4)] for lesion in lesions)
     return folder

@@ -14,9 +14,10 @@ from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.protocols import Holdout, KFolds, SplitProtocol
 from chestlab.datamodules.samples import SPLITS
-from chestlab.errors import ChestlabError, some_of
+from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.settings import Settings
 
+MAX_FOLDS = 100
 _FEW_FOR_VALIDATION = 10  # images of a class
 
 _Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]
@@ -43,7 +44,7 @@ class SplitSettings(Settings):
     draw: Draw | None = Field(
         default=None, description="Fixed numbers a class, as `{train: 500, test: 100}`; a fifth of `train` validates"
     )
-    folds: int | None = Field(default=None, ge=3, description="Divide into this many folds")
+    folds: int | None = Field(default=None, ge=3, le=MAX_FOLDS, description="Divide into this many folds")
     fold: NonNegativeInt = Field(default=0, description="The fold to test, counted from 0")
     nested: bool = Field(default=False, description="For tuning: leave the test set unused, and divide the rest again")
     seed: NonNegativeInt | None = Field(default=None, description="By default the run's")
@@ -133,6 +134,13 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
         rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, assign)
     else:
         rows["split"] = _divide(units, rows["label"], settings, assign)
+    if settings.folds:
+        notices.append(
+            Concern(
+                f"This run trains and tests only fold {settings.fold} of {settings.folds}, counted from 0. "
+                "--split.fold chooses another, and `chestlab study` with --study.folds runs them all."
+            )
+        )
     if settings.draw:
         rows["split"] = _trim(rows, settings.draw, random)
     _check_every_class_is_everywhere(rows, units, given)
@@ -150,8 +158,10 @@ def _keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: _Assign, n
     leaks = (rank >= 0) & (rank < rank.groupby(rows["group"]).transform("max"))
     if leaks.any():
         notices.append(
-            f"The given split leaks. Left unused, for sharing a patient or picture with the validation or test set: "
-            f"{leaks.sum()} images ({some_of(rows['path'][leaks], 3)})."
+            Concern(
+                f"The given split leaks. Left unused, for sharing a patient or picture with the validation or test "
+                f"set: {leaks.sum()} images ({some_of(rows['path'][leaks], 3)})."
+            )
         )
     if (rank < 0).any():
         notices.append(f"Left unused, as the given split does not list them: {(rank < 0).sum()} images.")
@@ -165,8 +175,10 @@ def _keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: _Assign, n
     validated = rows["label"][sides == "val"].value_counts()
     if "val" not in missing and len(validated) and validated.min() < _FEW_FOR_VALIDATION:
         notices.append(
-            f"The given validation set is tiny, with {validated.min()} images of {validated.idxmin()}, so the chosen "
-            "epoch, calibration and threshold are unreliable. To split afresh: --split.use_given false"
+            Concern(
+                f"The given validation set is tiny, with {validated.min()} images of {validated.idxmin()}, so the "
+                "chosen epoch, calibration and threshold are unreliable. To split afresh: --split.use_given false"
+            )
         )
     return sides
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from chestlab.experiments.evaluation.compare import Comparison
     from chestlab.experiments.evaluation.predictions import Predictions
     from chestlab.experiments.evaluation.results import Results
+    from chestlab.experiments.evaluation.target import Rule
     from chestlab.experiments.run.preparation import Prepared
     from chestlab.experiments.study.study import StudyResult
     from chestlab.experiments.training.cluster import Cluster
@@ -60,7 +61,7 @@ def run(
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
 
     def read(done: "Prepared") -> RunResult:
-        predictions = stored_predictions(done.folder, done.plan.data.split.images.rows)
+        predictions = stored_predictions(done.folder, done.plan.data.split.images.rows, done.plan.target.tree)
         return RunResult(done.folder.path, done.folder.results(), predictions)
 
     return _on_devices(
@@ -119,13 +120,14 @@ def evaluate(
     blank: float = 0,
     other_patients: bool = False,
     trust: bool = False,
+    rule: "Rule | None" = None,
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
     from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
 
     meanings = {name: [ours] if isinstance(ours, str) else list(ours) for name, ours in (mapping or {}).items()}
-    options = Evaluation(_selection(settings), meanings, only, blank, other_patients, trust)
+    options = Evaluation(_selection(settings), meanings, only, blank, other_patients, trust, rule)
     return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
 
 

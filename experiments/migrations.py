@@ -9,9 +9,13 @@ from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.tables import read_csv
+from chestlab.ownership import LEDGER
 from chestlab.storage import read_versioned_json
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from chestlab.experiments.config.schema import RunConfig
     from chestlab.experiments.run.folder import RunFolder
     from chestlab.experiments.stages.step import Step
 
@@ -32,7 +36,7 @@ def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
     if record["format"] > 1:
         return record["identity"]
     identity = record["identity"] | {"samples": None, "other_inputs": None}
-    if (run / "metrics.json").is_file():
+    with suppress(FileNotFoundError, ChestlabError):
         metrics = read_versioned_json(run / "metrics.json")
         given = metrics["split_description"].startswith("given")
         return identity | {"kept_together": metrics["kept_together"], "given": given}
@@ -45,6 +49,24 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
         for name in ("pretrained", "checkpoint"):
             node.get("network", {}).pop(name, None)
     return card
+
+
+def current_weights(weights: dict[str, Any], model: "Module", stored_format: int) -> dict[str, Any]:
+    """Format 1 calibrated without a shift, which is zero in a new `model`."""
+    shifts = {key: value for key, value in model.state_dict().items() if key.endswith(".logit_shift")}
+    return weights | shifts if stored_format == 1 else weights
+
+
+def as_it_ran(config: "RunConfig", run: "RunFolder") -> "RunConfig":
+    """Format 1 did not balance classes, so its runs go on without."""
+    is_format_1 = (run / "run.json").is_file() and run.record()["format"] == 1
+    return config.model_copy(update={"balance": False}) if is_format_1 else config
+
+
+def is_format_1_study(folder: Path) -> bool:
+    """Nothing says whether its tables were changed, so they are kept beside the new ones."""
+    formats = (read_versioned_json(record)["format"] for record in folder.glob("*/*/run.json"))
+    return not (folder / LEDGER).exists() and 1 in formats
 
 
 def format_1_key(step: "Step") -> str:
@@ -61,7 +83,7 @@ def format_1_stage(run: "RunFolder", step: "Step") -> str | None:
 
 def format_1_patients(run: Path) -> set[str]:
     """Format 1 named only one patient of each group, and missed many ids. So its data is asked too, if still there."""
-    rows = read_csv(run / "splits.csv")
+    rows = read_csv(run / "splits.csv", ["path", "group", "split"])
     rows = rows[rows["split"].isin(["train", "val"])]
     patients = {group for group in rows["group"] if not group.startswith(("img-", "scan-", "inferred-"))}
     with suppress(ChestlabError, OSError):

@@ -1,10 +1,12 @@
 """CSV files in which users' text stays text when a spreadsheet opens them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from chestlab.errors import ChestlabError
 from chestlab.storage import write_file
 
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*\s*[=+\-@]")
@@ -14,7 +16,9 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
     """A would-be formula gets a leading apostrophe, or in a `path` column a leading `./`, which keeps it a path."""
     safe = table.copy()
     for column in table.columns:
-        if not pd.api.types.is_numeric_dtype(table[column]):
+        if pd.api.types.is_bool_dtype(table[column]):
+            safe[column] = table[column].map({True: "true", False: "false"})
+        elif not pd.api.types.is_numeric_dtype(table[column]):
             guard = "./" if column == "path" else "'"
             safe[column] = [guard + cell if _is_formula(cell) else cell for cell in table[column]]
     text = safe.to_csv(index=False, header=header, lineterminator="\n", float_format="%.9g")
@@ -25,15 +29,16 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_file(path, to_csv(table))
 
 
-def read_csv(path: Path) -> pd.DataFrame:
-    """Read what `write_csv` wrote. Only the `p_<class>` columns are numbers."""
-    table = pd.read_csv(path, dtype=str, keep_default_na=False)
-    for column in table.columns:
-        if column.startswith("p_"):
-            table[column] = table[column].astype(float)
-        else:
-            table[column] = [cell[1:] if cell[:1] == "'" and _is_formula(cell) else cell for cell in table[column]]
-    return table
+def read_csv(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
+    """Read what `write_csv` wrote, with at least the `needed` columns. Only the `p_<class>` columns are numbers."""
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False)
+        table = table.astype({column: float for column in table if column.startswith("p_")})
+    except ValueError as error:
+        raise ChestlabError(f"{path} is damaged: {error}") from error
+    if missing := [column for column in needed if column not in table]:
+        raise ChestlabError(f"{path} is damaged: it has no column {missing[0]}.")
+    return table.map(lambda cell: cell[1:] if _is_formula(cell) and cell[0] == "'" else cell)
 
 
 def _is_formula(cell: object) -> bool:

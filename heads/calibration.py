@@ -1,8 +1,10 @@
-"""Temperature scaling."""
+"""Temperature scaling, alone or with a shift for each class."""
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
+
+_SHIFT_SPREAD = 2.0  # of a logit, before any sample is seen
 
 
 def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray | None = None) -> float:
@@ -21,3 +23,21 @@ def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray |
 
     # Rounding keeps the search's last digits from telling equivalent inputs apart.
     return float(np.exp(np.round(minimize_scalar(cross_entropy, bounds=(-5, 5), method="bounded").x, 3)))
+
+
+def fit_balanced_calibration(scores: np.ndarray, target: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
+    """A factor and a shift for each class. With `weight` even over the classes, it undoes a lean to the common ones.
+
+    A rare class's few samples would set the shift by chance, so it is drawn towards none.
+    """
+    n_classes = scores.shape[1]
+    doubt = 1 / (weight.sum() + 1)
+    soft_target = weight[:, None] * ((1 - doubt) * np.eye(n_classes)[target] + doubt / n_classes)
+
+    def loss(values: np.ndarray) -> float:
+        log_probability = log_softmax(np.exp(values[0]) * scores.astype(np.float64) + values[1:], axis=1)
+        return -(soft_target * log_probability).sum() + (values[1:] ** 2).sum() / (2 * _SHIFT_SPREAD**2)
+
+    start = np.r_[np.log(fit_logit_scale(scores, target, weight)), np.zeros(n_classes)]
+    values = minimize(loss, start, bounds=[(-5, 5)] + [(None, None)] * n_classes).x.round(3)
+    return float(np.exp(values[0])), values[1:]

@@ -27,7 +27,7 @@ class HeadSettings(Settings):
     classifier: Literal["elm", "snn", "linear"] | Component = Field(
         default="elm", description="`elm`, `snn`, `linear`, or your own estimator"
     )
-    hidden: PositiveInt = Field(default=1000, description="Random units of the ELM or SNN")
+    hidden: PositiveInt = Field(default=1000, le=30_000, description="Random units of the ELM or SNN")
     activation: Literal["tanh", "sigmoid", "relu"] = Field(default="tanh", description="Of those units")
     alpha: PositiveFloat | Literal["auto"] = Field(default="auto", description="The ridge penalty, or `auto`")
     class_weight: Literal["balanced"] | None = Field(default=None, description="`balanced` weighs each class equally")

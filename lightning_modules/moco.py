@@ -21,11 +21,11 @@ from chestlab.settings import Probability, Settings
 
 
 class MoCoSettings(Settings):
-    queue_size: PositiveInt = Field(default=512, description="How many earlier keys serve as negatives")
+    queue_size: PositiveInt = Field(default=512, le=262_144, description="How many earlier keys serve as negatives")
     momentum: Probability = Field(default=0.999, description="Of the key encoder")
     temperature: PositiveFloat = Field(default=0.2, description="Of the contrastive loss")
-    hidden: PositiveInt = Field(default=2048, description="The projector's width")
-    outputs: PositiveInt = Field(default=128, description="The length of a query or key")
+    hidden: PositiveInt = Field(default=2048, le=32_768, description="The projector's width")
+    outputs: PositiveInt = Field(default=128, le=4096, description="The length of a query or key")
     bn_groups: int = Field(default=2, ge=1, description="Parts of a device's batch with their own BatchNorm statistics")
 
 

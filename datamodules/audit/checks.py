@@ -45,12 +45,12 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
         "counts": {
             "images": len(rows),
             "groups": rows["group"].nunique(),
-            "by_class": _count(rows["label"]),
-            "by_split": _count_by_class(rows, "split"),
-            "by_source": _count_by_class(rows, "source"),
+            "by_class": count(rows["label"]),
+            "by_split": count_by_class(rows, "split"),
+            "by_source": count_by_class(rows, "source"),
         },
-        "sizes": _count(sizes),
-        "modes": _count(rows["format"].astype(str) + " " + rows["mode"].astype(str)),
+        "sizes": count(sizes),
+        "modes": count(rows["format"].astype(str) + " " + rows["mode"].astype(str)),
         "unreadable": list(images.unreadable),
         "unreadable_reasons": images.unreadable,
         "duplicates": [paths[members].tolist() for members in duplicates],
@@ -82,9 +82,9 @@ def _baselines(images: ImageSet) -> dict[str, Any]:
     }
 
 
-def _count(values: pd.Series) -> dict[str, int]:
+def count(values: pd.Series) -> dict[str, int]:
     return values[values != ""].value_counts().to_dict()
 
 
-def _count_by_class(rows: pd.DataFrame, column: str) -> dict[str, dict[str, int]]:
-    return {name: _count(labels) for name, labels in rows[rows[column] != ""].groupby(column)["label"]}
+def count_by_class(rows: pd.DataFrame, column: str) -> dict[str, dict[str, int]]:
+    return {name: count(labels) for name, labels in rows[rows[column] != ""].groupby(column)["label"]}

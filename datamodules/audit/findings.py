@@ -1,7 +1,7 @@
 """An audit's figures in plain words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 _SHORTCUT_MARGIN = 0.15  # above chance
@@ -35,11 +35,7 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
     counts, leakage, shortcuts = audit["counts"], audit["leakage"], audit["shortcuts"]
-    sources = counts["by_source"]
-    for name in counts["by_class"] if len(counts["by_class"]) > 1 else []:
-        own = [classes for classes in sources.values() if name in classes]
-        if own and len(own) < len(sources) and all(len(classes) == 1 for classes in own):
-            yield "source", f"{name} shares no source with another class, so a model can learn the source in its place."
+    yield from (("source", text) for text in classes_with_own_sources(counts["by_class"], counts["by_source"]))
     if shortcuts is None:
         return
     chance = shortcuts["chance"]
@@ -57,6 +53,14 @@ def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 f"{what} can tell the class {shortcuts[kind]:.0%} of the time, against {chance:.0%} by chance. "
                 "A model can score that much without looking at the lungs.",
             )
+
+
+def classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[str, int]]) -> Iterator[str]:
+    """`sources` has each source's number of images by class."""
+    for name in classes if len(classes) > 1 else []:
+        own = [counts for counts in sources.values() if name in counts]
+        if own and len(own) < len(sources) and all(len(counts) == 1 for counts in own):
+            yield f"{name} shares no source with another class, so a model can learn the source in its place."
 
 
 def _many(count: int, noun: str) -> str:

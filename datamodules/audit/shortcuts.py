@@ -49,6 +49,12 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
     return _ask_forest(train, features[: len(train)], features[len(train) :])
 
 
+def site(train: ImageSet, test: ImageSet) -> np.ndarray:
+    """The class that has the largest share of its images at that source."""
+    shares = pd.crosstab(train.rows["source"], train.rows["label"], normalize="columns")
+    return test.rows["source"].map(shares.idxmax(axis=1)).fillna(shares.columns[0]).to_numpy(str)
+
+
 BASELINES: dict[str, Baseline] = {
     "thumbnail_lookup": thumbnail_lookup,
     "border": border,

@@ -40,7 +40,7 @@ def predict(arguments: Namespace, words: list[str]) -> None:
     from chestlab.experiments.inference.predictor import Predictor
     from chestlab.terminal import notify, say
 
-    predictor = Predictor(arguments.run, trust=arguments.trust)
+    predictor = Predictor(arguments.run, trust=arguments.trust, rule=arguments.rule)
     if predictor.model.card.synthetic:
         notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
     count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam)
@@ -56,7 +56,7 @@ def evaluate(arguments: Namespace, words: list[str]) -> None:
         if not equals:
             raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
         mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
-    options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust")}
+    options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust", "rule")}
     evaluated = api.evaluate(arguments.run, arguments.data, mapping=mapping, settings=parse_options(words), **options)
     from chestlab.experiments.reporting.summary import print_results
 
@@ -74,7 +74,7 @@ def export(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
     from chestlab.experiments.inference.export import export_onnx
 
-    difference = export_onnx(arguments.run, arguments.out, arguments.trust)
+    difference = export_onnx(arguments.run, arguments.out, arguments.trust, arguments.rule)
     print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g} in probability.")
 
 

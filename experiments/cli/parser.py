@@ -133,6 +133,9 @@ def _parser() -> argparse.ArgumentParser:
         loads_a_model.add_argument(
             "--trust", action="store_true", help="import the user's classes that the model names"
         )
+        loads_a_model.add_argument(
+            "--rule", choices=["most_probable", "threshold"], help="which fills `predicted`; by default the run's"
+        )
     return parser
 
 

@@ -9,6 +9,7 @@ import yaml
 from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.text import read_text
 
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1_000_000, 50, 100_000
 _SHIPPED = {"recipe": Path(__file__).parents[1] / "recipes", "study": Path(__file__).parents[1] / "studies"}
 
 
@@ -42,12 +43,31 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[
 
 def parse_yaml(text: str, origin: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return _within_limits(yaml.load(text, _Loader), origin)
+    except RecursionError:
+        raise ChestlabError(f"{origin} is nested more than {MAX_DEPTH} deep, which is the limit.") from None
+    except ChestlabError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         raise ChestlabError(f"{origin}{line}: {error.problem}.") from error
     except (yaml.YAMLError, ValueError) as error:
         raise ChestlabError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _within_limits(document: Any, origin: str) -> Any:
+    """An alias can make a short file endless, or huge."""
+    level, values = [document], 0
+    for _ in range(MAX_DEPTH + 1):
+        nested = [
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list | tuple)
+        ]
+        if not nested:
+            return document
+        if (values := values + sum(map(len, nested))) > MAX_VALUES:
+            raise ChestlabError(f"{origin} holds more than {MAX_VALUES:,} values, which is the limit.")
+        level = [item for one in nested for item in one]
+    raise ChestlabError(f"{origin} refers to itself, or is nested more than {MAX_DEPTH} deep, which is the limit.")
 
 
 def shipped(kind: str) -> list[str]:
@@ -66,6 +86,8 @@ def locate(kind: str, name: str, beside: Path = Path()) -> Path:
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise ChestlabError(f"{path} is larger than {MAX_BYTES // 10**6} MB, which is the limit for a YAML file.")
     document = parse_yaml(read_text(path), str(path))
     if not isinstance(document, dict):
         raise ChestlabError(f"{path} must hold a YAML mapping of settings, such as `seed: 0`.")

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import MAX_DEPTH
+
 
 def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Mappings are merged key by key; anything else, and a tree, is replaced whole."""
@@ -19,6 +22,8 @@ def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
     """`{"a.b": 1}` -> `{"a": {"b": 1}}`."""
     result: dict[str, Any] = {}
     for key, value in dotted.items():
+        if str(key).count(".") > MAX_DEPTH:
+            raise ChestlabError(f"A dotted key is nested more than {MAX_DEPTH} deep, which is the limit.")
         for part in reversed(str(key).split(".")):
             value = {part: value}
         result = merge(result, value)

@@ -49,6 +49,8 @@ def _meaning(group: type[BaseModel], name: str, field: FieldInfo) -> str:
     if meaning is None:
         raise ValueError(f"{group.__name__}.{name} needs a description.")
     choices = [choice for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
+    limits = (getattr(rule, "le", None) or getattr(rule, "max_length", None) for rule in field.metadata)
+    meaning += "".join(f". At most {limit:,}" for limit in limits if limit and limit > 1)
     return meaning + f". One of {', '.join(f'`{choice}`' for choice in choices)}" * bool(choices)
 
 

@@ -20,6 +20,7 @@ from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.splits import SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
+from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.stages.stage import Stage, known_kinds, stage_class
 from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings
@@ -59,17 +60,20 @@ AnyStage = Annotated[SerializeAsAny[Stage], BeforeValidator(_as_its_kind)]
 
 
 class EvaluationSettings(Settings):
-    positive: str | None = Field(default=None, description="The class that precision and recall are for")
+    positive: str | None = Field(
+        default=None, description="The class that sensitivity is for; by default, where the names settle it"
+    )
     sensitivity: float = Field(
         default=0.95, gt=0, le=1, description="What the operating point reaches on validation data"
     )
+    rule: Rule = Field(default="most_probable", description="Which rule fills `predicted`, and gives the main figures")
     mirror: bool = Field(
         default=False, description="Average features with the mirror image's; prediction takes twice as long"
     )
 
 
 class HardwareSettings(Settings):
-    devices: PositiveInt = Field(default=1, description="In all; a launcher's number of processes replaces it")
+    devices: PositiveInt = Field(default=1, le=4096, description="In all; a launcher's number of processes replaces it")
     accelerator: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` takes CUDA if present")
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(default="auto", description="Of training")
     compile: bool = Field(default=False, description="Use `torch.compile`")
@@ -100,6 +104,9 @@ class RunConfig(Settings):
     split: SplitSettings = SplitSettings()
     tree: list[Any] | dict[Any, Any] | None = Field(
         default=None, description="The hierarchy of classes; by default flat"
+    )
+    balance: bool = Field(
+        default=True, description="Give each class the same weight in training, heads and calibration"
     )
     network: NetworkSettings = NetworkSettings()
     stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], AnyStage]

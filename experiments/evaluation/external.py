@@ -15,11 +15,14 @@ from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.evaluation.scoring import results_of, run_model
+from chestlab.experiments.evaluation.target import Rule
+from chestlab.experiments.evaluation.verdict import with_verdict
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder, check_outside_data
+from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, choose_device
+from chestlab.ownership import check_outside_data, check_replaceable, data_places, remember
 from chestlab.terminal import notify
 
 _OUTPUTS = {"metrics.json", "predictions.csv", "splits.csv"}
@@ -33,18 +36,23 @@ class Evaluation:
     blank: float = 0
     other_patients: bool = False  # an id that the run also has is someone else
     trust: bool = False
+    rule: Rule | None = None  # None: the model's own
 
 
 def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
     only_split, blank = options.only_split, options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
-    folder, model = RunFolder(run), Model.load(run, options.trust)
+    folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
     if out.exists() and (out.is_file() or any(p.name not in _OUTPUTS for p in out.glob("[!.]*"))):
         raise ChestlabError(f"{out} holds something other than an evaluation. Choose a new folder as --out.")
-    check_outside_data(out, [data])
     table = find_samples(data, **dict(options.selection))
+    outputs = [out / name for name in sorted(_OUTPUTS)]
+    inputs = data_places(data, (sample.path for sample in table.samples)) + folder.data_places()
+    for output in outputs:
+        check_outside_data(output, inputs)
+    check_replaceable(outputs)
     meanings = _meanings(table, model.card.classes, options.mapping)
     table = choose_classes(table, list(meanings))
     images = load_images(table, model.card.preprocessing)
@@ -76,7 +84,7 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
     results = results_of(
         predictions,
-        model.card.threshold,
+        model.card,
         groups.kept_together,
         recipe=folder.results().recipe if (folder / "metrics.json").is_file() else "a Trainer of your own",
         split="external",
@@ -86,9 +94,12 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
         left_out_as_trained_on=int(seen.sum()),
         notices=notices,
     )
-    write_csv(out / "splits.csv", images.rows.assign(split=np.where(asked & ~seen, "test", "unused"))[SPLIT_COLUMNS])
+    rows = images.rows.assign(split=np.where(asked & ~seen, "test", "unused"))
+    results = with_verdict(results, rows, predictions, {}, notices)
+    write_csv(out / "splits.csv", rows[SPLIT_COLUMNS])
     write_csv(out / "predictions.csv", predictions.to_table())
     results.write(out / "metrics.json")
+    remember(*outputs)
     return results, predictions
 
 
@@ -137,7 +148,8 @@ def _in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, l
     return replace(
         raw,
         classes=list(classes),
-        positive=renamed[raw.positive_index],
+        positive=raw.positive and renamed[raw.positive_index],
+        tree=None if merged else raw.tree,
         label=label,
         predicted=new_number[raw.predicted],
         probability=raw.probability @ np.eye(len(classes))[new_number],

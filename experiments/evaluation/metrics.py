@@ -1,31 +1,13 @@
 """The figures of a set of predictions, under any weighting of its samples. An undefined figure is NaN."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.experiments.evaluation.predictions import Predictions
 
 METRICS = ("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "auc", "npv")
 CALIBRATION_BINS = 10
-
-_HEALTHY = ("normal", "healthy", "control", "negative", "no finding", "no", "false", "0")
-
-
-def positive_class(classes: Sequence[str], chosen: str | None = None) -> str:
-    """The chosen class; else `covid`; else the last that does not sound healthy."""
-    if chosen is not None and chosen not in classes:
-        raise ChestlabError(
-            f"The positive class '{chosen}' is not among {', '.join(classes)}.{did_you_mean(chosen, classes)}"
-        )
-    if chosen or "covid" in classes:
-        return chosen or "covid"
-    ill = [
-        name for name in classes if name.casefold() not in _HEALTHY and not name.casefold().startswith(("non", "no_"))
-    ]
-    return (ill or classes)[-1]
 
 
 def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,26 +1,41 @@
 """The test predictions of a run or of its repeats, and those of two such side by side."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
+from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import Difference, paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.tables import read_csv
+from chestlab.lightning_modules.class_tree import Node
+
+_COLUMNS = ["id", "label", "predicted"]
 
 
 def read_predictions(folder: RunFolder) -> pd.DataFrame:
     """predictions.csv, with each sample's group and path."""
-    splits = read_csv(folder / "splits.csv")[["id", "group", "path"]]
-    return read_csv(folder / "predictions.csv").merge(splits, on="id", how="left")
+    splits, table = read_csv(folder / "splits.csv", SPLIT_COLUMNS), read_csv(folder / "predictions.csv", _COLUMNS)
+    probabilities = table.filter(regex="^p_")
+    is_whole = sorted(table["id"]) == sorted(splits["id"][splits["split"] == "test"])
+    if not is_whole or not np.allclose(probabilities.sum(axis=1), 1, atol=1e-3):
+        raise ChestlabError(
+            f"{folder / 'predictions.csv'} does not cover the test set in splits.csv, so one of them is damaged. "
+            "The command that made them writes them again."
+        )
+    return table[[*_COLUMNS, *probabilities]].merge(splits[["id", "group", "path"]], on="id", how="left")
 
 
-def stored_predictions(folder: RunFolder, rows: pd.DataFrame) -> Predictions:
+def stored_predictions(folder: RunFolder, rows: pd.DataFrame, tree: Node) -> Predictions:
     """predictions.csv, with the attributes that `rows` has for its pictures."""
     table = read_predictions(folder)
     own_rows = rows.set_index("id").reindex(table["id"]).reset_index()
-    return Predictions.from_table(table, folder.results().positive).of_rows(own_rows)
+    results = folder.results()
+    cutoff = results.operating_point.threshold if results.operating_point and results.rule == "threshold" else None
+    return replace(Predictions.from_table(table, results.positive).of_rows(own_rows), tree=tree, cutoff=cutoff)
 
 
 def pool_predictions(repeats: Sequence[RunFolder]) -> pd.DataFrame:
@@ -35,7 +50,7 @@ def count_shared(before: pd.DataFrame, after: pd.DataFrame) -> int:
     return int(before.index.isin(after.index).sum()) if before.columns.equals(after.columns) else 0
 
 
-def shared_difference(before: pd.DataFrame, after: pd.DataFrame, positive: str) -> dict[str, Difference | None]:
+def shared_difference(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> dict[str, Difference | None]:
     """`after - before`, on the predictions that they share."""
     before = before[before.index.isin(after.index)]
     return paired_difference(*(Predictions.from_table(table, positive) for table in (before, after.loc[before.index])))

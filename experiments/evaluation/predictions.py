@@ -6,8 +6,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.class_meanings import sounds_healthy
 from chestlab.experiments.evaluation.results import Scores
+from chestlab.lightning_modules.class_tree import Node, build_tree
 
 _ATTRIBUTES = {"id": "id", "path": "path", "patient": "patient", "series": "scan", "source": "site"}
 
@@ -15,16 +18,18 @@ _ATTRIBUTES = {"id": "id", "path": "path", "patient": "patient", "series": "scan
 @dataclass(frozen=True)
 class Predictions:
     classes: list[str]
-    positive: str
+    positive: str | None
     label: np.ndarray  # (n,) class numbers
     predicted: np.ndarray  # (n,)
     probability: np.ndarray  # (n, classes)
     group: np.ndarray  # (n,) names
     repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
     attributes: pd.DataFrame | None = None  # of each sample: id, path, patient, scan and site
+    tree: Node | None = None  # along which `predicted` was routed
+    cutoff: float | None = None  # if a threshold on the positive class decided `predicted`
 
     @classmethod
-    def from_table(cls, table: pd.DataFrame, positive: str) -> Self:
+    def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
         """From predictions.csv with a `group` column, and perhaps a `repeat` column."""
         classes = [column[2:] for column in table.columns if column.startswith("p_")]
         label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
@@ -35,6 +40,7 @@ class Predictions:
     def of_rows(self, rows: pd.DataFrame) -> Self:
         """With the attributes of an `ImageSet`'s rows."""
         patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
+        patient = patient.fillna("").groupby(patient.fillna("").map(patient_key)).transform("first")
         attributes = rows.assign(patient=patient)[list(_ATTRIBUTES)].rename(columns=_ATTRIBUTES)
         return replace(self, attributes=attributes.reset_index(drop=True))
 
@@ -67,7 +73,7 @@ class Predictions:
 
     @property
     def positive_index(self) -> int:
-        return self.classes.index(self.positive)
+        return self.classes.index(self.positive or "")
 
     @property
     def confidence(self) -> np.ndarray:
@@ -85,25 +91,58 @@ class Predictions:
         repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
         return np.unique(repeat)[:, None] == repeat
 
+    def each_against_the_rest(self) -> dict[str, Self]:
+        return {name: replace(self, positive=name).positive_vs_rest() for name in self.classes}
+
     def positive_vs_rest(self, threshold: float | None = None) -> Self:
         """Decided as before or, given a `threshold`, by the positive class's probability."""
         score = self.probability[:, self.positive_index]
         called = self.predicted == self.positive_index if threshold is None else score >= threshold
         return replace(
             self,
-            classes=[f"not {self.positive}", self.positive],
+            classes=[f"not {self.positive}", self.classes[self.positive_index]],
             label=(self.label == self.positive_index).astype(int),
             predicted=called.astype(int),
             probability=np.column_stack([1 - score, score]),
+            tree=None,
         )
 
     def pooled(self, column: str) -> Self:
-        """Mean probabilities for each value of a column, such as `scan`. One with two labels counts for each."""
+        """One prediction for each value of a column, such as `patient`. A sample without a value stands alone.
+
+        The model's rule decides on the mean probabilities, without a look at the labels. The true label is the
+        positive class if any sample has it, else the commonest that is not healthy, else the commonest.
+        """
         values = self.column(column)
-        units = np.where(values == "", self.column("id"), values) if (values == "").any() else values
-        members = pd.DataFrame(self.probability).groupby([units, self.label])
-        first, probability = np.unique(members.ngroup(), return_index=True)[1], members.mean().to_numpy()
-        return replace(self._at(first), predicted=probability.argmax(axis=1), probability=probability)
+        alone = pd.Series(np.arange(len(values))).where(values == "", -1)
+        unit = alone.groupby([values, alone]).ngroup().to_numpy()
+        first, one_hot = np.unique(unit, return_index=True)[1], np.eye(len(self.classes))
+        probability, labels, calls = (
+            pd.DataFrame(table).groupby(unit).mean().to_numpy()
+            for table in (self.probability, one_hot[self.label], one_hot[self.predicted])
+        )
+        weight = [2 * (name == self.positive) + (not sounds_healthy(name, self.classes)) for name in self.classes]
+        label = (labels + (labels > 0) * weight).argmax(axis=1)
+        predicted = np.where(calls.max(axis=1) == 1, calls.argmax(axis=1), self._decide(probability))
+        return replace(self._at(first), label=label, predicted=predicted, probability=probability)
+
+    def _decide(self, probability: np.ndarray) -> np.ndarray:
+        def route(node: Node, row: dict[str, float]) -> str:
+            while node.children:
+                node = max(node.children, key=lambda child: sum(row[leaf] for leaf in child.leaves))
+            return node.name
+
+        tree = self.tree or build_tree(None, self.classes)
+        routed = pd.Index(self.classes).get_indexer(
+            [route(tree, dict(zip(self.classes, row, strict=True))) for row in probability]
+        )
+        if self.cutoff is None:
+            return routed
+        positive = self.positive_index
+        runner_up = np.where(np.arange(len(self.classes)) == positive, -1, probability).argmax(axis=1)
+        return np.where(
+            probability[:, positive] >= self.cutoff, positive, np.where(routed == positive, runner_up, routed)
+        )
 
     def _at(self, rows: np.ndarray) -> Self:
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}

@@ -35,7 +35,7 @@ class Scores(Accuracy):
 
 class NodeScores(Scores):
     classes: list[str]
-    positive: str
+    positive: str | None
 
 
 class OperatingPoint(Scores):
@@ -48,6 +48,16 @@ class Calibration(Figures):
     groups: int
     ece: float | None
     brier: float | None
+
+
+class Members(BaseModel):
+    """Who is in one part of a split."""
+
+    images: int
+    groups: int
+    patients: int  # with an id
+    by_class: dict[str, int]
+    by_site: dict[str, int]
 
 
 class Results(BaseModel):
@@ -65,17 +75,21 @@ class Results(BaseModel):
     blanked: float | None = None
     left_out_as_trained_on: int | None = None
     classes: list[str]
-    positive: str
+    positive: str | None
+    rule: str = "most_probable"
     test: Scores
     confusion: list[list[int]]
     calibration: Calibration
-    operating_point: OperatingPoint
+    operating_point: OperatingPoint | None = None
+    by_class: dict[str, Scores] | None = None
     positive_vs_rest: Scores | None = None
     per_patient: Scores | None = None
     network: Scores | None = None
     nodes: dict[str, NodeScores] | None = None
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
+    members: dict[str, Members] | None = None  # by split
+    verdict: list[str] = []
     notices: list[str]
 
     @classmethod
@@ -87,7 +101,9 @@ class Results(BaseModel):
             raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
 
     def as_stored(self) -> dict[str, Any]:
-        content = {key: value for key, value in self.model_dump(mode="json").items() if value is not None}
+        content = {
+            key: value for key, value in self.model_dump(mode="json").items() if value is not None or key == "positive"
+        }
         return content | {key: content["test"].pop(key) for key in ("groups", "intervals")}
 
     def write(self, path: Path) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from scipy.special import softmax
 
+from chestlab.datamodules.balance import equalising_weights
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import summarise
@@ -15,9 +16,10 @@ from chestlab.experiments.evaluation.metrics import calibration_figures, thresho
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.inference.card import ModelCard
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.training.cluster import Cluster
-from chestlab.heads.calibration import fit_logit_scale
+from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Outputs:
     logits_without_head: list[np.ndarray]
 
     def decided_from(self, logits: list[np.ndarray]) -> Predictions:
+        """By the most probable class at each node."""
         probability, predicted = self.model.target.decision()([torch.tensor(one).double() for one in logits])
-        return replace(self.predictions, predicted=predicted.numpy(), probability=probability.numpy())
+        return replace(self.predictions, predicted=predicted.numpy(), probability=probability.numpy(), cutoff=None)
 
     def at_node(self, position: int) -> Predictions:
         """One node's own decisions, on the samples that truly lie beneath it."""
@@ -69,20 +72,33 @@ def run_model(model: Model, images: ImageSet, cluster: Cluster, blank: float = 0
     target, rows = model.target, images.rows
     label, groups = target.numbers(rows["label"]), rows["group"].to_numpy()
     predictions = Predictions(target.classes, target.positive, label, predicted, probability, groups).of_rows(rows)
+    cutoff = model.card.threshold if model.card.rule == "threshold" else None
+    predictions = replace(predictions, tree=target.tree, cutoff=cutoff)
     return Outputs(model, rows["label"], predictions, logits[: len(model.nodes)], logits[len(model.nodes) :])
 
 
-def calibrate(model: Model, images: ImageSet, cluster: Cluster, sensitivity: float) -> Predictions:
-    """Fit each node's temperature and the operating point, store them in the model, and give its new predictions."""
-    outputs, scaled = run_model(model, images, cluster), []
+def calibrate(model: Model, images: ImageSet, cluster: Cluster, sensitivity: float, balance: bool) -> Predictions:
+    """Fit each node's temperature and the operating point, store them in the model, and give its new predictions.
+
+    With `balance`, the probabilities are those of a world in which all classes are equally common.
+    """
+    outputs, calibrated = run_model(model, images, cluster), []
     for decision, node, logits in zip(model.target.tree.decisions, model.nodes, outputs.logits, strict=True):
         choice = model.target.choices_at(decision, outputs.labels)
-        scale = fit_logit_scale(logits[choice >= 0], choice[choice >= 0])
-        node.logit_scale.mul_(scale)
-        scaled.append(logits * np.float32(scale))
-    predictions = outputs.decided_from(scaled)
-    model.card = model.card.model_copy(update={"threshold": threshold_for(predictions, sensitivity)})
-    return predictions
+        beneath = logits[choice >= 0], choice[choice >= 0]
+        if balance:
+            scale, shift = fit_balanced_calibration(*beneath, equalising_weights(outputs.labels[choice >= 0]))
+        else:
+            scale, shift = fit_logit_scale(*beneath), np.zeros(logits.shape[1])
+        node.logit_scale.fill_(scale)
+        node.logit_shift.copy_(torch.tensor(shift))
+        calibrated.append(logits * np.float32(scale) + shift.astype(np.float32))
+    predictions = outputs.decided_from(calibrated)
+    if model.card.positive:
+        model.card = model.card.model_copy(update={"threshold": threshold_for(predictions, sensitivity)})
+    return replace(
+        predictions, predicted=model.cpu().answer([torch.tensor(one).double() for one in calibrated])[1].numpy()
+    )
 
 
 def blank_centre(images: torch.Tensor, share: float) -> torch.Tensor:
@@ -95,19 +111,24 @@ def blank_centre(images: torch.Tensor, share: float) -> torch.Tensor:
 
 
 def results_of(
-    predictions: Predictions, threshold: float, kept_together: str, sensitivity: float | None = None, **facts: Any
+    predictions: Predictions, card: ModelCard, kept_together: str, sensitivity: float | None = None, **facts: Any
 ) -> Results:
     """`facts` are the fields that do not follow from the predictions."""
-    test, at_threshold = summarise(predictions), summarise(predictions.positive_vs_rest(threshold))
-    has_patients = kept_together == "patients" and test["groups"] < test["n"]
-    blocks = {
-        "test": test,
+    blocks: dict[str, Any] = {
+        "test": summarise(predictions),
         "confusion": predictions.confusion.tolist(),
         "calibration": summarise(predictions, calibration_figures),
-        "operating_point": {"threshold": threshold, "target_sensitivity": sensitivity, **at_threshold},
-        "positive_vs_rest": summarise(predictions.positive_vs_rest()) if len(predictions.classes) > 2 else None,
-        "per_patient": summarise(predictions.pooled("group")) if has_patients else None,
     }
-    return Results(
-        classes=predictions.classes, positive=predictions.positive, kept_together=kept_together, **blocks | facts
-    )
+    if predictions.positive is None:
+        blocks["by_class"] = {name: summarise(one) for name, one in predictions.each_against_the_rest().items()}
+    else:
+        at_threshold = summarise(predictions.positive_vs_rest(card.threshold))
+        blocks["operating_point"] = {"threshold": card.threshold, "target_sensitivity": sensitivity, **at_threshold}
+        blocks["positive_vs_rest"] = summarise(predictions.positive_vs_rest()) if len(predictions.classes) > 2 else None
+    if kept_together in ("patients", "duplicates only"):
+        patient, scan = (predictions.column(name) for name in ("patient", "scan"))
+        named = pd.DataFrame(predictions.attributes).assign(patient=np.where(patient == "", scan, patient))
+        patients = replace(predictions, attributes=named).pooled("patient")
+        blocks["per_patient"] = summarise(patients) if len(patients.label) < len(predictions.label) else None
+    blocks |= {"classes": predictions.classes, "positive": predictions.positive, "rule": card.rule}
+    return Results(kept_together=kept_together, **blocks | facts)

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation.metrics import positive_class
+from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.class_meanings import positive_class
 from chestlab.lightning_modules.class_tree import Node, build_tree
 from chestlab.lightning_modules.hierarchy import Hierarchy
+
+Rule = Literal["most_probable", "threshold"]
 
 
 @dataclass(frozen=True)
 class Target:
     classes: list[str]
     tree: Node
-    positive: str
+    positive: str | None  # None where the names do not settle it
 
     @classmethod
     def of(cls, classes: Sequence[str], tree: Any = None, positive: str | None = None) -> Self:
@@ -27,7 +30,7 @@ class Target:
     def beneath(node: Node, images: ImageSet) -> ImageSet:
         """The pictures that a node learns from, labelled with its choices."""
         images = images.where(images.rows["label"].isin(node.leaves))
-        return images.assign(label=images.rows["label"].map(node.choice_of_class))
+        return images.assign(label=images.rows["label"].map(node.choice_of_class), leaf=images.rows["label"])
 
     @staticmethod
     def choices_at(node: Node, labels: pd.Series) -> np.ndarray:
@@ -37,9 +40,16 @@ class Target:
     def numbers(self, labels: pd.Series) -> np.ndarray:
         return pd.Index(self.classes).get_indexer(labels)
 
-    def positive_at(self, node: Node) -> str:
-        return node.choice_of_class.get(self.positive) or positive_class(node.choices[::-1])
+    def positive_at(self, node: Node) -> str | None:
+        return node.choice_of_class.get(self.positive or "") or positive_class(node.choices)
 
     def decision(self) -> Hierarchy:
         """From each node's logits to probabilities and a class."""
         return Hierarchy(self.tree, self.classes)
+
+
+def check_rule(rule: str | None, positive: str | None) -> None:
+    if rule not in (None, *get_args(Rule)):
+        raise ChestlabError(f"The rule is {' or '.join(get_args(Rule))}, not '{rule}'.")
+    if rule == "threshold" and positive is None:
+        raise ChestlabError("The rule `threshold` needs a positive class. Train with --evaluation.positive CLASS.")

@@ -7,8 +7,9 @@ from pydantic import PositiveInt
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.config.validation import validate
-from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.evaluation.target import Rule, Target
 from chestlab.experiments.migrations import current_card
+from chestlab.lightning_modules.class_tree import build_tree
 from chestlab.lightning_modules.networks.blueprint import Shape
 from chestlab.settings import Settings
 from chestlab.storage import FORMAT, read_versioned_json
@@ -26,8 +27,9 @@ class NodeCard(Settings):
 class ModelCard(Settings):
     format: int = FORMAT
     classes: list[str]
-    positive: str
+    positive: str | None
     threshold: float = 0.5  # on the positive class's probability, at the operating point
+    rule: Rule = "most_probable"  # which fills `predicted`
     tree: list[Any]
     preprocessing: Preprocessing
     split: str
@@ -36,7 +38,7 @@ class ModelCard(Settings):
 
     @property
     def target(self) -> Target:
-        return Target.of(self.classes, self.tree, self.positive)
+        return Target(self.classes, build_tree(self.tree, self.classes), self.positive)
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -11,17 +11,22 @@ import torch
 import torch.nn.functional as F
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.ownership import check_outside_data, check_replaceable, remember
 from chestlab.storage import write_file
 
 TOLERANCE = 1e-3
 
 
-def export_onnx(run: Path, out: Path, trust: bool = False) -> float:
+def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = None) -> float:
     """Write `out`, but only if onnxruntime agrees with PyTorch. Returns the largest difference in probability."""
     if out.suffix.lower() != ".onnx":
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
-    model = Model.load(run, trust)
+    check_outside_data(out, RunFolder(run).data_places())
+    check_replaceable([out])
+    model = Model.load(run, trust).use_rule(rule)
     size = model.card.preprocessing.image_size
     coarse = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     images = F.interpolate(coarse, (size, size), mode="bilinear")
@@ -33,7 +38,7 @@ def export_onnx(run: Path, out: Path, trust: bool = False) -> float:
             model,
             (images[:2],),
             input_names=["images"],
-            output_names=["probabilities", "predicted"],
+            output_names=["probabilities", "predicted", *["above_threshold"] * bool(model.card.positive)],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
@@ -53,4 +58,5 @@ def export_onnx(run: Path, out: Path, trust: bool = False) -> float:
     if not difference <= TOLERANCE:
         raise ChestlabError(f"onnxruntime differs from PyTorch by {difference:.2g}, so {out} was not written.")
     write_file(out, content)
+    remember(out)
     return difference

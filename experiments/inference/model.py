@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from chestlab.component import reading_stored
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.evaluation.target import Rule, Target, check_rule
 from chestlab.experiments.inference.card import CARD, ModelCard, NodeCard, read_card
+from chestlab.experiments.migrations import current_weights
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.heads.pipeline import Layer
 from chestlab.lightning_modules.networks import Network
@@ -35,6 +36,7 @@ class NodeModel(nn.Module):
     """One decision: a network, an optional head on its features, and the calibration of their logits."""
 
     logit_scale: Tensor
+    logit_shift: Tensor
 
     def __init__(self, network: Network, card: NodeCard) -> None:
         super().__init__()
@@ -44,6 +46,7 @@ class NodeModel(nn.Module):
             self.head.extend(nn.Sequential(nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()))
             inputs = outputs
         self.register_buffer("logit_scale", torch.tensor(1.0))
+        self.register_buffer("logit_shift", torch.zeros(inputs if card.head else network.num_classes))
 
     @classmethod
     def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
@@ -68,7 +71,7 @@ class NodeModel(nn.Module):
         return self.network.features(images, self.card.mirror)
 
     def decide(self, features: Tensor) -> Tensor:
-        return self.logit_scale * (self.head if self.card.head else self.network.output)(features)
+        return self.logit_scale * (self.head if self.card.head else self.network.output)(features) + self.logit_shift
 
     def decide_without_head(self, features: Tensor) -> Tensor:
         """The network's own logits, where it has any."""
@@ -76,7 +79,8 @@ class NodeModel(nn.Module):
 
 
 class Model(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> probabilities (B, classes) and predicted class numbers (B,).
+    """Images (B, 1, size, size) in [0, 1] -> probabilities (B, classes), predicted class numbers (B,) and, where a
+    class is the positive one, whether each is above its threshold (B,).
 
     Scoring, `predict`, embeddings and ONNX all go through `forward`.
     """
@@ -102,12 +106,30 @@ class Model(nn.Module):
         )
         return cls(card, nodes)
 
-    def forward(self, images: Tensor, trace: bool = False) -> tuple[Tensor, Tensor] | Trace:
+    def forward(self, images: Tensor, trace: bool = False) -> tuple[Tensor, ...] | Trace:
         """A `trace` has its probabilities in float64, where those of confident answers still rank."""
         features = [node.features(images) for node in self.nodes]
         logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
-        probabilities, predicted = self.hierarchy([one.double() for one in logits] if trace else logits)
-        return Trace(probabilities, predicted, logits, features) if trace else (probabilities, predicted)
+        answers = self.answer([one.double() for one in logits] if trace else logits)
+        return Trace(answers[0], answers[1], logits, features) if trace else answers
+
+    def answer(self, logits: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        probabilities, predicted = self.hierarchy(logits)
+        if self.card.positive is None:
+            return probabilities, predicted
+        positive = self.card.classes.index(self.card.positive)
+        above = probabilities[:, positive] >= self.card.threshold
+        if self.card.rule == "threshold":
+            is_positive = torch.arange(probabilities.shape[1], device=above.device) == positive
+            runner_up = torch.where(is_positive, -1, probabilities).argmax(dim=1)
+            predicted = torch.where(above, positive, torch.where(predicted == positive, runner_up, predicted))
+        return probabilities, predicted, above
+
+    def use_rule(self, rule: Rule | None) -> Self:
+        """None keeps the model's own."""
+        check_rule(rule, self.card.positive)
+        self.card = self.card.model_copy(update={"rule": rule or self.card.rule})
+        return self
 
     def save(self, folder: Path) -> None:
         save_weights(folder / WEIGHTS, self)
@@ -129,5 +151,5 @@ class Model(nn.Module):
                 for decision, node in zip(decisions, card.nodes, strict=True)
             ]
         model = cls(card, nodes)
-        load_weights(model, read_weights(folder / WEIGHTS))
+        load_weights(model, current_weights(read_weights(folder / WEIGHTS), model, card.format))
         return model

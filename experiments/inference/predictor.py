@@ -1,6 +1,5 @@
 """Predicting on users' files with a finished run."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
@@ -12,12 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from chestlab.datamodules.readers import looks_like_image
 from chestlab.errors import ChestlabError, bullet_list
+from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import to_csv
 from chestlab.experiments.training.cluster import choose_device
+from chestlab.ownership import check_outside_data, check_replaceable, foreign, remember
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 
@@ -32,14 +35,18 @@ class Embeddings(NamedTuple):
 class Predictor:
     """`Predictor("runs/tsrnet").predict("scans/")`, with the preprocessing that the run was trained with."""
 
-    def __init__(self, run: Location, accelerator: str = "auto", *, trust: bool = False) -> None:
+    def __init__(
+        self, run: Location, accelerator: str = "auto", *, trust: bool = False, rule: Rule | None = None
+    ) -> None:
         self.device = choose_device(accelerator)
-        self.model = Model.load(Path(run), trust).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = Model.load(Path(run), trust).use_rule(rule)
+        self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
         self.classes: list[str] = self.model.card.classes
         self.notices: list[str] = []  # what the latest prediction inferred or left out
 
     def predict(self, *inputs: Input) -> pd.DataFrame:
-        """`path, predicted, p_<class>...` for files, for all images beneath folders, and for arrays.
+        """`path, predicted, p_<class>..., above_threshold` for files, for all images beneath folders, and for arrays.
 
         Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`. What was
         inferred or left out is printed, and is in `attrs["notices"]`.
@@ -63,7 +70,7 @@ class Predictor:
 
     def write_csv(self, paths: Sequence[Location], out: Path, gradcam: Path | None = None) -> tuple[int, list[str]]:
         """Stream the rows to `out`. Returns their number, and what could not be read."""
-        _check_outputs(paths, out, gradcam)
+        _check_outputs([*map(Path, paths), *self._run.data_places()], out, gradcam)
         columns, count, failures = self._columns(gradcam is not None), 0, list[str]()
         rows = iter(progress(self.rows(paths, failures.append, gradcam), "Predicting"))
         with atomic_write(out) as file:
@@ -72,6 +79,7 @@ class Predictor:
                 count += len(portion)
             if not count:
                 raise ChestlabError(f"Nothing to predict on:{bullet_list(failures or self.notices)}")
+        remember(out)
         return count, failures
 
     def rows(
@@ -83,7 +91,8 @@ class Predictor:
             yield from (row for _, _, row in (sorted(members, key=lambda result: result[1]) if series else members))
 
     def _columns(self, gradcam: bool) -> list[str]:
-        return ["path", "predicted", *(f"p_{name}" for name in self.classes), *["gradcam"] * gradcam]
+        optional = ["gradcam"] * gradcam + ["above_threshold"] * bool(self.model.card.positive)
+        return ["path", "predicted", *(f"p_{name}" for name in self.classes), *optional]
 
     def _batches(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
@@ -101,13 +110,13 @@ class Predictor:
         count = 0
         for batch, images in batches:
             with torch.no_grad():
-                probabilities, predicted = (output.tolist() for output in self.model(images))
-            for item, image, values, best in zip(batch, images, probabilities, predicted, strict=True):
+                answers = [output.tolist() for output in self.model(images)]
+            for item, image, values, best, *above in zip(batch, images, *answers, strict=True):
                 count += 1
                 cells = [item.path, self.classes[best], *values]
                 if gradcam:
                     cells.append(self._write_overlay(item, image, self.classes[best], gradcam, count))
-                yield item.series, item.position, dict(zip(self._columns(bool(gradcam)), cells, strict=True))
+                yield item.series, item.position, dict(zip(self._columns(bool(gradcam)), cells + above, strict=True))
 
     def _write_overlay(self, item: Item, image: Tensor, class_name: str, folder: Path, number: int) -> str:
         from chestlab.experiments.inference.gradcam import grad_cam, overlay
@@ -115,6 +124,7 @@ class Predictor:
         path = folder / f"{number:05}-{Path(item.path).stem[:50]}.png"
         with atomic_write(path) as file:
             overlay(item.pixels, grad_cam(self.model, image, class_name)).save(file, "PNG")
+        remember(path)
         return str(path)
 
 
@@ -123,13 +133,15 @@ def _warn_of(failures: list[str]) -> None:
         warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=3)
 
 
-def _check_outputs(paths: Sequence[Location], out: Path, gradcam: Path | None) -> None:
+def _check_outputs(data: list[Path], out: Path, gradcam: Path | None) -> None:
     if out.is_dir():
         raise ChestlabError(f"{out} is a folder. --out takes the name of a CSV file.")
-    if out.is_file():
-        with out.open("rb") as file:
-            if not b"path,predicted,".startswith(file.read(15)):
-                raise ChestlabError(f"{out} exists and is not an earlier output of predict. Choose another --out.")
-    # Unlike `Path.resolve`, `realpath` does not raise on a link that loops.
-    if gradcam and any(Path(os.path.realpath(gradcam)).is_relative_to(os.path.realpath(path)) for path in paths):
-        raise ChestlabError(f"Overlays in {gradcam} would be read as input. Choose a folder outside it.")
+    check_outside_data(out, data)
+    check_replaceable([out])
+    if gradcam:
+        check_outside_data(gradcam, data, "--gradcam")
+        if others := foreign(file for file in gradcam.glob("[!.]*") if file.is_file() and looks_like_image(file)):
+            raise ChestlabError(
+                f"{gradcam} holds images that are not earlier overlays, or were changed since, such as "
+                f"{others[0].name}. Choose another --gradcam."
+            )

@@ -1,5 +1,6 @@
 """Storing a module that was trained in a user's own Trainer."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
@@ -7,13 +8,15 @@ from pathlib import Path
 from torch import nn
 
 from chestlab.datamodules import ImageDataModule
+from chestlab.datamodules.balance import is_imbalanced
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.scoring import calibrate
 from chestlab.experiments.evaluation.target import Target
 from chestlab.experiments.inference.model import Model, NodeModel
-from chestlab.experiments.run.folder import RunFolder, check_outside_data
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.training.cluster import Cluster, choose_device
+from chestlab.ownership import check_outside_data
 
 
 def save_model(
@@ -21,7 +24,7 @@ def save_model(
     data: ImageDataModule,
     out: str | PathLike[str],
     *,
-    pretrained_on: tuple[ImageDataModule, ...] = (),
+    pretrained_on: Sequence[ImageDataModule] = (),
     positive: str | None = None,
     sensitivity: float = 0.95,
 ) -> Path:
@@ -43,7 +46,13 @@ def save_model(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
         )
     model = Model.assemble(Target.of(data.classes, positive=positive), data.split, [node])
-    calibrate(model, data.parts["val"], Cluster(choose_device()), sensitivity)
+    calibrate(
+        model,
+        data.parts["val"],
+        Cluster(choose_device()),
+        sensitivity,
+        data.balance and is_imbalanced(data.parts["train"]),
+    )
     seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
     Seen.of(seen).write(folder)
     model.save(folder / "model")

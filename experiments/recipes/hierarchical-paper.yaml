@@ -1,5 +1,6 @@
 # The hierarchical classifier with its paper's settings, and its random split: duplicates can be on both sides.
 split: {kind: random, draw: {train: 500, test: 100}}
+balance: false
 tree:
   - normal
   - pneumonia:

@@ -2,6 +2,7 @@
 # docs/results.md says why it differs from the paper; the study `hierarchical-tuning` compares the choices.
 extends: hierarchical-paper
 split: {kind: grouped, draw: null}
+balance: true
 network:
   view: {standardise: true}
 stages:

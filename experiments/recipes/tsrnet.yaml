@@ -2,6 +2,7 @@
 # docs/results.md says why it differs from the paper; the study `tsrnet-tuning` compares the choices.
 extends: tsrnet-paper
 split: {kind: grouped}
+balance: true
 stages:
   finetune: {keep: average}
   head: {components: 16}

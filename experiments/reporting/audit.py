@@ -12,7 +12,7 @@ from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.run.folder import check_outside_data
+from chestlab.ownership import check_outside_data, check_replaceable, data_places, remember
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 
@@ -21,12 +21,13 @@ _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
 
 
 def write_audit(path: Path, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
-    check_outside_data(out, [path, against])
+    check_replaceable(outputs := [out / "audit.html", out / "audit.json"])
     options = dict(selection or Selection())
     try:
         table = find_samples(path, **options)
     except NoClassFoldersError:
         table = find_samples(path, labelled=False, **options)
+    check_outside_data(out, [*data_places(path, (sample.path for sample in table.samples)), against])
     other_table = against and find_samples(against, labelled=False)
     images = load_images(table, PREVIEW, allow_unreadable=True)
     others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None
@@ -45,6 +46,7 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
         shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
     )
     write_json(out / "audit.json", audit.content)
+    remember(*outputs)
     result = AuditResult(**audit.content)
     _print_summary(result)
     if against and not len(shared):

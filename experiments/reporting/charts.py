@@ -31,20 +31,21 @@ _STYLE = {
 
 
 def prediction_charts(predictions: Predictions, threshold: float) -> dict[str, str]:
-    binary = predictions.positive_vs_rest(threshold)
-    label, score, charts = binary.label, binary.probability[:, 1], dict[str, str]()
-
-    with _chart(charts, f"ROC for {binary.positive}", "1 - specificity", "Sensitivity") as axes:
-        axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
-        axes.plot(*roc_curve(label, score)[:2])
-        point = binary.predicted[label == 0].mean(), binary.predicted[label == 1].mean()
-        axes.plot(*point, "o", label="operating point")
-        axes.legend(loc="lower right")
-    with _chart(charts, f"Precision-recall for {binary.positive}", "Recall", "Precision") as axes:
-        precision, recall, _ = precision_recall_curve(label, score)
-        axes.axhline(label.mean(), **_GUIDE)  # type: ignore[arg-type]
-        axes.step(recall, precision, where="post")
-        axes.set_ylim(-0.05, 1.05)
+    charts: dict[str, str] = {}
+    at_threshold = {predictions.positive: predictions.positive_vs_rest(threshold)} if predictions.positive else None
+    for name, binary in (at_threshold or predictions.each_against_the_rest()).items():
+        label, score = binary.label, binary.probability[:, 1]
+        with _chart(charts, f"ROC for {name}", "1 - specificity", "Sensitivity") as axes:
+            axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
+            axes.plot(*roc_curve(label, score)[:2])
+            point = binary.predicted[label == 0].mean(), binary.predicted[label == 1].mean()
+            axes.plot(*point, "o", label="at the threshold" if at_threshold else "most probable class")
+            axes.legend(loc="lower right")
+        with _chart(charts, f"Precision against sensitivity for {name}", "Sensitivity", "Precision") as axes:
+            precision, recall, _ = precision_recall_curve(label, score)
+            axes.axhline(label.mean(), **_GUIDE)  # type: ignore[arg-type]
+            axes.step(recall, precision, where="post")
+            axes.set_ylim(-0.05, 1.05)
     with _chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
         outcomes = pd.DataFrame(
             {"confidence": predictions.confidence, "right": predictions.label == predictions.predicted}

@@ -21,7 +21,8 @@ def print_comparison(comparison: Comparison) -> None:
     table.add_row("Split", *(one.results.split_description for one in runs))
     table.add_row("Data", *("synthetic" if one.results.synthetic else "real" for one in runs))
     table.add_row("Test set", *map(_test_size, runs))
-    table.add_row("Positive", *(one.results.positive for one in runs))
+    table.add_row("Positive", *(one.results.positive or "none" for one in runs))
+    table.add_row("Rule", *(one.results.rule.replace("_", " ") for one in runs))
     for name in METRICS:
         cells = (f"{format_figure(name, getattr(one.test, name))} {format_interval(name, one.test)}" for one in runs)
         table.add_row(HEADINGS[name], *cells)

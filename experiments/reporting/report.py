@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.predictions import Predictions
@@ -14,7 +13,7 @@ from chestlab.experiments.inference.model import Model
 from chestlab.experiments.reporting import summary
 from chestlab.experiments.reporting.charts import prediction_charts, training_charts
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 
 _ERRORS_SHOWN, _HITS_SHOWN = 12, 6
@@ -24,20 +23,19 @@ def write_report(plan: Plan, folder: RunFolder, results: Results, predictions: P
     split, curves = plan.data.split, dict[str, str]()
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
-        if (folder.stage(name) / HISTORY).is_file():
-            history, last = pd.read_csv(folder.stage(name) / HISTORY), record["kept_epoch"]
+        if "kept_epoch" in record and len(history := folder.history(name)):
+            last = record["kept_epoch"]
             curves |= training_charts(name, history, record.get("averaged_from") or last, last)
 
     by_confidence = np.argsort(-predictions.confidence, kind="stable")
     wrong = (predictions.label != predictions.predicted)[by_confidence]
-    is_positive = predictions.label[by_confidence] == predictions.positive_index
+    is_positive = predictions.label[by_confidence] == predictions.positive_index if predictions.positive else True
     test = split.part("test")
     write_page(
         folder / "report.html",
         "report.html",
         config=plan.config,
         layout=split.images.table.layout,
-        counts=pd.crosstab(split.images.rows["label"], split.images.rows["split"]).to_dict(),
         results=results,
         summary=summary,
         charts=prediction_charts(predictions, model.card.threshold),

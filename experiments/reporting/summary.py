@@ -14,10 +14,13 @@ HEADINGS = dict(
 INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
 REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
 
+_SIDE_BY_SIDE = [("accuracy", "balanced_accuracy", "auc", "f1"), ("recall", "specificity", "precision", "npv")]
+_MOST_LISTED = 20  # classes or sites
 _SHORTCUTS = {
     "thumbnail_lookup": "Nearest 32x32 thumbnail",
     "border": "Image border alone",
     "file_properties": "File size and format alone",
+    "site": "Site alone",
 }
 
 
@@ -27,13 +30,14 @@ class ResultRow(NamedTuple):
 
 
 def result_rows(results: Results) -> list[ResultRow]:
-    positive = results.positive
+    positive, point = results.positive, results.operating_point
     blocks = [
         ("Network + head" if results.network else "Model", results.test),
         ("Network alone", results.network),
         (f"{positive} against the rest", results.positive_vs_rest),
+        *((f"{name} against the rest", block) for name, block in (results.by_class or {}).items()),
         ("Per patient", results.per_patient),
-        (f"{positive} at p ≥ {results.operating_point.threshold:.3g}", results.operating_point),
+        (f"{positive} at p ≥ {point.threshold:.3g}" if point else "", point),
         *((f"Node {name}: {' or '.join(block.classes)}", block) for name, block in (results.nodes or {}).items()),
     ]
     return [ResultRow(title, block) for title, block in blocks if block]
@@ -63,28 +67,69 @@ def format_difference(name: str, difference: tuple[float, float, float] | None) 
 
 
 def averaging_note(results: Results) -> str:
-    if len(results.classes) == 2:
-        return f"Precision, recall, specificity and F1 are for {results.positive}."
-    return "With more than two classes, figures are means over the classes."
+    if len(results.classes) == 2 and results.positive:
+        return (
+            f"Precision, sensitivity, specificity, F1 and negative predictive value (NPV) are for {results.positive}."
+        )
+    return "Figures are means over the classes. NPV is the negative predictive value."
+
+
+def rule_note(results: Results) -> str:
+    if results.operating_point is None:
+        return "Every figure is for the most probable class."
+    at_threshold = f"{results.positive} at p ≥ {results.operating_point.threshold:.3g}"
+    if results.rule == "threshold":
+        return (
+            f"The model calls {at_threshold}, and `predicted` follows that rule. Only the network alone and the "
+            "nodes take the most probable class."
+        )
+    return (
+        f"The model takes the most probable class, and `predicted` follows that rule. Only the row '{at_threshold}' "
+        "uses the threshold, as the column `above_threshold` does."
+    )
+
+
+def member_rows(results: Results) -> list[list[str]]:
+    """Who is in each part of the split. The first row has the headings."""
+    parts = results.members or {}
+    rows = [
+        [name.capitalize(), *(getattr(one, name) for one in parts.values())]
+        for name in ("images", "groups", "patients")
+    ]
+    for title, field in [("Class", "by_class"), ("Site", "by_site")]:
+        names = sorted({name for one in parts.values() for name in getattr(one, field)})[:_MOST_LISTED]
+        rows += [[f"{title} {name}", *(getattr(one, field).get(name, 0) for one in parts.values())] for name in names]
+    return [["", *parts], *(list(map(str, row)) for row in rows if any(row[1:]))] if parts else []
 
 
 def print_results(results: Results) -> None:
-    shown = [name for name in METRICS if name != "balanced_accuracy"]
-    table = Table("", *(HEADINGS[name] for name in shown), padding=(0, 1, 0, 0), box=None)
-    for column in table.columns[1:]:
-        column.justify, column.no_wrap = "right", True
-    for number, row in enumerate(result_rows(results)):
-        table.add_row(
-            row.title,
-            *(format_figure(name, getattr(row.block, name)) for name in shown),
-            style="" if number else "bold",
-        )
-        if number == 0:
-            table.add_row("  95% interval", *(format_interval(name, row.block) for name in shown), style="dim")
-    for row in shortcut_rows(results):
-        table.add_row(row.title, format_figure("accuracy", row.block.accuracy), style="dim")
+    say("")
+    for number, sentence in enumerate(results.verdict):
+        say(sentence, "" if number else "bold")
     synthetic = "SYNTHETIC DATA. " * results.synthetic
     size = f"{results.test.n} images in {results.test.groups} groups"
     say(f"\n{synthetic}Test set: {size}; {results.split_description}", "bold")
-    say(table)
-    say(f"{averaging_note(results)} {INTERVAL_NOTE}", "dim")
+    for shown in _SIDE_BY_SIDE:
+        table = _table(["", *(HEADINGS[name] for name in shown)])
+        for number, (title, block) in enumerate(result_rows(results)):
+            table.add_row(
+                title, *(format_figure(name, getattr(block, name)) for name in shown), style="" if number else "bold"
+            )
+            if number == 0:
+                table.add_row("  95% interval", *(format_interval(name, block) for name in shown), style="dim")
+        for title, block in shortcut_rows(results) if "accuracy" in shown else []:
+            table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
+        say(table)
+    if members := member_rows(results):
+        table = _table(members[0])
+        for row in members[1:]:
+            table.add_row(*row)
+        say(table)
+    say(f"{rule_note(results)} {averaging_note(results)} {INTERVAL_NOTE}", "dim")
+
+
+def _table(headings: list[str]) -> Table:
+    table = Table(*headings, padding=(0, 1, 0, 0), box=None)
+    for column in table.columns[1:]:
+        column.justify, column.no_wrap = "right", True
+    return table

@@ -13,7 +13,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
-from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.stages.step import Step
 from chestlab.storage import write_file
@@ -75,10 +75,8 @@ class Tracker:
 
     def replay(self, step: Step) -> None:
         """Send the epochs that the stage's folder already holds."""
-        history = self._folder.stage(step.name) / HISTORY
-        if self._run and history.is_file():
-            for row in pd.read_csv(history).drop(columns="seconds").to_dict("records"):
-                self.log(step.name, row, row["step"])
+        for row in self._folder.history(step.name).to_dict("records") if self._run else []:
+            self.log(step.name, {name: value for name, value in row.items() if name != "seconds"}, row["step"])
 
     def log_results(self) -> None:
         if self._run:

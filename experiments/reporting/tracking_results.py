@@ -18,7 +18,17 @@ from chestlab.experiments.inference.model import Model
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 
-_BLOCKS = ("val", "network", "positive_vs_rest", "per_patient", "operating_point", "calibration", "nodes", "shortcuts")
+_BLOCKS = (
+    "val",
+    "network",
+    "positive_vs_rest",
+    "per_patient",
+    "operating_point",
+    "calibration",
+    "nodes",
+    "shortcuts",
+    "by_class",
+)
 _MOST_PICTURES = 64
 _CURVE_POINTS = 200
 
@@ -54,16 +64,23 @@ def _summary(results: Results) -> dict[str, float]:
 
 
 def _panels(predictions: Predictions) -> dict[str, Any]:
-    binary = predictions.positive_vs_rest()
-    false_positive_rate, true_positive_rate, _ = roc_curve(binary.label, binary.probability[:, 1])
-    precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
-    return {
+    panels = {
         "test/confusion_matrix": wandb.plot.confusion_matrix(
             y_true=predictions.label.tolist(), preds=predictions.predicted.tolist(), class_names=predictions.classes
-        ),
-        "test/roc": _curve("ROC", {"False positive rate": false_positive_rate, "Sensitivity": true_positive_rate}),
-        "test/precision_recall": _curve("Precision-recall", {"Recall": recall, "Precision": precision}),
+        )
     }
+    by_class = {f"_{number}": one for number, one in enumerate(predictions.each_against_the_rest().values())}
+    for suffix, binary in ({"": predictions.positive_vs_rest()} if predictions.positive else by_class).items():
+        false_alarms, hits, _ = roc_curve(binary.label, binary.probability[:, 1])
+        precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
+        of_class = f" for {binary.positive}" * bool(suffix)
+        panels[f"test/roc{suffix}"] = _curve(
+            f"ROC{of_class}", {"False positive rate": false_alarms, "Sensitivity": hits}
+        )
+        panels[f"test/precision_recall{suffix}"] = _curve(
+            f"Precision-recall{of_class}", {"Recall": recall, "Precision": precision}
+        )
+    return panels
 
 
 def _curve(title: str, axes: dict[str, np.ndarray]) -> Any:

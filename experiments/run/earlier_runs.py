@@ -7,7 +7,7 @@ from operator import or_
 import numpy as np
 
 from chestlab.datamodules.splits import Split
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.run.first_weights import weights_file
 from chestlab.experiments.run.folder import RunFolder
@@ -23,7 +23,7 @@ def seen_earlier(config: RunConfig, notices: list[str]) -> Seen | None:
         if folder:
             seen.append(Seen.read(folder))
         else:
-            notices.append("Nothing records what the checkpoint was trained on. Make sure that it saw no test image.")
+            notices.append(Concern("Nothing records what the checkpoint was trained on. It may have seen test images."))
     return reduce(or_, seen) if seen else None
 
 

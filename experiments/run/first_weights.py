@@ -1,6 +1,5 @@
 """The weights that a run starts from: published ones, a file, or an earlier run's."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.sources import local_folder
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
-from chestlab.storage import fingerprint
+from chestlab.storage import file_hash, fingerprint
 
 _IN_A_FOLDER = (f"model/{WEIGHTS}", WEIGHTS, "model.safetensors", "pytorch_model.bin")
 
@@ -49,7 +48,7 @@ def weights_file(checkpoint: Path) -> Path:
 def weights_hash(settings: NetworkSettings) -> str | None:
     """Of the content of the local weights that `settings` names."""
     places = [*settings.checkpoints, *map(local_folder, settings.backbones)]
-    hashes = {path: _sha256(weights_file(path)) for path in set(places) if path}
+    hashes = {path: file_hash(weights_file(path)) for path in set(places) if path}
     return (
         fingerprint([path and hashes[path] for path in places])
         if any(places[1:])
@@ -67,8 +66,3 @@ def _same_decision(checkpoint: Path, classes: list[str]) -> dict[str, Tensor]:
         return {}
     prefix = f"decisions.{choices.index(classes)}.network."
     return {key.removeprefix(prefix): value for key, value in read_checkpoint(file).items() if key.startswith(prefix)}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

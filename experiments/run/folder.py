@@ -1,5 +1,6 @@
 """The folder of one run: whose it is, and which of its stages are done."""
 
+import io
 import json
 import secrets
 import shutil
@@ -9,11 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.evaluation.results import Results
+from chestlab.experiments.tables import read_csv
+from chestlab.ownership import data_places
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
 CHECKPOINT = "last.ckpt"
@@ -71,24 +76,49 @@ class RunFolder:
             yield
 
     def done(self, name: str) -> dict[str, Any]:
-        """What a finished stage recorded; empty for an unfinished one."""
-        marker = self.stage(name) / _DONE
-        return json.loads(marker.read_bytes()) if marker.is_file() else {}
+        """What a finished stage recorded; empty for an unfinished one, or if the record is damaged."""
+        try:
+            record = json.loads((self.stage(name) / _DONE).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        return record if isinstance(record, dict) and {"key", "kind", "inputs"} <= record.keys() else {}
+
+    def history(self, name: str) -> pd.DataFrame:
+        """A training stage's epochs, as far as they can be read."""
+        path = self.stage(name) / HISTORY
+        try:
+            whole_lines = path.read_bytes().rpartition(b"\n")[0]
+            return pd.read_csv(io.BytesIO(whole_lines)).select_dtypes("number")
+        except (FileNotFoundError, ValueError):
+            return pd.DataFrame()
+
+    def reopen(self, name: str) -> None:
+        """Have a stage start again from its beginning."""
+        for file in (_DONE, CHECKPOINT):
+            (self.stage(name) / file).unlink(missing_ok=True)
+
+    def data_places(self) -> list[Path]:
+        """Where the run's data lies, as far as its folder still says."""
+        try:
+            data = read_document(self / "config.yaml")["data"]
+            labelled = data_places(Path(data["path"]), read_csv(self / "splits.csv")["path"])
+            return labelled + [Path(data[name]) for name in ("unlabeled", "pretrain") if data[name]]
+        except (ChestlabError, OSError, KeyError, TypeError):
+            return []
 
     def mark_done(self, name: str, record: dict[str, Any]) -> None:
         write_json(self.stage(name) / _DONE, record)
 
     def find_stage(self, key: str) -> str | None:
         names = (marker.parent.name for marker in self.path.glob(f"stages/*/{_DONE}"))
-        return next((name for name in names if self.done(name)["key"] == key), None)
+        return next((name for name in names if self.done(name).get("key") == key), None)
 
-    def take_over(self, name: str, donor: "RunFolder", source: str, record: dict[str, Any]) -> None:
+    def take_over(self, name: str, donor: "RunFolder", source: str) -> None:
         """Copy the donor's stage `source`. Only resuming needs a checkpoint, so that stays."""
         for file in sorted(donor.stage(source).glob("[!.]*")):
             if file.is_file() and file.name not in (CHECKPOINT, _DONE):
                 with file.open("rb") as original, atomic_write(self.stage(name) / file.name) as copy:
                     shutil.copyfileobj(original, copy)
-        self.mark_done(name, donor.done(source) | record | {"reused": True})
 
 
 def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
@@ -100,9 +130,3 @@ def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
             raise ChestlabError(f"{path} is not a run folder, and holds none: there is no run.json.")
         runs += [RunFolder(record.parent) for record in records]
     return runs
-
-
-def check_outside_data(out: Path, data: Iterable[Path | None]) -> None:
-    for path in data:
-        if path and out.resolve().is_relative_to(path.resolve()):
-            raise ChestlabError(f"{out} lies inside the data, {path}, where nothing is written. Choose another --out.")

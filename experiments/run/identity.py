@@ -35,9 +35,9 @@ def short_hash(plan: Plan) -> str:
 
 
 def changed_settings(stored: dict[str, Any], config: RunConfig) -> list[str]:
-    """Dotted keys. The tree is left out, as it depends on the data. A setting newer than the run counts only if set."""
+    """Dotted keys. The tree is left out, as it depends on the data. A setting newer than the run counts only if on."""
     now, chosen = flatten(config.shareable()), flatten(config.model_dump(exclude_defaults=True))
-    keys = dict.fromkeys([*stored, *(key for key in now if key in chosen)])
+    keys = dict.fromkeys([*stored, *(key for key in now if key in chosen and now[key] is not False)])
     return [key for key in keys if key.split(".")[0] != "tree" and stored.get(key) != now.get(key)]
 
 

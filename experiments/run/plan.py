@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.evaluation.target import Target, check_rule
 from chestlab.experiments.run.data import RunData, load_run_data
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.stages.planning import NodePlanner, Planner
@@ -28,6 +28,7 @@ def make_plan(
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives)
     target = Target.of(data.split.images.classes, config.tree, config.evaluation.positive)
+    check_rule(config.evaluation.rule, target.positive)
     planner, last_steps = Planner(config, data, target, precision, own.done if own else {}), {}
     for name, stage in config.stages.items():
         stage.plan_once(name, planner)

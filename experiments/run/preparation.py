@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import format_1_stage
-from chestlab.experiments.run.folder import RunFolder, check_outside_data, find_runs
+from chestlab.experiments.migrations import as_it_ran, format_1_stage
+from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.identity import changed_settings, differences, short_hash
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
@@ -18,6 +19,7 @@ from chestlab.experiments.run.trained_on import saw_other_pixels
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import check_steps
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.ownership import check_outside_data, data_places
 from chestlab.terminal import notify
 
 
@@ -35,6 +37,8 @@ def prepare(
     if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:  # a sweep may try the same values twice
         out = out / os.environ["WANDB_RUN_ID"] if out else Path("runs") / f"{name}-{os.environ['WANDB_RUN_ID']}"
     out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
+    for resumed in filter(None, [out, original]):
+        config = cluster.on_leader(partial(as_it_ran, config, RunFolder(resumed)))
     donors = cluster.on_leader(lambda: find_runs(reuse))
     own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
     related = [RunFolder(original), *donors] if original else donors
@@ -44,7 +48,8 @@ def prepare(
     folder = RunFolder(out or Path("runs") / f"{name}-{short_hash(plan)}")
 
     def check() -> list[RunFolder]:
-        check_outside_data(folder.path, [config.data.path, config.data.unlabeled, config.data.pretrain])
+        labelled = data_places(config.data.path or Path(), plan.data.split.images.rows["file"])
+        check_outside_data(folder.path, [*labelled, config.data.unlabeled, config.data.pretrain])
         check_available(folder, plan)
         usable = [donor for donor in donors if _may_lend(donor, plan)]
         check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))
@@ -79,7 +84,7 @@ def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
         with suppress(ChestlabError):
             stored = folder.record()["chestlab"] != __version__ and _with_these_settings(folder, config)
             is_likely = stored and (root / stored.rows["file"][0]).exists()
-            if stored and is_likely and not differences(folder, make_plan(config, stored)):
+            if stored and is_likely and not differences(folder, make_plan(as_it_ran(config, folder), stored)):
                 return folder.path
     return None
 

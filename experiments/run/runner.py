@@ -5,23 +5,26 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.recipes import dump_config
+from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.finish import finish
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
-from chestlab.experiments.run.identity import identity_of
+from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, prepare, stage_to_reuse
-from chestlab.experiments.run.stored import split_fingerprint
+from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
+from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.ownership import foreign, make_way, remember
 from chestlab.storage import fingerprint, write_file
 from chestlab.terminal import notify, say
 
@@ -41,21 +44,20 @@ def run(
         tracker = Tracker(plan, folder)
 
         def begin() -> None:
-            wandb_id, rows = os.environ.get("WANDB_RUN_ID"), plan.data.split.images.rows
+            wandb_id = os.environ.get("WANDB_RUN_ID")
             held.enter_context(folder.claim(identity_of(plan), wandb_id, lambda: check_available(folder, plan)))
-            write_file(folder / "config.yaml", dump_config(config))
-            if split_fingerprint(rows) == plan.data.fingerprint:  # an older run may list pictures that are not read now
-                write_csv(folder / "splits.csv", rows[SPLIT_COLUMNS])
+            _write_inputs(plan, folder)
             _introduce(plan, folder)
             held.enter_context(tracker.session())
 
         cluster.on_leader(begin)
         context = Context(folder, cluster, tracker)
+        needs_stages = bool(cluster.on_leader(lambda: lacking_results(folder)))
         for step in plan.steps:
-            _run_step(step, context, donors)
-        if not cluster.on_leader(lambda: folder.is_finished):
+            _run_step(step, plan, context, donors, needs_stages)
+        if lacking := cluster.on_leader(lambda: lacking_results(folder)):
             say("Scoring", "bold")
-            finish(plan, context)
+            finish(plan, context, lacking)
 
         def conclude() -> None:
             print_results(folder.results())
@@ -78,6 +80,26 @@ def _check_ranks_agree(plan: Plan, cluster: Cluster) -> None:
     cluster.on_leader(check)
 
 
+def _write_inputs(plan: Plan, folder: RunFolder) -> None:
+    """Their paths are brought up to date. If the user has changed one and it still serves, it stays as it is."""
+    config, splits, rows = folder / "config.yaml", folder / "splits.csv", plan.data.split.images.rows
+    if not (foreign([config]) and _describes(config, folder)):
+        make_way(foreign([config]))
+        write_file(config, dump_config(plan.config))
+        remember(config)
+    if not (foreign([splits]) and StoredRun.read(folder)) and split_fingerprint(rows) == plan.data.fingerprint:
+        make_way(foreign([splits]))
+        write_csv(splits, rows[SPLIT_COLUMNS])
+        remember(splits)
+
+
+def _describes(config: Path, folder: RunFolder) -> bool:
+    try:
+        return not changed_settings(folder.record()["identity"]["settings"], load_config(str(config)))
+    except ChestlabError:
+        return False
+
+
 def _introduce(plan: Plan, folder: RunFolder) -> None:
     split, table = plan.data.split, plan.data.split.images.table
     counts = split.images.rows["split"].value_counts()
@@ -89,26 +111,41 @@ def _introduce(plan: Plan, folder: RunFolder) -> None:
         notify(notice)
 
 
-def _run_step(step: Step, context: Context, donors: list[RunFolder]) -> None:
+def _run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], is_needed: bool) -> None:
+    """Where the results are whole, the stage's output is not needed, and may have been deleted."""
     folder, cluster = context.folder, context.cluster
     record = {"key": step.key, "kind": step.stage.kind, "inputs": {source.name: source.key for source in step.inputs}}
 
     def is_settled() -> bool:
-        if folder.done(step.name).get("key") == step.key:
+        if folder.done(step.name).get("key") == step.key and (not is_needed or is_intact(folder, step.name)):
             is_as_new = step.key in (step.key_as_new, format_1_key(step))
             say(f"Stage {step.name}: already done{'' if is_as_new else ', though a new run would make it differently'}")
             return True
-        for donor in donors:
-            if source := stage_to_reuse(donor, step):
-                folder.take_over(step.name, donor, source, record)
-                say(f"Stage {step.name}: reused from {donor.path}")
-                context.tracker.replay(step)
-                return True
         return False
 
     if cluster.on_leader(is_settled):
         return
-    say(f"Stage {step.name}", "bold")
-    started = time.perf_counter()
-    facts = step.stage.run(step, context)
-    cluster.on_leader(lambda: folder.mark_done(step.name, record | {"seconds": time.perf_counter() - started} | facts))
+    place = folder.stage(step.name)
+    before = cluster.on_leader(lambda: folder.done(step.name).get("files") or output_hashes(place))
+
+    def reuse() -> dict[str, Any] | None:
+        for donor in donors:
+            if (source := stage_to_reuse(donor, step)) and is_intact(donor, source):
+                folder.take_over(step.name, donor, source)
+                say(f"Stage {step.name}: reused from {donor.path}")
+                context.tracker.replay(step)
+                return donor.done(source) | {"reused": True}
+        return None
+
+    def mark_done(facts: dict[str, Any]) -> None:
+        if (files := output_hashes(place)) != before:  # what was built on its earlier output no longer holds
+            make_way(result_files(folder), folder.path)
+            for later in (other for other in plan.steps if step in other.inputs):
+                folder.reopen(later.name)
+        folder.mark_done(step.name, facts | record | {"files": files})
+
+    if (facts := cluster.on_leader(reuse)) is None:
+        say(f"Stage {step.name}", "bold")
+        started = time.perf_counter()
+        facts = step.stage.run(step, context) | {"seconds": time.perf_counter() - started}
+    cluster.on_leader(lambda: mark_done(facts))

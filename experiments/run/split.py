@@ -13,7 +13,7 @@ from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
-from chestlab.errors import ChestlabError, some_of
+from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.run.earlier_runs import with_unseen_test_set
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
@@ -92,8 +92,10 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
     notices = ["The run keeps its stored images, labels and split, which a new run would read or divide differently."]
     if leaks := _leaks(stored, images, groups):
         notices.append(
-            f"That split has {len(leaks)} patients or pictures on two sides ({some_of(leaks, 3)}), "
-            "so its figures are too high. A new run, with another --out, keeps them together."
+            Concern(
+                f"That split has {len(leaks)} patients or pictures on two sides ({some_of(leaks, 3)}), "
+                "so its figures are too high. A new run, with another --out, keeps them together."
+            )
         )
     rows, identity = _stored_rows(stored, images), stored.identity
     kept = images.assign(group=rows["group"], split=rows["split"])

@@ -7,6 +7,7 @@ from typing import Any, Self
 import pandas as pd
 
 from chestlab import __version__
+from chestlab.errors import ChestlabError
 from chestlab.experiments.migrations import current_identity
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.tables import read_csv
@@ -27,8 +28,8 @@ class StoredRun:
         """None if splits.csv is not as the run wrote it: an edited one could put training images in the test set."""
         record = folder.record()
         try:
-            rows = read_csv(folder / "splits.csv")[SPLIT_COLUMNS]
-        except (FileNotFoundError, KeyError, ValueError):
+            rows = read_csv(folder / "splits.csv", SPLIT_COLUMNS)[SPLIT_COLUMNS]
+        except (FileNotFoundError, ChestlabError):
             return None
         if split_fingerprint(rows) != record["identity"]["data"]:
             return None

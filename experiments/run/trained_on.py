@@ -44,8 +44,8 @@ class Seen:
     def read(cls, folder: RunFolder) -> Self:
         if not cls.is_in(folder):
             raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
-        thumbnails = np.load(folder / _THUMBNAILS, allow_pickle=False)
-        if not (folder / _IDS).is_file():
+        thumbnails = _read_thumbnails(folder)
+        if not (folder / _IDS).is_file() and folder.record()["format"] == 1:
             return cls(thumbnails, format_1_patients(folder.path), set())
         ids = read_versioned_json(folder / _IDS)
         return cls(thumbnails, set(ids["patients"]), set(ids["series"]))
@@ -81,9 +81,16 @@ def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
         return False
     rows = read_csv(folder / "splits.csv")
     now = pd.Index(images.rows["id"]).get_indexer(rows["id"][rows["split"].isin(["train", "val"])])
-    then = np.load(folder / _THUMBNAILS, allow_pickle=False)[: len(now)]  # the labelled set comes first
+    then = _read_thumbnails(folder)[: len(now)]  # the labelled set comes first
     gap = np.abs(then[now >= 0].astype(np.int16) - images.thumbnails[now[now >= 0]]).mean(axis=(1, 2))
     return bool((gap > _DECODER_NOISE).any())
+
+
+def _read_thumbnails(folder: RunFolder) -> np.ndarray:
+    try:
+        return np.load(folder / _THUMBNAILS, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise ChestlabError(f"{folder / _THUMBNAILS} is damaged. The run's command writes it again.") from error
 
 
 def _whole_groups(found: np.ndarray, groups: np.ndarray) -> np.ndarray:

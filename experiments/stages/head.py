@@ -6,7 +6,9 @@ import numpy as np
 import safetensors.numpy
 from pydantic import Field
 from sklearn.metrics import balanced_accuracy_score
+from sklearn.utils.validation import has_fit_parameter
 
+from chestlab.datamodules.balance import classes_of, equalising_weights
 from chestlab.errors import ChestlabError
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.features import Features, read_features
@@ -29,6 +31,7 @@ class HeadStage(Stage, HeadSettings):
 
     order = 1
     decides = True
+    learns_labels = True
 
     def plan_node(self, name: str, planner: NodePlanner) -> None:
         stage = planner.for_this_node(name, self, self.nodes, self.only or [])
@@ -62,7 +65,10 @@ class HeadStage(Stage, HeadSettings):
     def _fit(self, step: Step, context: Context) -> dict[str, Any]:
         features = {part: values.astype(np.float64) for part, values in read_features(step.inputs[0], context).items()}
         target = {part: one.rows["label"].map(step.classes.index).to_numpy(int) for part, one in step.parts.items()}
-        head = build_head(self, step.seed).fit(features["train"], target["train"])
+        head, options = build_head(self, step.seed), {}
+        if step.balances and not self.class_weight and has_fit_parameter(head[-1], "sample_weight"):
+            options[f"{head.steps[-1][0]}__sample_weight"] = equalising_weights(classes_of(step.parts["train"]))
+        head.fit(features["train"], target["train"], **options)
         score = float(balanced_accuracy_score(target["val"], head.predict(features["val"])))
         say(f"  val/balanced_accuracy {score:.3f}")
 

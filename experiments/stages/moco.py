@@ -10,7 +10,7 @@ from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.validation import override
 from chestlab.experiments.stages.planning import Planner
 from chestlab.experiments.stages.step import Step
-from chestlab.experiments.stages.training import TrainingStage
+from chestlab.experiments.stages.training import MAX_EPOCHS, TrainingStage
 from chestlab.lightning_modules import MoCo, MoCoSettings, Network, Optimization
 from chestlab.lightning_modules.networks.sources import Source
 from chestlab.lightning_modules.optimization import ContrastiveOptimization
@@ -20,12 +20,10 @@ class MoCoStage(TrainingStage, MoCoSettings):
     kind: Literal["moco"]
     images: Literal["train", "unlabeled"] = Field(default="train", description="Which images it learns from")
     backbone: Source | None = Field(default=None, description="The one to pretrain; by default the network's first")
-    epochs: PositiveInt = 100
+    epochs: PositiveInt = Field(default=100, le=MAX_EPOCHS)
     batch_size: int = Field(default=64, ge=4)
     optimizer: ContrastiveOptimization = ContrastiveOptimization()
     augment: ContrastiveAugmentation = ContrastiveAugmentation()
-
-    learns_labels = False
 
     @property
     def reads(self) -> set[str]:

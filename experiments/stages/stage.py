@@ -26,6 +26,7 @@ class Stage(Settings):
     version: ClassVar[int] = 1  # raise it when the code gives other results, so that old ones are not reused
     order: ClassVar[int] = 0  # within a node of the tree; equals go in the recipe's order
     decides: ClassVar[bool] = False  # a model can end with it
+    learns_labels: ClassVar[bool] = False
     leaves_network: ClassVar[bool] = False  # its folder gets the whole network, for the steps that follow
     leaves_weights: ClassVar[bool] = True  # and not, say, features of the data
     unkeyed: ClassVar[set[str]] = {"network", "nodes", "only"}  # planning has already applied these

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from chestlab.component import components_in
+from chestlab.datamodules.balance import classes_of, is_imbalanced
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
@@ -40,6 +41,10 @@ class Step:
         return int(fingerprint([self.config.seed, self.name]), 16) % 2**31
 
     @cached_property
+    def balances(self) -> bool:
+        return self.config.balance and self.stage.learns_labels and is_imbalanced(self.parts["train"])
+
+    @cached_property
     def weights_hash(self) -> str | None:
         return weights_hash(self.network)
 
@@ -70,7 +75,9 @@ class Step:
             "inputs": inputs,
         } | self.stage.key_parts(self, precision)
         own_classes = [*components_in(parts), *filter(None, map(users_class, self.network.backbones))]
-        return fingerprint(parts | _in_effect({"code": [component.source_hash() for component in own_classes]}))
+        code = [component.source_hash() for component in own_classes]
+        balanced = self.balances and fingerprint(classes_of(self.parts["train"]).tolist())
+        return fingerprint(parts | _in_effect({"code": code, "balanced": balanced}))
 
 
 def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class SupervisedStage(TrainingStage):
         default=None, description="Stop after this many epochs without a better validation balanced accuracy"
     )
 
+    learns_labels = True
+
     def keeper(self) -> Keeper:
         return Keeper(self.keep, self.epochs, self.early_stopping)
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import pandas as pd
 import torch
@@ -16,6 +16,7 @@ from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.batches import check_batch_fits
 from chestlab.errors import ChestlabError
 from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS
+from chestlab.experiments.run.repair import can_resume
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -28,9 +29,11 @@ from chestlab.lightning_modules.networks.transfer import save_weights
 from chestlab.settings import Listed
 from chestlab.terminal import say
 
+MAX_EPOCHS = 1_000_000
+
 
 class TrainingStage(Stage):
-    epochs: PositiveInt = Field(default=50, description="Passes over the training images")
+    epochs: PositiveInt = Field(default=50, le=MAX_EPOCHS, description="Passes over the training images")
     batch_size: int = Field(default=32, ge=2, description="For each device")
     optimizer: Optimization = Optimization()
     augment: Augmentation = Augmentation()
@@ -43,7 +46,6 @@ class TrainingStage(Stage):
     callbacks: Annotated[list[Component], Listed] = Field(default=[], description="Your own, for this stage")
 
     leaves_network = True
-    learns_labels: ClassVar[bool] = True
 
     @field_validator("max_time", mode="before")
     @classmethod
@@ -79,7 +81,7 @@ class TrainingStage(Stage):
         )
         total_batch = self.batch_size * cluster.size * accumulated
         optimization = self.optimizer.scaled_to(total_batch)
-        resumes = cluster.on_leader((folder / CHECKPOINT).is_file)
+        resumes = cluster.on_leader(lambda: can_resume(folder))
         say(
             f"  {len(step.parts['train'])} images, effective batch size {total_batch}, "
             f"learning rate {optimization.lr:.3g}, {step.precision} on {cluster.size} x {cluster.device.type}"
@@ -89,7 +91,12 @@ class TrainingStage(Stage):
         network = starting_network(step, context, with_output=self.learns_labels)
         module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
         data = (ImageDataModule if step.parts["train"].classes else LunaDataModule).from_parts(
-            step.parts, step.classes, batch_size=self.batch_size, augmentation=self.augment, seed=step.seed
+            step.parts,
+            step.classes,
+            batch_size=self.batch_size,
+            augmentation=self.augment,
+            balance=step.balances,
+            seed=step.seed,
         )
         keeper, record = self.keeper(), EpochRecord(folder)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from chestlab.experiments.evaluation.intervals import margin_of_mean
-from chestlab.experiments.run.folder import HISTORY, RunFolder
+from chestlab.experiments.run.folder import RunFolder
 
 _TOLERANCE = 0.01
 _LOWEST_LEVEL = 0.6  # with two classes, noise around chance reaches a lower one
@@ -49,4 +48,4 @@ def _classifier_keys(run: RunFolder) -> dict[str, str]:
 
 
 def _validation_curve(run: RunFolder, stage: str) -> np.ndarray:
-    return pd.read_csv(run.stage(stage) / HISTORY)["val/balanced_accuracy"].to_numpy()
+    return np.asarray(run.history(stage).get("val/balanced_accuracy", [0.0]))

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pandas as pd
 from pydantic import Field, NonNegativeInt
 
+from chestlab.datamodules.splits import MAX_FOLDS
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
@@ -18,14 +19,16 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
 from chestlab.experiments.evaluation.results import Results
+from chestlab.experiments.migrations import is_format_1_study
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
 from chestlab.experiments.run.runner import run
-from chestlab.experiments.study.table import report_study
+from chestlab.experiments.study.table import TABLES, report_study
 from chestlab.experiments.tables import read_csv
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.lightning_modules.networks.sources import RANET
+from chestlab.ownership import check_replaceable
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
@@ -39,8 +42,8 @@ class StudySettings(Settings):
     variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
     contrasts: list[tuple[str, str]] | None = None  # (variant, reference); None: each against the first
     only: Names | None = None  # the variants to run
-    seeds: Annotated[list[NonNegativeInt], Listed] = []  # by default three, or one with folds
-    folds: int | None = Field(default=None, ge=3)  # for each seed
+    seeds: Annotated[list[NonNegativeInt], Listed, Field(max_length=100)] = []  # by default three, or one with folds
+    folds: int | None = Field(default=None, ge=3, le=MAX_FOLDS)  # for each seed
     only_folds: Annotated[list[NonNegativeInt], Listed] = []  # by default all
     needs: list[Literal["unlabeled", "pretrain"]] = []
     stand_ins: dict[str, str] = {}  # architecture -> the cheaper network to use for it
@@ -105,6 +108,8 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
 def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
     out = out or _default_folder(study)
+    if not is_format_1_study(out):
+        check_replaceable(out / name for name in TABLES)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
         prepare(trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse])
     return out

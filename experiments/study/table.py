@@ -22,9 +22,11 @@ from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, contrast_table
 from chestlab.experiments.study.convergence import CONVERGENCE, CONVERGENCE_NOTE
 from chestlab.experiments.tables import write_csv
+from chestlab.ownership import make_way, remember
 from chestlab.storage import write_file
 from chestlab.terminal import say
 
+TABLES = ("results.md", "results.csv", "differences.csv")
 _SHOWN = {"val_balanced_accuracy": "Val. balanced", **HEADINGS}
 
 
@@ -54,9 +56,11 @@ def report_study(
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
     tables = [_show_means(means, caption), *[_show_differences(differences, means["runs"].max() > 1)] * bool(contrasts)]
+    make_way(files := [out / name for name in TABLES])
     write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
     write_csv(out / "results.csv", means)
     write_csv(out / "differences.csv", differences)
+    remember(*files)
     log_study_table(config.wandb, name, means, out)
 
     say(f"\n{name}", "bold")

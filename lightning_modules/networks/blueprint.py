@@ -16,11 +16,16 @@ from chestlab.settings import Listed, Settings
 
 class Shape(Settings):
     backbones: Annotated[list[Source], Listed] = Field(
-        default=["resnet50.tv_in1k"], min_length=1, description="The networks that see the image, side by side"
+        default=["resnet50.tv_in1k"],
+        min_length=1,
+        max_length=16,
+        description="The networks that see the image, side by side",
     )
     view: View = View()
     squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
-    hidden: Annotated[list[PositiveInt], Listed] = Field(default=[], description="Widths of layers before the output")
+    hidden: Annotated[list[Annotated[int, Field(gt=0, le=16_384)]], Listed] = Field(
+        default=[], max_length=8, description="Widths of layers before the output, up to 16384 each"
+    )
     dropout: float = Field(default=0, ge=0, lt=1, description="Before each of those layers, and the output")
     frozen: bool = Field(default=False, description="Leave the backbones as they are, BatchNorm statistics included")
     head: Component | None = Field(default=None, description="Your own module in place of the output layer")

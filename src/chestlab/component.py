@@ -1,6 +1,5 @@
 """A user's own class, named as in LightningCLI, and the rule that a stored file runs one only if it is trusted."""
 
-import hashlib
 import inspect
 import json
 import pkgutil
@@ -15,6 +14,7 @@ from pydantic import model_validator
 
 from chestlab.errors import ChestlabError
 from chestlab.settings import Settings
+from chestlab.storage import file_hash
 
 _untrusted_file: ContextVar[str | None] = ContextVar("untrusted_file", default=None)
 
@@ -60,7 +60,7 @@ class Component(Settings):
     def source_hash(self) -> str:
         """Of the file that defines it, so that an edited class is not taken for the old one."""
         try:
-            return hashlib.sha256(Path(inspect.getfile(self.load())).read_bytes()).hexdigest()
+            return file_hash(Path(inspect.getfile(self.load())))
         except (TypeError, OSError):  # compiled, or typed into a notebook
             return ""
 

@@ -33,3 +33,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message; empty if no choice is close."""
     close = get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
+
+
+class Concern(str):
+    """A notice that bears on how far the figures can be trusted, so that the verdict repeats it."""

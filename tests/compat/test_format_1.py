@@ -58,8 +58,7 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def contents(run):
-    kept = (path for path in run.rglob("[!.]*") if path.is_file() and path.name != "config.yaml")
-    return {path: path.read_bytes() for path in kept}
+    return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
 
 
 def resume(run):
@@ -75,7 +74,9 @@ def rewrite_split(run, change):
 
 
 def test_it_predicts_its_stored_probabilities(stored):
-    pd.testing.assert_frame_equal(Predictor(stored.run).predict("images"), pd.read_csv(stored.expected), atol=1e-4)
+    pd.testing.assert_frame_equal(
+        Predictor(stored.run).predict("images").iloc[:, :-1], pd.read_csv(stored.expected), atol=1e-4
+    )
 
 
 def test_it_evaluates_exports_and_compares(stored):

@@ -11,11 +11,11 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 from chestlab.datamodules.phantoms import write_xray_phantoms
+from chestlab.experiments.evaluation.class_meanings import positive_class
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import (
     calibration_figures,
     figures,
-    positive_class,
     threshold_for,
 )
 from chestlab.experiments.evaluation.predictions import Predictions
@@ -67,7 +67,20 @@ def test_calibration_per_patient_and_the_operating_point_on_paper():
 
 
 @pytest.mark.parametrize(
-    ("classes", "positive"), [(["covid", "flu"], "covid"), (["0", "1"], "1"), (["effusion", "normal"], "effusion")]
+    ("classes", "positive"),
+    [
+        (["covid", "flu"], "covid"),
+        (["0", "1"], "1"),
+        (["+", "-"], "+"),
+        (["effusion", "normal"], "effusion"),
+        (["Effusion", "No Effusion"], "Effusion"),
+        (["Nodule", "NoNodule"], "Nodule"),
+        (["TB-negative", "TB-positive"], "TB-positive"),
+        (["fibrosis", "without fibrosis"], "fibrosis"),
+        (["nodule", "mass"], None),
+        (["0", "1", "2"], None),
+        (["bacterial", "normal", "viral"], None),
+    ],
 )
 def test_the_positive_class(classes, positive):
     assert positive_class(classes) == positive

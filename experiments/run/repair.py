@@ -1,0 +1,86 @@
+"""Telling which of a run's files are damaged, so that the run's command can make them again."""
+
+import zipfile
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import safetensors
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.pooling import read_predictions
+from chestlab.experiments.inference.card import read_card
+from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS, RunFolder
+from chestlab.experiments.run.trained_on import Seen
+from chestlab.ownership import LEDGER, foreign
+from chestlab.storage import file_hash
+from chestlab.terminal import notify
+
+# The files of one entry are written together.
+RESULTS = {
+    "model": (f"model/{WEIGHTS}", "model/model.json"),
+    "trained_on": ("trained_on.npy", "trained_on.json"),
+    "predictions": ("predictions.csv",),
+    "report": ("report.html",),
+    "metrics": ("metrics.json",),
+}
+
+
+def result_files(folder: RunFolder, results: Iterable[str] = RESULTS) -> list[Path]:
+    return [folder / name for result in results for name in RESULTS[result]]
+
+
+def lacking_results(folder: RunFolder) -> list[str]:
+    """Those that are missing or cannot be read. One that the user has added to is not among them."""
+    checks: dict[str, Callable[[], object]] = {
+        "model": lambda: _model_is_whole(folder),
+        "trained_on": lambda: Seen.read(folder),
+        "predictions": lambda: len(read_predictions(folder)),
+        "report": lambda: b"</html>" in (folder / "report.html").read_bytes(),
+        "metrics": folder.results,
+    }
+    return [result for result, check in checks.items() if not _passes(check)]
+
+
+def output_hashes(stage: Path) -> dict[str, str]:
+    return {file.name: file_hash(file) for file in sorted(stage.glob("*.safetensors"))}
+
+
+def is_intact(folder: RunFolder, name: str) -> bool:
+    """Whether a finished stage's output is as it left it. Format 1 recorded no hashes."""
+    if (recorded := folder.done(name).get("files")) is not None:
+        return recorded.items() <= output_hashes(folder.stage(name)).items()
+    files = list(folder.stage(name).glob("*.safetensors"))
+    return bool(files) and all(_passes(partial(_opens, file)) for file in files)
+
+
+def can_resume(stage: Path) -> bool:
+    path = stage / CHECKPOINT
+    if not path.is_file():
+        return False
+    try:
+        with zipfile.ZipFile(path) as checkpoint:
+            if checkpoint.testzip() is None:
+                return True
+    except zipfile.BadZipFile:
+        pass
+    notify(f"{path} is damaged, so the stage starts again.")
+    return False
+
+
+def _model_is_whole(folder: RunFolder) -> bool:
+    weights = folder / "model" / WEIGHTS
+    has_hash = read_card(weights.parent).format > 1 and (folder / LEDGER).is_file()
+    return _opens(weights) and not (has_hash and foreign([weights], folder.path))
+
+
+def _opens(path: Path) -> bool:
+    with safetensors.safe_open(path, "numpy"):  # it checks the header against the file's length
+        return True
+
+
+def _passes(check: Callable[[], object]) -> bool:
+    try:
+        return bool(check())
+    except (ChestlabError, FileNotFoundError, safetensors.SafetensorError):
+        return False

@@ -1,0 +1,70 @@
+"""One rule for every command: replace only what chestlab wrote and nobody changed, and write into no input data.
+
+A hidden list holds the hashes of what was written. It lies beside the files, or in their `root`.
+"""
+
+import os
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+from chestlab.errors import ChestlabError, some_of
+from chestlab.storage import file_hash, fingerprint
+from chestlab.terminal import notify
+
+LEDGER = ".chestlab-written"
+
+
+def remember(*paths: Path, root: Path | None = None) -> None:
+    for path in paths:
+        with ((root or path.parent) / LEDGER).open("a") as ledger:  # appended, so that jobs can share a folder
+            ledger.write(f"{_entry(path)}\n")
+
+
+def foreign(paths: Iterable[Path], root: Path | None = None) -> list[Path]:
+    """Those that exist, and that chestlab did not write as they are."""
+    existing = [path for path in paths if os.path.lexists(path)]
+    ledgers = {(root or path.parent) / LEDGER for path in existing}
+    written = {line for ledger in ledgers if ledger.is_file() for line in ledger.read_text("latin-1").split()}
+    return [path for path in existing if not path.is_file() or _entry(path) not in written]
+
+
+def check_replaceable(paths: Iterable[Path], option: str = "--out") -> None:
+    if others := foreign(paths):
+        raise ChestlabError(
+            f"{some_of(map(str, others), 3)} would be replaced, but is not an earlier output of this chestlab, or has "
+            f"been changed since. Move it away, or choose another {option}."
+        )
+
+
+def make_way(paths: Iterable[Path], root: Path | None = None) -> None:
+    """Within chestlab's own folders: delete these, but keep under another name those that are not as written."""
+    paths = list(paths)
+    for path in foreign(paths, root):
+        names = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in count(1))
+        kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        notify(f"{path} is written anew. The earlier one is kept as {kept.name}.")
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def check_outside_data(out: Path, data: Iterable[Path | None], option: str = "--out") -> None:
+    # Unlike `Path.resolve`, `realpath` does not raise on a link that loops.
+    real = Path(os.path.realpath(out))
+    for path in data:
+        if path and real.is_relative_to(os.path.realpath(path)):
+            raise ChestlabError(
+                f"{out} lies inside the data, {path}, where nothing is written. Choose another {option}."
+            )
+
+
+def data_places(location: Path, files: Iterable[str]) -> list[Path]:
+    """A folder; or a manifest and the folders of its `files`. The manifest's own folder may be a whole project's."""
+    if location.is_dir():
+        return [location]
+    folders = {Path(os.path.realpath(location.parent / folder)) for folder in set(map(os.path.dirname, files))}
+    return [location, *(folder for folder in folders if not location.resolve().is_relative_to(folder))]
+
+
+def _entry(path: Path) -> str:
+    return fingerprint([path.name, file_hash(path)])
