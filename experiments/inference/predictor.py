@@ -79,7 +79,7 @@ class Predictor:
                 count += len(portion)
             if not count:
                 raise ChestlabError(f"Nothing to predict on:{bullet_list(failures or self.notices)}")
-        remember(out)
+        remember(out, by="predict")
         return count, failures
 
     def rows(
@@ -137,7 +137,7 @@ def _check_outputs(data: list[Path], out: Path, gradcam: Path | None) -> None:
     if out.is_dir():
         raise ChestlabError(f"{out} is a folder. --out takes the name of a CSV file.")
     check_outside_data(out, data)
-    check_replaceable([out])
+    check_replaceable([out], by="predict")
     if gradcam:
         check_outside_data(gradcam, data, "--gradcam")
         if others := foreign(file for file in gradcam.glob("[!.]*") if file.is_file() and looks_like_image(file)):

@@ -70,13 +70,12 @@ def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: obj
     inner = backbone.trunk.model if isinstance(backbone.trunk, TransformersTrunk) else backbone.trunk
     for module in (backbone, inner):
         for prefix in _prefixes(module, weights):
+            part = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
             try:
-                return _load_exactly(
-                    module, {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-                )
+                return _load_exactly(module, part)
             except ChestlabError as error:
-                problems.append(str(error))
-    problem = problems[-1] if problems else f"The weights do not fit the network. It holds {some_of(weights, 3)}."
+                problems.append((len(_unfit(module, part)), str(error)))
+    problem = min(problems)[1] if problems else f"The weights do not fit the network. It holds {some_of(weights, 3)}."
     raise ChestlabError(f"{origin} cannot start the backbone {backbone.source}. {problem}")
 
 

@@ -1,6 +1,7 @@
 """One rule for every command: replace only what chestlab wrote and nobody changed, and write into no input data.
 
-A hidden list holds the hashes of what was written. It lies beside the files, or in their `root`.
+A hidden list holds the hashes of what was written. It lies beside the files, or in their `root`. A command that takes
+any file name signs its entries with `by`, so that it cannot replace another command's results.
 """
 
 import os
@@ -15,24 +16,24 @@ from chestlab.terminal import notify
 LEDGER = ".chestlab-written"
 
 
-def remember(*paths: Path, root: Path | None = None) -> None:
+def remember(*paths: Path, root: Path | None = None, by: str = "") -> None:
     for path in paths:
         with ((root or path.parent) / LEDGER).open("a") as ledger:  # appended, so that jobs can share a folder
-            ledger.write(f"{_entry(path)}\n")
+            ledger.write(f"{_entry(path, by)}\n")
 
 
-def foreign(paths: Iterable[Path], root: Path | None = None) -> list[Path]:
+def foreign(paths: Iterable[Path], root: Path | None = None, by: str = "") -> list[Path]:
     """Those that exist, and that chestlab did not write as they are."""
     existing = [path for path in paths if os.path.lexists(path)]
     ledgers = {(root or path.parent) / LEDGER for path in existing}
     written = {line for ledger in ledgers if ledger.is_file() for line in ledger.read_text("latin-1").split()}
-    return [path for path in existing if not path.is_file() or _entry(path) not in written]
+    return [path for path in existing if not path.is_file() or _entry(path, by) not in written]
 
 
-def check_replaceable(paths: Iterable[Path], option: str = "--out") -> None:
-    if others := foreign(paths):
+def check_replaceable(paths: Iterable[Path], option: str = "--out", by: str = "") -> None:
+    if others := foreign(paths, by=by):
         raise ChestlabError(
-            f"{some_of(map(str, others), 3)} would be replaced, but is not an earlier output of this chestlab, or has "
+            f"{some_of(map(str, others), 3)} would be replaced, but is not an earlier output of this command, or has "
             f"been changed since. Move it away, or choose another {option}."
         )
 
@@ -66,5 +67,5 @@ def data_places(location: Path, files: Iterable[str]) -> list[Path]:
     return [location, *(folder for folder in folders if not location.resolve().is_relative_to(folder))]
 
 
-def _entry(path: Path) -> str:
-    return fingerprint([path.name, file_hash(path)])
+def _entry(path: Path, by: str) -> str:
+    return fingerprint([by + path.name, file_hash(path)])

@@ -141,7 +141,7 @@ def test_contrasts_pair_only_equal_test_sets_and_repeating_one_does_not_narrow_t
     runs = [(name, RunFolder(tmp_path / "out" / name / "seed-0")) for name in ("plain", "weak")]
     once, thrice = (contrast_table(runs * times, [("weak", "plain")]) for times in (1, 3))
     assert once["auc_low"][0] < once["auc_high"][0]
-    pd.testing.assert_frame_equal(once, thrice)
+    pd.testing.assert_frame_equal(once, thrice, rtol=0.1)  # counted thrice, margins would shrink by 42%
 
 
 @pytest.mark.parametrize(

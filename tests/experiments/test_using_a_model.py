@@ -43,7 +43,7 @@ def model_input(predictor, files):
 def test_the_model_folder_alone_repeats_the_runs_predictions(demo, recipe, tmp_path):
     expected, files = scored(demo, recipe)
     table = package.Predictor(shutil.copytree(demo[0] / recipe / "model", tmp_path / "moved")).predict(*files)
-    assert list(table.columns) == ["path", *expected.columns[2:-1]]
+    assert list(table.columns) == ["path", "predicted", *expected.filter(regex="^p_"), "above_threshold"]
     assert table["predicted"].tolist() == expected["predicted"].tolist()
     np.testing.assert_allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=1e-4)
 
@@ -106,13 +106,13 @@ def test_grad_cam_finds_the_lesions_far_above_chance(demo, recipe):
 @both
 def test_onnx_gives_the_runs_predictions_at_any_batch_size(demo, recipe, tmp_path):
     succeed("export", demo[0] / recipe, "--out", tmp_path / "model.onnx")
-    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["model.onnx"]
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     session, (expected, files) = onnxruntime.InferenceSession(tmp_path / "model.onnx"), scored(demo, recipe)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     images = model_input(package.Predictor(demo[0] / recipe, "cpu"), files).numpy()
     for count in (1, len(images)):
-        probability, predicted = session.run(None, {"images": images[:count]})
+        probability, predicted = session.run(["probabilities", "predicted"], {"images": images[:count]})
         np.testing.assert_allclose(probability, expected.filter(like="p_")[:count], atol=1e-3)
         assert [classes[i] for i in predicted] == expected["predicted"][:count].tolist()
 
@@ -154,7 +154,7 @@ def test_the_report_has_every_part(demo):
     page = (demo[0] / "tsrnet/report.html").read_text()
     parts = ["Synthetic data", "keeping together patients", "Image border alone", "Confusion", "ROC for covid"]
     parts += [
-        "Precision-recall",
+        "Precision against sensitivity",
         "Reliability",
         "finetune: loss",
         "Most confident errors",
