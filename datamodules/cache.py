@@ -26,7 +26,8 @@ from chestlab.terminal import progress
 
 __all__ = ["THUMBNAIL_SIZE", "Decoded", "cache_folder", "cache_limit", "cache_usage", "clear_cache", "decode_once"]
 
-_COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode", "header_patient", "series", "position"]
+_COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode"]
+_COLUMNS += ["header_patient", "series", "position", "modality"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -113,7 +114,10 @@ def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | s
     if not digest:
         return "changed while it was being read"
     evidence, notes = pictures[0].evidence, pictures[0].notes
-    facts = [[p.slice, *p.pixels.shape[::-1], p.format, p.mode, p.patient, p.series, p.position] for p in pictures]
+    facts = [
+        [p.slice, *p.pixels.shape[::-1], p.format, p.mode, p.patient, p.series, p.position, p.modality]
+        for p in pictures
+    ]
     return (
         Entry(digest, scale_key(evidence, preprocessing), evidence, notes, facts),
         np.stack([picture.resized(preprocessing.image_size) for picture in pictures]),

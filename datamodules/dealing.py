@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import pandas as pd
 from chestlab.datamodules.patient_ids import patient_key
 
 _CIRCLE = 2**64
+
+Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]  # either of them, with its randomness bound
 
 
 def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
@@ -30,21 +33,31 @@ def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.ra
     return min((attempt() for _ in range(attempts)), key=lambda result: result[0])[1][unit]
 
 
-def place(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
+def place(
+    units: pd.Series,
+    labels: pd.Series,
+    shares: list[float],
+    random: np.random.Generator,
+    sites: pd.Series | None = None,
+) -> np.ndarray:
     """Put each unit where its name and the seed say, so that it stays there when other units come or go.
 
-    Only a class with few units is held to its shares, by moving those that lie next to a boundary.
+    Only a class with few units is held to its shares, by moving those that lie next to a boundary. Given several
+    `sites`, so is each site's part of a class. `sites` is indexed like `units`, and may have more rows.
     """
     unit, names = pd.factorize(units)
     spots = _spots(list(names), random)
     # A unit with several labels counts for the rarest.
     label = pd.Index(labels.value_counts().sort_index().sort_values(kind="stable").index).get_indexer(labels)
     counts_for = pd.Series(label).groupby(unit).min().to_numpy()
+    site = np.zeros(len(names), int) if sites is None else pd.factorize(sites[units.index].groupby(unit).first())[0]
+    is_large = pd.Series(site).groupby([counts_for, site]).transform("size") >= len(shares) + 2
     part_of = np.empty(len(names), int)
-    for one in np.unique(counts_for):
-        members = np.flatnonzero(counts_for == one)
+    for members in pd.Series(site).groupby([counts_for, np.where(is_large, site, -1)]).indices.values():
         members = members[np.argsort(spots[members], kind="stable")]
-        cuts = _cuts(spots[members], np.array(shares) / sum(shares))
+        slack = len(members) ** 2 // 200  # none below 15 units; from about 50 on, more than chance needs
+        slack = min(slack, len(members) // 25) if site.any() else slack
+        cuts = _cuts(spots[members], np.array(shares) / sum(shares), slack)
         part_of[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
     if len(set(zip(part_of[unit], label, strict=True))) < len(shares) * (label.max() + 1):
         return deal(units, labels, shares, random)  # it tries harder to bring each class to every part
@@ -67,11 +80,10 @@ def _spots(names: list[str], random: np.random.Generator) -> np.ndarray:
     return np.array([spot(name) for name in names])
 
 
-def _cuts(spots: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _cuts(spots: np.ndarray, shares: np.ndarray, slack: int) -> np.ndarray:
     """How many of the sorted `spots` lie before each boundary between two parts."""
     count, boundaries = len(spots), shares.cumsum()[:-1]
     exact = np.rint(count * boundaries)
-    slack = count**2 // 200  # none below 15 units; from about 50 on, more than chance needs
     cuts = np.searchsorted(spots, boundaries).clip(exact - slack, exact + slack)
     fewest = np.maximum(1, count * shares // 2)
     before = fewest.cumsum()[:-1]

@@ -1,5 +1,7 @@
 """Finding the same picture again after its grey scale, size, frame or angle was changed."""
 
+import hashlib
+
 import numpy as np
 from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
@@ -15,9 +17,20 @@ __all__ = ["duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
 SAME_WHEN_ALIGNED = 0.65
 SAME_IN_PLACE = 0.93
 
+_LATEST: dict[bytes, np.ndarray] = {}  # every fold of a run or study asks about the same pictures
+
 
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
     """A number per picture, equal for those that show the same thing. A blank picture has a number of its own."""
+    digest = hashlib.blake2b(np.ascontiguousarray(thumbnails).data).digest()
+    if digest not in _LATEST:
+        if len(_LATEST) > 3:
+            _LATEST.clear()
+        _LATEST[digest] = _search(thumbnails)
+    return _LATEST[digest].copy()
+
+
+def _search(thumbnails: np.ndarray) -> np.ndarray:
     shown = np.flatnonzero(~is_blank(thumbnails))
     firsts, kinds = _distinct(thumbnails[shown])
     with threadpool_limits(1, "blas"):  # so that rounding is the same in every process

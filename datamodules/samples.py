@@ -47,6 +47,8 @@ class SampleTable:
     notices: list[str] = field(default_factory=list)
     numbered_by_patient: bool = False
     optional_classes: tuple[str, ...] = ()  # used only when asked for
+    attributes: dict[str, dict[str, str]] = field(default_factory=dict)  # a manifest's other columns, by path
+    site_headings: tuple[str, ...] = ()
 
     @property
     def synthetic(self) -> bool:

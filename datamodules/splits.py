@@ -1,6 +1,5 @@
 """Dividing pictures into training, validation and test sets."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Self
@@ -9,18 +8,17 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.dealing import deal, place
+from chestlab.datamodules.given_split import keep_given, without_leaks
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.protocols import Holdout, KFolds, SplitProtocol
+from chestlab.datamodules.protocols import FoldsBesideTest, Holdout, KFolds, LeaveOut, SplitProtocol
 from chestlab.datamodules.samples import SPLITS
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.settings import Settings
 
 MAX_FOLDS = 100
-_FEW_FOR_VALIDATION = 10  # images of a class
-
-_Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]
 
 
 class Draw(Settings):
@@ -44,8 +42,12 @@ class SplitSettings(Settings):
     draw: Draw | None = Field(
         default=None, description="Fixed numbers a class, as `{train: 500, test: 100}`; a fifth of `train` validates"
     )
-    folds: int | None = Field(default=None, ge=3, le=MAX_FOLDS, description="Divide into this many folds")
-    fold: NonNegativeInt = Field(default=0, description="The fold to test, counted from 0")
+    folds: int | None = Field(default=None, ge=2, le=MAX_FOLDS, description="Train one of this many folds")
+    leave_out: str | None = Field(default=None, description="Train one fold, which tests one value of this column")
+    fold: NonNegativeInt = Field(default=0, description="That fold, counted from 0")
+    member: bool = Field(
+        default=False, description="Set by `--folds` and `--leave-out`: the fold is one of a whole run"
+    )
     nested: bool = Field(default=False, description="For tuning: leave the test set unused, and divide the rest again")
     seed: NonNegativeInt | None = Field(default=None, description="By default the run's")
 
@@ -53,15 +55,13 @@ class SplitSettings(Settings):
     def _is_possible(self) -> Self:
         if self.val + self.test >= 1:
             raise ValueError("val and test leave nothing to train on")
-        if self.fold >= (self.folds or 1):
+        if self.fold >= (self.folds or 1) and not self.leave_out:
             raise ValueError("fold counts from 0 and must be below folds")
         if self.nested and self.draw:
             raise ValueError("nested and draw cannot be combined")
+        if self.leave_out and (self.folds or self.draw or self.nested):
+            raise ValueError("leave_out cannot be combined with folds, draw or nested")
         return self
-
-    @property
-    def protocol(self) -> SplitProtocol:
-        return KFolds(self.folds) if self.folds else Holdout(list(self.shares.values()))
 
     @property
     def shares(self) -> dict[str, float]:
@@ -79,6 +79,7 @@ class Split:
     given: bool
     notices: list[str]
     nested: bool = False
+    scheme: str = ""  # how it is tested, unless by one holdout
 
     def __post_init__(self) -> None:
         if self.kept_together != "nothing" and (crossing := crossing_groups(self.images.rows)):
@@ -90,7 +91,9 @@ class Split:
 
     @property
     def description(self) -> str:
-        purpose = "; nested for tuning, without the real test set" * self.nested
+        purpose = (
+            f"; {self.scheme}" * bool(self.scheme) + "; nested for tuning, without the real test set" * self.nested
+        )
         if self.kind == "random":
             return f"random split (the papers' protocol; a patient can be on both sides){purpose}"
         return f"{'given' if self.given else 'grouped'} split, keeping together {self.kept_together}{purpose}"
@@ -114,73 +117,78 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     rows = images.rows.assign(group=groups.names)
     is_random = settings.kind == "random"
     notices = list(groups.notices)
-    afresh = is_random or settings.folds or settings.nested or not settings.use_given
-    given = not afresh and bool((rows["split"] != "").any())
+    has_own = settings.use_given and not (is_random or settings.nested or settings.leave_out)
+    beside_test = has_own and settings.member and bool((rows["split"] == "test").any())
+    given = beside_test or (has_own and not settings.folds and bool((rows["split"] != "").any()))
     units = rows["id" if is_random else "group"]
     # Exact counts, and groups that are inferred anew each time, cannot keep their sides as a set grows.
-    method = deal if is_random or settings.draw or groups.kept_together == "inferred patients" else place
-    if settings.nested and method is place:
-        random = random.spawn(1)[0]  # the same spots again would leave the inner test set empty
-    assign = partial(method, random=random)
+    if is_random or settings.draw or groups.kept_together == "inferred patients":
+        assign = partial(deal, random=random)
+    else:  # in a nested split, the same spots again would leave the inner test set empty
+        assign = partial(place, random=random.spawn(1)[0] if settings.nested else random, sites=rows["source"])
 
-    if given:
-        rows["split"] = _keep_given(rows, settings.shares, assign, notices)
-    elif settings.nested:
-        outer = make_split(
-            images, settings.model_copy(update={"nested": False, "folds": None, "fold": 0}), seed, groups
-        )
-        inner = outer.images.rows["split"].isin(["train", "val"])
-        rows["split"] = "unused"
-        rows.loc[inner, "split"] = _divide(units[inner], rows["label"][inner], settings, assign)
+    divided = np.ones(len(rows), bool)
+    if settings.nested:
+        whole = SplitSettings(**settings.model_dump(include={"kind", "val", "test", "use_given", "seed"}))
+        divided = make_split(images, whole, seed, groups).images.rows["split"].isin(["train", "val"]).to_numpy()
+
+    def divide(shares: list[float], among: np.ndarray | None = None) -> np.ndarray:
+        chosen = rows.index[divided] if among is None else rows.index[divided][among]
+        return assign(units[chosen], rows["label"][chosen], shares)
+
+    if given and not beside_test:
+        rows["split"] = keep_given(rows, settings.shares, assign, notices)
     else:
-        rows["split"] = _divide(units, rows["label"], settings, assign)
-    if settings.folds:
+        protocol = _protocol(images.assign(group=groups.names).where(divided), settings, beside_test, notices)
+        rows["split"] = "unused"
+        rows.loc[divided, "split"] = protocol.sides(settings.fold, divide)
+    if (settings.folds or settings.leave_out) and not settings.member:
+        which = f"of {settings.folds}" if settings.folds else f"by {settings.leave_out}"
+        every = f"--folds {settings.folds}" if settings.folds else f"--leave-out {settings.leave_out}"
         notices.append(
             Concern(
-                f"This run trains and tests only fold {settings.fold} of {settings.folds}, counted from 0. "
-                "--split.fold chooses another, and `chestlab study` with --study.folds runs them all."
+                f"This run trains and tests only fold {settings.fold} {which}, counted from 0. {every} runs them all."
             )
         )
     if settings.draw:
         rows["split"] = _trim(rows, settings.draw, random)
-    _check_every_class_is_everywhere(rows, units, given)
+    scheme = ""
+    if settings.leave_out:
+        tested = column_of(images, settings.leave_out, "--leave-out")[rows["split"] == "test"].iloc[0]
+        scheme = f"{settings.leave_out} {tested} left out"
+    _check_every_class_is_everywhere(rows, units, given, scheme)
     images = images.assign(group=rows["group"], split=rows["split"])
-    return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested)
+    return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested, scheme)
 
 
-def _divide(units: pd.Series, labels: pd.Series, settings: SplitSettings, assign: _Assign) -> np.ndarray:
-    return settings.protocol.folds(partial(assign, units, labels))[settings.fold]
+def _protocol(images: ImageSet, settings: SplitSettings, beside_test: bool, notices: list[str]) -> SplitProtocol:
+    if settings.leave_out:
+        return _leave_out(images, settings.leave_out, settings.fold, notices)
+    if not settings.folds:
+        return Holdout(list(settings.shares.values()))
+    if beside_test:
+        given = images.rows.assign(split=images.rows["split"].replace("val", "train"))
+        return FoldsBesideTest(settings.folds, without_leaks(given, notices))
+    # With three folds, a whole one for validation would leave only a third to train on.
+    return KFolds(settings.folds, next_validates=settings.folds > (3 if settings.member else 2))
 
 
-def _keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: _Assign, notices: list[str]) -> np.ndarray:
-    """The given split with its test set whole: where a group crosses sides, its earlier side goes unused."""
-    rank = rows["split"].map({"": -1, "train": 0, "val": 1, "test": 2})
-    leaks = (rank >= 0) & (rank < rank.groupby(rows["group"]).transform("max"))
-    if leaks.any():
-        notices.append(
-            Concern(
-                f"The given split leaks. Left unused, for sharing a patient or picture with the validation or test "
-                f"set: {leaks.sum()} images ({some_of(rows['path'][leaks], 3)})."
-            )
+def _leave_out(images: ImageSet, column: str, fold: int, notices: list[str]) -> LeaveOut:
+    site, group = column_of(images, column, "--leave-out"), images.rows["group"]
+    protocol = LeaveOut(site.to_numpy(object), group.to_numpy(object))
+    if not max(2, fold + 1) <= len(protocol.sites) <= MAX_FOLDS:
+        raise ChestlabError(
+            f"--leave-out needs from {max(2, fold + 1)} to {MAX_FOLDS} different values of {column}, and the data has "
+            f"{len(protocol.sites)}: {some_of(protocol.sites)}."
         )
-    if (rank < 0).any():
-        notices.append(f"Left unused, as the given split does not list them: {(rank < 0).sum()} images.")
-    sides = rows["split"].mask(leaks | (rank < 0), "unused").to_numpy(object, copy=True)
-    missing = [name for name in ("val", "test") if name not in set(rows["split"])]
-    if missing and (pool := sides == "train").any():
-        notices.append(f"The given split has no {' or '.join(missing)} set, so one is taken from its training set.")
-        names = ["train", *missing]
-        parts = assign(rows["group"][pool], rows["label"][pool], [shares[name] for name in names])
-        sides[pool] = np.array(names)[parts]
-    validated = rows["label"][sides == "val"].value_counts()
-    if "val" not in missing and len(validated) and validated.min() < _FEW_FOR_VALIDATION:
+    if unknown := (site == "").sum():
+        notices.append(f"Left unused, as their {column} is unknown and could be the one left out: {unknown} images.")
+    if shared := (site[site != ""].groupby(group).nunique() > 1).sum():
         notices.append(
-            Concern(
-                f"The given validation set is tiny, with {validated.min()} images of {validated.idxmin()}, so the "
-                "chosen epoch, calibration and threshold are unreliable. To split afresh: --split.use_given false"
-            )
+            f"{shared} patients or pictures have more than one {column}. A fold that tests one of them does not "
+            "train on any of their images."
         )
-    return sides
+    return protocol
 
 
 def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Series:
@@ -191,10 +199,13 @@ def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Ser
     return rows["split"].where(place < rows["split"].map(draw.counts), "unused")
 
 
-def _check_every_class_is_everywhere(rows: pd.DataFrame, units: pd.Series, given: bool) -> None:
+def _check_every_class_is_everywhere(rows: pd.DataFrame, units: pd.Series, given: bool, left_out: str) -> None:
+    needed = SPLITS[:2] if left_out else SPLITS  # a site need not have every class
     for label, members in rows.groupby("label"):
-        if missing := [name for name in SPLITS if name not in set(members["split"])]:
-            if given:
+        if missing := [name for name in needed if name not in set(members["split"])]:
+            if left_out:
+                cause = f"with {left_out}, because the rest of the data has too few of them."
+            elif given:
                 cause = "in the given split, once leaks are removed. To split afresh: --split.use_given false"
             else:
                 cause = (

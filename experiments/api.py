@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.nesting import flatten, merge, nest
@@ -14,6 +15,7 @@ from chestlab.experiments.training.launch import adopt_launcher, launched_proces
 if TYPE_CHECKING:
     from chestlab.datamodules.audit.result import AuditResult
     from chestlab.datamodules.layouts import Selection
+    from chestlab.experiments.adaptation import AdaptResult
     from chestlab.experiments.config.schema import HardwareSettings
     from chestlab.experiments.evaluation.compare import Comparison
     from chestlab.experiments.evaluation.predictions import Predictions
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from chestlab.experiments.run.preparation import Prepared
     from chestlab.experiments.study.study import StudyResult
     from chestlab.experiments.training.cluster import Cluster
+
+    Stored: TypeAlias = "Location | RunResult | AdaptResult"
 
 Location = str | os.PathLike[str]
 T = TypeVar("T")
@@ -46,8 +50,8 @@ def run(
 ) -> RunResult:
     """Train and score a recipe, or resume it.
 
-    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `profile`, `split`, `seed`, `devices` and
-    `wandb`. `settings` has any others, by dotted keys or nested.
+    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `profile`, `split`, `folds`, `leave_out`,
+    `seed`, `devices` and `wandb`. `settings` has any others, by dotted keys or nested.
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
@@ -61,7 +65,7 @@ def run(
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
 
     def read(done: "Prepared") -> RunResult:
-        predictions = stored_predictions(done.folder, done.plan.data.split.images.rows, done.plan.target.tree)
+        predictions = stored_predictions(done.folder, done.plan.data.split.images, done.plan.target.tree)
         return RunResult(done.folder.path, done.folder.results(), predictions)
 
     return _on_devices(
@@ -111,7 +115,7 @@ def audit(
 
 
 def evaluate(
-    run: "Location | RunResult",
+    run: "Stored",
     data: Location,
     *,
     out: Location,
@@ -124,14 +128,35 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
+    from chestlab.experiments.config.schema import EvaluationSettings
+    from chestlab.experiments.config.validation import validate
     from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
 
-    meanings = {name: [ours] if isinstance(ours, str) else list(ours) for name, ours in (mapping or {}).items()}
-    options = Evaluation(_selection(settings), meanings, only, blank, other_patients, trust, rule)
+    others = deepcopy(nest(settings or {}))
+    by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
+    options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule)
     return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
 
 
-def compare(first: "Location | RunResult", *others: "Location | RunResult") -> "Comparison":
+def adapt(
+    run: "Stored",
+    data: Location,
+    *,
+    out: Location,
+    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    ignore_labels: bool = False,
+    other_patients: bool = False,
+    trust: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> "AdaptResult":
+    """Make a model for the site that `data` comes from. Whatever labels it has are used."""
+    from chestlab.experiments.adaptation import Adaptation, adapt_run
+
+    options = Adaptation(_selection(settings), _meanings(mapping), ignore_labels, other_patients, trust)
+    return adapt_run(_folder(run), Path(data), Path(out), options)
+
+
+def compare(first: "Stored", *others: "Stored") -> "Comparison":
     """Runs, evaluations or a study's variants side by side, with their paired differences from the first."""
     from chestlab.experiments.evaluation.compare import compare_runs
 
@@ -181,8 +206,12 @@ def _selection(settings: Mapping[str, Any] | None) -> "Selection":
     return validate(Selection, nested.get("data", {}), "data")
 
 
-def _folder(run: "Location | RunResult") -> Path:
-    return run.path if isinstance(run, RunResult) else Path(run)
+def _meanings(mapping: Mapping[str, str | Sequence[str]] | None) -> dict[str, list[str]]:
+    return {name: [ours] if isinstance(ours, str) else list(ours) for name, ours in (mapping or {}).items()}
+
+
+def _folder(run: "Stored") -> Path:
+    return Path(run) if isinstance(run, str | os.PathLike) else run.path
 
 
 def _path(location: Location | None) -> Path | None:

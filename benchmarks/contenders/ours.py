@@ -21,6 +21,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.inference.card import ModelCard
+from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.model import Model, NodeModel
 from chestlab.experiments.inference.predictor import Predictor
 from chestlab.experiments.reporting.tracking import Tracker
@@ -81,7 +82,7 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
         parts = {part: _draw(step.parts[part], count) for part, count in counts.items()}
         step = replace(step, parts=parts, precision=cluster.precision(workload.precision))
         folder = RunFolder(Path(scratch))
-        step.stage.run(step, Context(folder, cluster, Tracker(plan, folder)))
+        step.stage.run(step, Context(folder, cluster, Tracker(plan, folder), FeatureStore(cluster)))
         epoch = cluster.on_leader(lambda: pd.read_csv(folder.stage(name) / HISTORY).iloc[-1])
     return {figure: epoch[f"train/{figure}"] for figure in ("images_per_second", "data_wait")}
 

@@ -45,7 +45,7 @@ _HEADINGS = {
         "target|groundtruth|classification|pathology|disease|diagnose|diagnoses|dx",
     ],
     "patient": _PATIENT + _CASE,
-    "source": ["source", "site", "hospital", "(data)?(source|site|hospital|institution|cent(er|re)|clinic)(name|id)?"],
+    "source": ["site", "source", "hospital", "(data)?(source|site|hospital|institution|cent(er|re)|clinic)(name|id)?"],
     "split": ["split", "subset", "set", "(data|dataset|official|traintest|trainvaltest)?(split|partition)(name)?"],
     "folder": ["folder|directory|dir"],
 }

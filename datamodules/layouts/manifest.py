@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from chestlab.datamodules.layouts.entries import Entries, Entry, read_entries
+from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank, read_entries
 from chestlab.datamodules.layouts.file_finder import FileFinder, MissingFileError
 from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, name_classes
 from chestlab.datamodules.layouts.lists import split_of_list, with_listed_splits
@@ -37,7 +37,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         for row in rows:
             row.patient = ""  # ids of files say nothing about patients
 
-    samples = _samples(manifest, entries, rows, notices)
+    samples, files = _samples(manifest, entries, rows, notices)
     if not selection.columns.split and not any(row.split for row in entries.rows):
         samples = with_listed_splits(manifest, samples, notices)
     if selection.patient_pattern is None:
@@ -47,7 +47,13 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     if unused := [heading for key, heading in entries.unused_headings.items() if key not in filters]:
         advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
         notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
-    return SampleTable(manifest.parent, "manifest", samples, notices)
+    sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)
+    attributes = {
+        heading: {path: row.cell(key) for row, paths in files if not is_blank(row.cell(key)) for path in paths}
+        for key, heading in entries.unused_headings.items()
+        if heading
+    }
+    return SampleTable(manifest.parent, "manifest", samples, notices, attributes=attributes, site_headings=sites)
 
 
 def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
@@ -60,7 +66,7 @@ def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
             row.split = "train"
 
 
-def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> list[Sample]:
+def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> tuple[list[Sample], Files]:
     problems: list[tuple[Entry, str]] = []
     files = _find_files(manifest, entries, rows, problems, notices)
     samples: dict[str, Sample] = {}
@@ -85,7 +91,7 @@ def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[
         raise ChestlabError(f"{manifest} has rows that cannot be used:{listed}{advice}")
     for path, source in _sheets_as_sources(files).items():
         samples[path] = samples[path]._replace(source=samples[path].source or source)
-    return sorted(samples.values(), key=lambda sample: natural_order(sample.path))
+    return sorted(samples.values(), key=lambda sample: natural_order(sample.path)), files
 
 
 def _find_files(

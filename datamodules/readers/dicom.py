@@ -8,7 +8,7 @@ import pydicom
 from pydicom import uid
 from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
 
-from chestlab.datamodules.readers.dicom_contents import check_is_chest_picture
+from chestlab.datamodules.readers.dicom_contents import check_is_chest_picture, modality_of
 from chestlab.datamodules.readers.dicom_display import choose_display
 from chestlab.datamodules.readers.dicom_frames import frame_positions, is_axial, rescale_tags, upright
 from chestlab.datamodules.readers.jpeg_12_bit import decode_jpeg_12_bit, is_jpeg_12_bit
@@ -53,6 +53,7 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
             mode=f"{header.BitsStored}-bit",
             slice=frame if frames > 1 else -1,
             patient="" if patient.casefold() in _PLACEHOLDER_IDS else patient,
+            modality=modality_of(header),
             series=fingerprint(str(series)) if series else "",
             position=positions[frame],
             evidence=display.evidence,

@@ -11,6 +11,7 @@ from chestlab.errors import ChestlabError
 _PAPERWORK = {"SR", "PR", "KO", "DOC", "REG", "RTSTRUCT", "RTPLAN", "RTRECORD"}
 _MAPS = {"SEG", "RTDOSE"}
 _X_RAYS = {"CR", "DX", "DR", "RG"}
+_OTHER_SCANS = {"MR", "US", "MG", "PT", "NM", "XA", "RF", "XC", "ES", "SM", "GM", "OP", "OCT", "OPT", "PX", "IO", "ECG"}
 # Makers' words, in ImageType or in a CT series' description
 _LOCALIZER = re.compile(r"locali[sz]er|scout|topogram|surview|scanogram", re.IGNORECASE)
 _DOSE_PAGE = re.compile(
@@ -39,6 +40,12 @@ def check_is_chest_picture(header: Dataset) -> None:
 
     if _DOSE_PAGE.search(words) or (modality == "CT" and "SCREEN SAVE" in image_type):
         raise NotAChestPicture("a dose report or another saved screen")
+
+
+def modality_of(header: Dataset) -> str:
+    """Empty for a code that says nothing of the picture, such as that of a converted file."""
+    code = str(header.get("Modality") or "").upper()
+    return "X-ray" if code in _X_RAYS else code if code in {"CT", *_OTHER_SCANS} else ""
 
 
 def _has_class_without_picture(header: Dataset) -> bool:

@@ -42,6 +42,7 @@ class Picture:
     mode: str
     slice: int = -1  # within a volume
     patient: str = ""
+    modality: str = ""  # `CT`, `X-ray` or another of DICOM's codes, where the file says
     series: str = ""  # a hash: no header text but the patient id is kept
     position: float = 0.0  # within a series, from feet to head
     evidence: Evidence | None = None  # on the grey scale, where the file does not state one

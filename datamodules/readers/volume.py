@@ -48,8 +48,9 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     def scaled(index: int) -> np.ndarray:
         return scale.apply(voxels[index], preprocessing)
 
+    modality = "CT" if evidence and evidence.kind == "hounsfield" else ""
     return [
-        Picture(scaled(index), file_format, str(voxels.dtype), slice=index, evidence=evidence)
+        Picture(scaled(index), file_format, str(voxels.dtype), slice=index, modality=modality, evidence=evidence)
         for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
     ]
 

@@ -50,17 +50,26 @@ def predict(arguments: Namespace, words: list[str]) -> None:
 
 
 def evaluate(arguments: Namespace, words: list[str]) -> None:
-    mapping = {}
-    for entry in arguments.map:
-        theirs, equals, ours = entry.rpartition("=")
-        if not equals:
-            raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
-        mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
     options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust", "rule")}
-    evaluated = api.evaluate(arguments.run, arguments.data, mapping=mapping, settings=parse_options(words), **options)
+    evaluated = api.evaluate(
+        arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
+    )
     from chestlab.experiments.reporting.summary import print_results
 
     print_results(evaluated.results)
+    print(f"Report: {evaluated.path / 'report.html'}")
+
+
+def adapt(arguments: Namespace, words: list[str]) -> None:
+    options = {name: getattr(arguments, name) for name in ("out", "ignore_labels", "other_patients", "trust")}
+    adapted = api.adapt(
+        arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
+    )
+    from chestlab.experiments.reporting.summary import print_results
+
+    if adapted.results:
+        print_results(adapted.results)
+    print(f"The adapted model is in {adapted.path}.")
 
 
 def compare(arguments: Namespace, words: list[str]) -> None:
@@ -94,6 +103,16 @@ def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
     typed = {key: getattr(arguments, name) for name, key in SHORT_NAMES.items()}
     options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}
     return merge(json.loads(arguments.settings), nest(options | parse_options(words)))
+
+
+def _mapping(arguments: Namespace) -> dict[str, list[str]]:
+    mapping = {}
+    for entry in arguments.map:
+        theirs, equals, ours = entry.rpartition("=")
+        if not equals:
+            raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
+        mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
+    return mapping
 
 
 def _refuse_settings(words: list[str]) -> None:

@@ -92,17 +92,26 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
 
-    evaluate = add("evaluate", "Score a finished run on another set.", data_help)
-    evaluate.add_argument("run", type=Path, metavar="RUN")
-    evaluate.add_argument("--data", type=Path, required=True, metavar="PATH")
-    evaluate.add_argument("--out", type=Path, required=True, metavar="DIR")
-    evaluate.add_argument(
-        "--map",
-        action="append",
-        default=[],
-        metavar="THEIRS=OURS[,OURS]",
-        help="what a class of the data is to the model; THEIRS= leaves it out; repeat as needed",
-    )
+    by_help = " --evaluation.by COLUMN,COLUMN gives results for subgroups."
+    evaluate = add("evaluate", "Score a finished run on another set.", data_help + by_help)
+    adapt = add("adapt", "Make a model for a new site from some of its images, with labels or without.", data_help)
+    for on_another_set in (evaluate, adapt):
+        on_another_set.add_argument("run", type=Path, metavar="RUN")
+        on_another_set.add_argument("--data", type=Path, required=True, metavar="PATH")
+        on_another_set.add_argument("--out", type=Path, required=True, metavar="DIR")
+        on_another_set.add_argument(
+            "--map",
+            action="append",
+            default=[],
+            metavar="THEIRS=OURS[,OURS]",
+            help="what a class of the data is to the model; THEIRS= leaves it out; repeat as needed",
+        )
+        on_another_set.add_argument(
+            "--other-patients",
+            action="store_true",
+            help="the set numbers its patients in its own way, so an id that the run also has is someone else",
+        )
+    adapt.add_argument("--ignore-labels", action="store_true", help="use the images alone")
     evaluate.add_argument("--only", choices=["train", "val", "test"], help="score one part of the set's own split")
     evaluate.add_argument(
         "--blank",
@@ -110,12 +119,6 @@ def _parser() -> argparse.ArgumentParser:
         default=0,
         metavar="SHARE",
         help="hide this central share of each side, to see what the model takes from outside the lungs",
-    )
-
-    evaluate.add_argument(
-        "--other-patients",
-        action="store_true",
-        help="the set numbers its patients in its own way, so an id that the run also has is someone else",
     )
 
     compare = add("compare", "Set runs side by side, with their paired differences from the first.")
@@ -129,11 +132,10 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("--clear", action="store_true", help="delete all that no running job is using")
     cache.add_argument("--folder", type=Path, metavar="DIR", help="where a run's data.cache names another")
 
-    for loads_a_model in (predict, evaluate, export):
-        loads_a_model.add_argument(
-            "--trust", action="store_true", help="import the user's classes that the model names"
-        )
-        loads_a_model.add_argument(
+    for loads in (predict, evaluate, export, adapt):
+        loads.add_argument("--trust", action="store_true", help="import the user's classes that the model names")
+    for decides in (predict, evaluate, export):
+        decides.add_argument(
             "--rule", choices=["most_probable", "threshold"], help="which fills `predicted`; by default the run's"
         )
     return parser
@@ -146,6 +148,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
         ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
         ("--split", "grouped|random", "random is the papers' protocol, and leaks patients"),
+        ("--folds", "N", "score every sample once, out of fold; the model is the ensemble of the folds"),
+        ("--leave-out", "COLUMN", "the same, with each site or other value of this column as a fold"),
         ("--seed", "N", "of the split and of training"),
         ("--devices", "N", "GPUs (or CPU processes) on this machine"),
         ("--wandb", "PROJECT", "also log to Weights & Biases"),

@@ -11,6 +11,7 @@ _TEXT_KEYS = (
     *("data.path", "data.unlabeled", "data.pretrain", "data.cache", "data.columns.", "network.checkpoint"),
     *("data.where.", "data.patient_pattern"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
+    *("leave_out", "split.leave_out"),
 )
 
 SHORT_NAMES = {
@@ -19,6 +20,8 @@ SHORT_NAMES = {
     "pretrain_data": "data.pretrain",
     "profile": "profile",
     "split": "split.kind",
+    "folds": "folds",
+    "leave_out": "leave_out",
     "seed": "seed",
     "devices": "hardware.devices",
     "wandb": "wandb.project",

@@ -17,7 +17,7 @@ from pydantic_core import PydanticCustomError
 from chestlab.component import Component
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.splits import SplitSettings
+from chestlab.datamodules.splits import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.evaluation.target import Rule
@@ -67,6 +67,7 @@ class EvaluationSettings(Settings):
         default=0.95, gt=0, le=1, description="What the operating point reaches on validation data"
     )
     rule: Rule = Field(default="most_probable", description="Which rule fills `predicted`, and gives the main figures")
+    by: Names = Field(default=[], description="A manifest's columns to give results by, besides the site")
     mirror: bool = Field(
         default=False, description="Average features with the mirror image's; prediction takes twice as long"
     )
@@ -102,6 +103,12 @@ class RunConfig(Settings):
     seed: NonNegativeInt = Field(default=0, description="Of the split and of training")
     data: DataSettings = DataSettings()
     split: SplitSettings = SplitSettings()
+    folds: int | None = Field(
+        default=None, ge=2, le=MAX_FOLDS, description="Train this many folds, and make them an ensemble (`--folds`)"
+    )
+    leave_out: str | None = Field(
+        default=None, description="The same with a fold for each value of this column, such as `site` (`--leave-out`)"
+    )
     tree: list[Any] | dict[Any, Any] | None = Field(
         default=None, description="The hierarchy of classes; by default flat"
     )
@@ -130,6 +137,15 @@ class RunConfig(Settings):
         kinds = [stage.kind for stage in self.stages.values() if stage.decides]
         if not kinds or len(set(kinds)) < len(kinds):
             raise ValueError("stages needs one of kind classifier, one of kind head, or one of each")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_folds(self) -> Self:
+        kinds: dict[str, object] = {"--folds": self.folds, "--leave-out": self.leave_out}
+        kinds |= {"--split.folds": self.split.folds, "--split.leave_out": self.split.leave_out}
+        kinds |= {"--split.draw": self.split.draw, "--split.nested": self.split.nested} if self.leave_out else {}
+        if len(given := [option for option, value in kinds.items() if value]) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot be combined")
         return self
 
     @property

@@ -47,15 +47,16 @@ def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str,
 def paired_difference(first: Predictions, second: Predictions) -> dict[str, Difference | None]:
     """For each figure, `second - first` on the same samples.
 
-    If `first` pools several repeats, the interval covers the variance of training too.
+    If `first` pools several repeats, or three or more folds, the interval covers the variance of training too.
     """
 
     def differences(weights: np.ndarray) -> dict[str, np.ndarray]:
         before, after = figures(first, weights), figures(second, weights)
         return {name: after[name] - before[name] for name in before}
 
-    by_repeat = differences(first.repeat_rows.astype(float))
-    share_groups = sum(len(set(first.group[rows])) for rows in first.repeat_rows) > len(set(first.group))
+    trainings = _trainings(first)
+    by_repeat = differences(trainings.astype(float))
+    share_groups = sum(len(set(first.group[rows])) for rows in trainings) > len(set(first.group))
     # Repeats on different patients vary with the patients too, so adding both margins would count those twice.
     combine = np.hypot if share_groups else np.maximum
     before, after = _draws(figures, first, second)
@@ -83,6 +84,14 @@ def margin_of_mean(values: np.ndarray, least_variance: float = 0) -> float:
     if len(values) < 2:
         return 0
     return float(student_quantile(len(values) - 1) * np.sqrt(max(values.var(ddof=1), least_variance) / len(values)))
+
+
+def _trainings(predictions: Predictions) -> np.ndarray:
+    """(trainings, n): which samples each predicted. Two folds say too little of how they vary."""
+    if predictions.fold is None or len(folds := np.unique(predictions.fold)) < 3:
+        return predictions.repeat_rows
+    rows = np.concatenate([repeat & (folds[:, None] == predictions.fold) for repeat in predictions.repeat_rows])
+    return rows[rows.any(axis=1)]
 
 
 def _disagreements(first: Predictions, second: Predictions) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import Difference, paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
@@ -17,7 +18,7 @@ _COLUMNS = ["id", "label", "predicted"]
 
 
 def read_predictions(folder: RunFolder) -> pd.DataFrame:
-    """predictions.csv, with each sample's group and path."""
+    """predictions.csv, with each sample's group and path. Without folds, `fold` is -1."""
     splits, table = read_csv(folder / "splits.csv", SPLIT_COLUMNS), read_csv(folder / "predictions.csv", _COLUMNS)
     probabilities = table.filter(regex="^p_")
     is_whole = sorted(table["id"]) == sorted(splits["id"][splits["split"] == "test"])
@@ -26,16 +27,28 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
             f"{folder / 'predictions.csv'} does not cover the test set in splits.csv, so one of them is damaged. "
             "The command that made them writes them again."
         )
-    return table[[*_COLUMNS, *probabilities]].merge(splits[["id", "group", "path"]], on="id", how="left")
+    kept = table[[*_COLUMNS, *probabilities]].assign(
+        fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", "")
+    )
+    return kept.merge(splits[["id", "group", "path"]], on="id", how="left")
 
 
-def stored_predictions(folder: RunFolder, rows: pd.DataFrame, tree: Node) -> Predictions:
-    """predictions.csv, with the attributes that `rows` has for its pictures."""
-    table = read_predictions(folder)
-    own_rows = rows.set_index("id").reindex(table["id"]).reset_index()
-    results = folder.results()
-    cutoff = results.operating_point.threshold if results.operating_point and results.rule == "threshold" else None
-    return replace(Predictions.from_table(table, results.positive).of_rows(own_rows), tree=tree, cutoff=cutoff)
+def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> Predictions:
+    """predictions.csv, with the attributes that `images` has for its pictures."""
+    table, results = read_predictions(folder), folder.results()
+    own = replace(images, rows=images.rows.set_index("id").reindex(table["id"]).reset_index())
+    predictions = Predictions.from_table(table, results.positive).of_images(own)
+    fold, threshold = table["fold"].to_numpy(int), None
+    if point := results.operating_point:
+        threshold = np.array([*(one.threshold for one in results.folds or []), point.threshold])[fold]
+    return replace(
+        predictions,
+        tree=tree,
+        threshold=threshold,
+        by_threshold=results.rule == "threshold",
+        unfamiliar=None if results.unfamiliar is None else (table["unfamiliar"].str.lower() == "true").to_numpy(),
+        fold=fold if fold.min() >= 0 else None,
+    )
 
 
 def pool_predictions(repeats: Sequence[RunFolder]) -> pd.DataFrame:

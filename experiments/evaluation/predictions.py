@@ -1,18 +1,21 @@
 """A table of predictions on labelled samples, which can be cut up and pooled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.attributes import attributes_of
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.class_meanings import sounds_healthy
 from chestlab.experiments.evaluation.results import Scores
 from chestlab.lightning_modules.class_tree import Node, build_tree
 
-_ATTRIBUTES = {"id": "id", "path": "path", "patient": "patient", "series": "scan", "source": "site"}
+_OWN_COLUMNS = {"id", "label", "predicted", "unfamiliar", "above_threshold", "fold", "path", "group", "patient", "scan"}
 
 
 @dataclass(frozen=True)
@@ -24,34 +27,55 @@ class Predictions:
     probability: np.ndarray  # (n, classes)
     group: np.ndarray  # (n,) names
     repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
-    attributes: pd.DataFrame | None = None  # of each sample: id, path, patient, scan and site
+    attributes: pd.DataFrame | None = None  # of each sample: id, path, patient, scan, site and any others
     tree: Node | None = None  # along which `predicted` was routed
-    cutoff: float | None = None  # if a threshold on the positive class decided `predicted`
+    threshold: np.ndarray | None = None  # (n,) on the positive class, of the model that predicted each
+    by_threshold: bool = False  # that decided `predicted`
+    unfamiliar: np.ndarray | None = None  # (n,)
+    fold: np.ndarray | None = None  # (n,) which member of a run with folds predicted
 
     @classmethod
     def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
-        """From predictions.csv with a `group` column, and perhaps a `repeat` column."""
+        """From predictions.csv with a `group` column, and perhaps `repeat` and `fold`."""
         classes = [column[2:] for column in table.columns if column.startswith("p_")]
         label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
         probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
-        repeat = table["repeat"].to_numpy() if "repeat" in table else None
-        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat)
+        repeat, fold = (table[name].to_numpy(int) if name in table else None for name in ("repeat", "fold"))
+        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat, fold=fold)
 
-    def of_rows(self, rows: pd.DataFrame) -> Self:
-        """With the attributes of an `ImageSet`'s rows."""
-        patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
-        patient = patient.fillna("").groupby(patient.fillna("").map(patient_key)).transform("first")
-        attributes = rows.assign(patient=patient)[list(_ATTRIBUTES)].rename(columns=_ATTRIBUTES)
-        return replace(self, attributes=attributes.reset_index(drop=True))
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in parts]) for name in names}
+        attributes = pd.concat([one.attributes for one in parts], ignore_index=True).fillna("")
+        return replace(parts[0], **arrays, attributes=attributes)
+
+    def of_images(self, images: ImageSet) -> Self:
+        """With their attributes. A manifest's column whose name is taken gets the prefix `data_`."""
+        rows = images.rows
+        patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).fillna("")
+        patient = patient.groupby(patient.map(patient_key)).transform("first")
+        own = rows[["id", "path"]].assign(patient=patient, scan=rows["series"], site=rows["source"])
+        others = attributes_of(images).rename(
+            columns=lambda name: f"data_{name}" if name in _OWN_COLUMNS or name.startswith("p_") else name
+        )
+        return replace(self, attributes=pd.DataFrame(dict(own) | dict(others.items())).reset_index(drop=True))
 
     def to_table(self) -> pd.DataFrame:
-        """predictions.csv."""
-        names = np.array(self.classes, object)
-        table = pd.DataFrame({"id": self.column("id"), "label": names[self.label], "predicted": names[self.predicted]})
-        return table.assign(**{f"p_{name}": self.probability[:, i] for i, name in enumerate(self.classes)})
+        """predictions.csv. An attribute that no sample has is left out."""
+        names, attributes = np.array(self.classes, object), pd.DataFrame(self.attributes)
+        columns = {"id": self.column("id"), "label": names[self.label], "predicted": names[self.predicted]}
+        columns |= {f"p_{name}": self.probability[:, i] for i, name in enumerate(self.classes)}
+        above = None if self.threshold is None else self.at_threshold().predicted == 1
+        optional = {"unfamiliar": self.unfamiliar, "above_threshold": above, "fold": self.fold}
+        columns |= {name: values for name, values in optional.items() if values is not None}
+        columns |= {"path": self.column("path"), "group": self.group}
+        known = {name: cells.to_numpy() for name, cells in attributes.items() if (cells != "").any()}
+        return pd.DataFrame(columns | known)
 
     def column(self, name: str) -> np.ndarray:
         table = pd.DataFrame(self.attributes).assign(group=self.group)
+        table = table if self.fold is None else table.assign(fold=self.fold)
         if name not in table:
             raise ChestlabError(f"These predictions have no column '{name}', only {', '.join(table)}.")
         return table[name].to_numpy()
@@ -64,7 +88,7 @@ class Predictions:
     def by(self, column: str) -> dict[str, Self]:
         """The predictions for each value of a column, such as `site`."""
         values = self.column(column)
-        return {value: self._at(np.flatnonzero(values == value)) for value in pd.unique(values)}
+        return {value: self.at(np.flatnonzero(values == value)) for value in pd.unique(values)}
 
     @property
     def is_binary(self) -> bool:
@@ -94,10 +118,13 @@ class Predictions:
     def each_against_the_rest(self) -> dict[str, Self]:
         return {name: replace(self, positive=name).positive_vs_rest() for name in self.classes}
 
-    def positive_vs_rest(self, threshold: float | None = None) -> Self:
-        """Decided as before or, given a `threshold`, by the positive class's probability."""
-        score = self.probability[:, self.positive_index]
-        called = self.predicted == self.positive_index if threshold is None else score >= threshold
+    def at_threshold(self) -> Self:
+        """The positive class against the rest, as the threshold calls it."""
+        called = self.probability[:, self.positive_index] >= self.threshold
+        return replace(self.positive_vs_rest(), predicted=called.astype(int))
+
+    def positive_vs_rest(self) -> Self:
+        score, called = self.probability[:, self.positive_index], self.predicted == self.positive_index
         return replace(
             self,
             classes=[f"not {self.positive}", self.classes[self.positive_index]],
@@ -123,8 +150,8 @@ class Predictions:
         )
         weight = [2 * (name == self.positive) + (not sounds_healthy(name, self.classes)) for name in self.classes]
         label = (labels + (labels > 0) * weight).argmax(axis=1)
-        predicted = np.where(calls.max(axis=1) == 1, calls.argmax(axis=1), self._decide(probability))
-        return replace(self._at(first), label=label, predicted=predicted, probability=probability)
+        predicted = np.where(calls.max(axis=1) == 1, calls.argmax(axis=1), self.at(first)._decide(probability))
+        return replace(self.at(first), label=label, predicted=predicted, probability=probability)
 
     def _decide(self, probability: np.ndarray) -> np.ndarray:
         def route(node: Node, row: dict[str, float]) -> str:
@@ -136,15 +163,15 @@ class Predictions:
         routed = pd.Index(self.classes).get_indexer(
             [route(tree, dict(zip(self.classes, row, strict=True))) for row in probability]
         )
-        if self.cutoff is None:
+        if not self.by_threshold:
             return routed
         positive = self.positive_index
         runner_up = np.where(np.arange(len(self.classes)) == positive, -1, probability).argmax(axis=1)
         return np.where(
-            probability[:, positive] >= self.cutoff, positive, np.where(routed == positive, runner_up, routed)
+            probability[:, positive] >= self.threshold, positive, np.where(routed == positive, runner_up, routed)
         )
 
-    def _at(self, rows: np.ndarray) -> Self:
+    def at(self, rows: np.ndarray) -> Self:
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         attributes = None if self.attributes is None else self.attributes.iloc[rows].reset_index(drop=True)
         return replace(self, **arrays, attributes=attributes)

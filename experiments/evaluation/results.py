@@ -38,6 +38,13 @@ class NodeScores(Scores):
     positive: str | None
 
 
+class Fold(Scores):
+    fold: int
+    name: str
+    threshold: float | None
+    unfamiliar: float | None
+
+
 class OperatingPoint(Scores):
     threshold: float
     target_sensitivity: float | None = None
@@ -86,6 +93,10 @@ class Results(BaseModel):
     per_patient: Scores | None = None
     network: Scores | None = None
     nodes: dict[str, NodeScores] | None = None
+    by: dict[str, dict[str, Scores]] | None = None  # by column, and then by its value
+    folds: list[Fold] | None = None
+    before: Scores | None = None  # an adaptation
+    unfamiliar: float | None = None
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
     members: dict[str, Members] | None = None  # by split

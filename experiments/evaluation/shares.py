@@ -39,7 +39,7 @@ def share_of(values: np.ndarray, rows: np.ndarray, group: np.ndarray, binomial: 
     mean, weight = float(values.mean().clip(0, 1)), np.bincount(group[rows]) / len(values)
     groups, fewest = np.count_nonzero(weight), 1 / (weight @ weight)
     if groups in (1, len(values)):
-        return Share(mean, groups)
+        return Share(mean, int(groups))
     residual = np.bincount(group[rows], values - mean) / len(values)
     assumed = _WHOLE_GROUP_VARIANCE / groups
     of_mean = residual @ residual * groups / (groups - 1) + assumed / fewest

@@ -1,36 +1,24 @@
 """What the figures amount to, in words, and what speaks against trusting them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.audit.checks import count, count_by_class
 from chestlab.datamodules.audit.findings import classes_with_own_sources
-from chestlab.datamodules.audit.shortcuts import BASELINES, site
 from chestlab.datamodules.patient_ids import patient_key
-from chestlab.datamodules.splits import Split
-from chestlab.errors import Concern
 from chestlab.experiments.evaluation.intervals import paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Accuracy, Members, Results
 
+FEWEST_IN_SUBGROUP = 5  # patients or groups, for it to be called the worst, or to go to W&B
+_MANY_UNFAMILIAR = 0.1
 _SHORTCUTS = {
     "thumbnail_lookup": "the nearest thumbnail",
     "border": "the image border",
     "file_properties": "file size and format",
     "site": "the site",
 }
-
-
-def shortcut_predictions(split: Split, model: Predictions) -> dict[str, Predictions]:
-    """What the audit's baselines predict on the model's own split."""
-    train, test = split.part("train"), split.part("test")
-    baselines = BASELINES | ({"site": site} if train.rows["source"].nunique() > 1 else {})
-    guesses = {name: np.searchsorted(model.classes, baseline(train, test)) for name, baseline in baselines.items()}
-    one_hot = np.eye(len(model.classes))
-    return {name: replace(model, predicted=guess, probability=one_hot[guess]) for name, guess in guesses.items()}
 
 
 def members_of(rows: pd.DataFrame) -> dict[str, Members]:
@@ -50,11 +38,14 @@ def members_of(rows: pd.DataFrame) -> dict[str, Members]:
 
 
 def with_verdict(
-    results: Results, rows: pd.DataFrame, model: Predictions, shortcuts: Mapping[str, Predictions], notices: list[str]
+    results: Results, rows: pd.DataFrame, model: Predictions, shortcuts: Mapping[str, Predictions], concerns: list[str]
 ) -> Results:
     """`rows` are all the pictures, with their split."""
     chance = 1 / len(set(model.label))
     verdict = [_against_chance(results, chance), *_against_shortcuts(results, model, shortcuts, chance)]
+    verdict += _worst_subgroups(results)
+    if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
+        verdict.append(f"{results.unfamiliar:.0%} of the test images are unlike the model's training data.")
     verdict += classes_with_own_sources(set(rows["label"]), count_by_class(rows, "source"))
     if results.split == "random":
         verdict.append("The split is random, so a patient can be on both sides, which inflates every figure.")
@@ -63,7 +54,7 @@ def with_verdict(
             "The names do not say which class is the positive one, so each is reported, and there is no operating "
             "point. To choose: --evaluation.positive CLASS"
         )
-    verdict += [notice for notice in notices if isinstance(notice, Concern)]
+    verdict += concerns
     return results.model_copy(update={"verdict": verdict, "members": members_of(rows)})
 
 
@@ -91,6 +82,18 @@ def _against_shortcuts(
             yield f"It {outcome} the shortcut baseline{'s' * (len(names) > 1)} of {', '.join(names)}."
     if telling := [_SHORTCUTS[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
         yield f"A model can beat chance here without looking at the lungs, from {', '.join(telling)} alone."
+
+
+def _worst_subgroups(results: Results) -> Iterator[str]:
+    for column, subgroups in (results.by or {}).items():
+        large = {name: one for name, one in subgroups.items() if one.groups >= FEWEST_IN_SUBGROUP}
+        if len(large) > 1:
+            name, worst = min(large.items(), key=lambda item: item[1].balanced_accuracy or 0)
+            low, high = _interval(worst)
+            yield (
+                f"By {column}, it does worst on {name}: a balanced accuracy of {worst.balanced_accuracy:.1%} "
+                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} images{' of one class' * (worst.auc is None)}."
+            )
 
 
 def _interval(scores: Accuracy) -> tuple[float, float]:

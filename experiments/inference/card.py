@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.config.validation import validate
@@ -22,19 +22,26 @@ class NodeCard(Settings):
     mirror: bool = False
     has_output: bool  # False where no classifier stage trained the network
     head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
+    network_of: NonNegativeInt | None = None  # an earlier node, whose network this one shares
+    refitted: bool = False  # on a new site's labels
+    has_profile: bool = False  # of its site, against which `adapt` sets a new one
 
 
 class ModelCard(Settings):
     format: int = FORMAT
+    recipe: str = ""
     classes: list[str]
     positive: str | None
     threshold: float = 0.5  # on the positive class's probability, at the operating point
+    sensitivity: float | None = None  # that the threshold was chosen for
     rule: Rule = "most_probable"  # which fills `predicted`
     tree: list[Any]
     preprocessing: Preprocessing
     split: str
     synthetic: bool
-    nodes: list[NodeCard]
+    guards: int = Field(default=0, ge=0, le=1000)
+    modalities: list[str] = []  # of the training files, if they all said
+    nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
 
     @property
     def target(self) -> Target:

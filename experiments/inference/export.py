@@ -12,10 +12,11 @@ import torch.nn.functional as F
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.target import Rule
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.model import NO_GUARD, Model
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.ownership import check_outside_data, check_replaceable, remember
 from chestlab.storage import write_file
+from chestlab.terminal import notify
 
 TOLERANCE = 1e-3
 
@@ -27,6 +28,8 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
     check_outside_data(out, RunFolder(run).data_places())
     check_replaceable([out])
     model = Model.load(run, trust).use_rule(rule)
+    if not model.guards:
+        notify(NO_GUARD)
     size = model.card.preprocessing.image_size
     coarse = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     images = F.interpolate(coarse, (size, size), mode="bilinear")
@@ -38,7 +41,7 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
             model,
             (images[:2],),
             input_names=["images"],
-            output_names=["probabilities", "predicted", *["above_threshold"] * bool(model.card.positive)],
+            output_names=model.output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )

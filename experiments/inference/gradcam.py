@@ -8,28 +8,35 @@ from PIL import Image
 from torch import Tensor
 
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.node import NodeModel
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
     """For each backbone of the node that finally chooses `class_name`: its name, and a map (H, W) in [0, 1].
 
-    `image` is (1, H, W). Gradients come from the network's own output where it has one, because an ELM's are flat
-    and erratic around confident answers.
+    `image` is (1, H, W). An ensemble's map is the mean of its members'. Gradients come from the network's own output
+    where it has one, because an ELM's are flat and erratic around confident answers.
     """
-    decision, node = next(
-        pair for pair in zip(model.target.tree.decisions, model.nodes, strict=True) if class_name in pair[0].choices
-    )
+    decisions = model.target.tree.decisions
+    place = next(place for place, decision in enumerate(decisions) if class_name in decision.choices)
+    nodes = model.nodes[place :: len(decisions)]
+    heats = np.mean([_maps(node, image, decisions[place].choices.index(class_name)) for node in nodes], axis=0)
+    names = map(str, nodes[0].card.network.backbones)
+    return [(name, heat / max(heat.max(), 1e-20)) for name, heat in zip(names, heats, strict=True)]
+
+
+def _maps(node: NodeModel, image: Tensor, choice: int) -> list[np.ndarray]:
     with torch.no_grad():
         maps = node.network.feature_maps(image[None])
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps]))[0]
-        gradients = torch.autograd.grad(logits[decision.choices.index(class_name)] - logits.mean(), maps)
+        gradients = torch.autograd.grad(logits[choice] - logits.mean(), maps)
     result, size = [], image.shape[-1]
     unseen = node.card.network.view.margin_pixels(size)
-    for name, activation, gradient in zip(node.card.network.backbones, maps, gradients, strict=True):
+    for activation, gradient in zip(maps, gradients, strict=True):
         evidence = (gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()).sum(dim=1, keepdim=True).relu()
         evidence = F.pad(F.interpolate(evidence, size - 2 * unseen, mode="bilinear")[0, 0], [unseen] * 4)
-        result.append((str(name), (evidence / evidence.max().clamp(min=1e-20)).cpu().numpy()))
+        result.append((evidence / evidence.max().clamp(min=1e-20)).cpu().numpy())
     return result
 
 

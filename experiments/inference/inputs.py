@@ -29,6 +29,7 @@ class Item(NamedTuple):
     pixels: np.ndarray
     series: tuple[Path, str] | None = None  # of a DICOM file, with its folder
     position: float = 0
+    modality: str = ""
 
 
 def read_inputs(
@@ -80,7 +81,7 @@ def _read_files(
         for picture in pictures:
             name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
             series = (file.parent, picture.series) if picture.series else None
-            yield Item(name, picture.resized(preprocessing.image_size), series, picture.position)
+            yield Item(name, picture.resized(preprocessing.image_size), series, picture.position, picture.modality)
 
 
 def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
 
 from collections.abc import Sequence
+from math import log
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,91 +12,48 @@ from chestlab.component import reading_stored
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.target import Rule, Target, check_rule
-from chestlab.experiments.inference.card import CARD, ModelCard, NodeCard, read_card
+from chestlab.experiments.inference.card import CARD, ModelCard, read_card
+from chestlab.experiments.inference.features import network_digest
+from chestlab.experiments.inference.guard import Guard
+from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.migrations import current_weights
 from chestlab.experiments.run.folder import WEIGHTS
-from chestlab.heads.pipeline import Layer
-from chestlab.lightning_modules.networks import Network
-from chestlab.lightning_modules.networks.blueprint import Blueprint, Shape
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
-from chestlab.storage import write_json
+from chestlab.storage import FORMAT, write_json
 
-_ACTIVATIONS = {"identity": nn.Identity, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "relu": nn.ReLU}
+NO_GUARD = "This model is from chestlab 0.1.0 and has no guard, so it cannot mark unfamiliar images."
+_CHEST_MODALITIES = ("CT", "X-ray")
 
 
-class Trace(NamedTuple):
-    """A forward pass with what lay on its way. Each list has an entry for each node."""
-
+class Answers(NamedTuple):
     probabilities: Tensor
     predicted: Tensor
-    logits: list[Tensor]
-    features: list[Tensor]
-
-
-class NodeModel(nn.Module):
-    """One decision: a network, an optional head on its features, and the calibration of their logits."""
-
-    logit_scale: Tensor
-    logit_shift: Tensor
-
-    def __init__(self, network: Network, card: NodeCard) -> None:
-        super().__init__()
-        self.network, self.card, self.head = network, card, nn.Sequential()
-        inputs = network.num_features
-        for outputs, activation in card.head:
-            self.head.extend(nn.Sequential(nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()))
-            inputs = outputs
-        self.register_buffer("logit_scale", torch.tensor(1.0))
-        self.register_buffer("logit_shift", torch.zeros(inputs if card.head else network.num_classes))
-
-    @classmethod
-    def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
-        blueprint = Blueprint.of(network)
-        if blueprint is None or not isinstance(network, Network):
-            raise ChestlabError(
-                "A stored model must say how to build its network again. So use a Network whose backbones come from "
-                "create_backbone, with one image size and view. Your own class is create_backbone('module:Class')."
-            )
-        card = NodeCard(
-            network=Shape(**blueprint.model_dump(include=set(Shape.model_fields))),
-            mirror=mirror,
-            has_output=bool(network.num_classes),
-            head=[(len(layer.bias), layer.activation) for layer in head],  # type: ignore[misc]
-        )
-        node = cls(network, card)
-        for linear, layer in zip(list(node.head)[::2], head, strict=True):
-            linear.load_state_dict({"weight": torch.tensor(layer.weights.T), "bias": torch.tensor(layer.bias)})
-        return node
-
-    def features(self, images: Tensor) -> Tensor:
-        return self.network.features(images, self.card.mirror)
-
-    def decide(self, features: Tensor) -> Tensor:
-        return self.logit_scale * (self.head if self.card.head else self.network.output)(features) + self.logit_shift
-
-    def decide_without_head(self, features: Tensor) -> Tensor:
-        """The network's own logits, where it has any."""
-        return self.network.output(features) if self.card.has_output else self.head(features)
+    above_threshold: Tensor | None  # where a class is the positive one
 
 
 class Model(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> probabilities (B, classes), predicted class numbers (B,) and, where a
-    class is the positive one, whether each is above its threshold (B,).
+    """Images (B, 1, size, size) in [0, 1] -> the `output_names`: probabilities (B, classes), predicted class numbers
+    (B,), and for each image whether it is unfamiliar and whether it is above the threshold.
 
-    Scoring, `predict`, embeddings and ONNX all go through `forward`.
+    A single network is an ensemble of one. Scoring runs the same steps as `forward`, but keeps the features.
     """
 
-    def __init__(self, card: ModelCard, nodes: Sequence[NodeModel]) -> None:
+    def __init__(self, card: ModelCard, nodes: Sequence[NodeModel], guards: Sequence[Guard] = ()) -> None:
         super().__init__()
         self.card, self.target = card, card.target
-        self.nodes = list(nodes)  # in the order of `target.tree.decisions`
-        self.decisions = nn.ModuleList(nodes)
+        self.nodes = list(nodes)  # member by member, each in the order of `target.tree.decisions`
+        self.decisions, self.guards = nn.ModuleList(nodes), nn.ModuleList(guards)
         self.hierarchy = self.target.decision()
         self.eval()
 
     @classmethod
-    def assemble(cls, target: Target, split: Split, nodes: Sequence[NodeModel]) -> Self:
+    def assemble(cls, target: Target, split: Split, nodes: Sequence[NodeModel], recipe: str) -> Self:
+        """Nodes with equal networks, as frozen ones are, come to share one."""
+        networks = dict[str, nn.Module]()
+        for node in nodes:
+            node.add_module("network", networks.setdefault(network_digest(node.network), node.network))
         card = ModelCard(
+            recipe=recipe,
             classes=target.classes,
             positive=target.positive,
             tree=target.tree.to_list(),
@@ -106,33 +64,69 @@ class Model(nn.Module):
         )
         return cls(card, nodes)
 
-    def forward(self, images: Tensor, trace: bool = False) -> tuple[Tensor, ...] | Trace:
-        """A `trace` has its probabilities in float64, where those of confident answers still rank."""
-        features = [node.features(images) for node in self.nodes]
-        logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
-        answers = self.answer([one.double() for one in logits] if trace else logits)
-        return Trace(answers[0], answers[1], logits, features) if trace else answers
+    @property
+    def output_names(self) -> list[str]:
+        optional = {"unfamiliar": self.guards, "above_threshold": self.card.positive}
+        return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
 
-    def answer(self, logits: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        logits = [node.decide(one) for node, one in zip(self.nodes, self.features(images), strict=True)]
+        probabilities, predicted, above = self.answer(self.pool(logits))
+        return tuple(one for one in (probabilities, predicted, self.unfamiliar(images), above) if one is not None)
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """For each node. A shared network runs once."""
+        owners = self.owners
+        own = {owner: self.nodes[owner].features(images) for owner in dict.fromkeys(owners)}
+        return [own[owner] for owner in owners]
+
+    @property
+    def owners(self) -> list[int]:
+        """For each node, the first that has its network."""
+        networks = [node.network for node in self.nodes]
+        return [next(place for place, other in enumerate(networks) if other is one) for one in networks]
+
+    def pool(self, logits: Sequence[Tensor]) -> list[Tensor]:
+        """From each node's logits to each decision's: those of the members' mean probabilities."""
+        count = len(self.target.tree.decisions)
+        if (members := len(logits) // count) == 1:
+            return list(logits)
+        by_decision = (torch.stack(list(logits[start::count])) for start in range(count))
+        return [one.log_softmax(dim=2).logsumexp(dim=0) - log(members) for one in by_decision]
+
+    def answer(self, logits: Sequence[Tensor]) -> Answers:
         probabilities, predicted = self.hierarchy(logits)
         if self.card.positive is None:
-            return probabilities, predicted
+            return Answers(probabilities, predicted, None)
         positive = self.card.classes.index(self.card.positive)
         above = probabilities[:, positive] >= self.card.threshold
         if self.card.rule == "threshold":
             is_positive = torch.arange(probabilities.shape[1], device=above.device) == positive
             runner_up = torch.where(is_positive, -1, probabilities).argmax(dim=1)
             predicted = torch.where(above, positive, torch.where(predicted == positive, runner_up, predicted))
-        return probabilities, predicted, above
+        return Answers(probabilities, predicted, above)
+
+    def unfamiliar(self, images: Tensor) -> Tensor | None:
+        """An adapted model has a guard for each site, and knows what any of them knows."""
+        return torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0 if self.guards else None
+
+    def is_other_modality(self, stated: str) -> bool:
+        return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
 
     def use_rule(self, rule: Rule | None) -> Self:
         """None keeps the model's own."""
         check_rule(rule, self.card.positive)
-        self.card = self.card.model_copy(update={"rule": rule or self.card.rule})
+        return self.amend(rule=rule or self.card.rule)
+
+    def amend(self, **changes: object) -> Self:
+        self.card = self.card.model_copy(update=changes)
         return self
 
     def save(self, folder: Path) -> None:
-        save_weights(folder / WEIGHTS, self)
+        shared = {place: owner for place, owner in enumerate(self.owners) if owner != place}
+        nodes = [node.card.model_copy(update={"network_of": shared.get(n)}) for n, node in enumerate(self.nodes)]
+        self.amend(format=FORMAT, nodes=nodes, guards=len(self.guards))
+        save_weights(folder / WEIGHTS, self, leave_out=tuple(f"decisions.{place}.network." for place in shared))
         write_json(folder / CARD, self.card.model_dump(mode="json"))
 
     @classmethod
@@ -141,15 +135,22 @@ class Model(nn.Module):
         folder = path if (path / CARD).is_file() else path / "model"
         if not (folder / CARD).is_file():
             raise ChestlabError(f"{path} holds no model. Expected the folder of a finished run.")
-        card = read_card(folder)
-        size, decisions = card.preprocessing.image_size, card.target.tree.decisions
-        if len(decisions) != len(card.nodes):
+        card, weights = read_card(folder), read_weights(folder / WEIGHTS)
+        size, decisions, nodes = card.preprocessing.image_size, card.target.tree.decisions, list[NodeModel]()
+        owners = [node.network_of for node in card.nodes]
+        if len(owners) % len(decisions) or any(one is not None and one >= n for n, one in enumerate(owners)):
             raise ChestlabError(f"{folder / CARD} is damaged: its tree and its nodes do not match.")
-        with reading_stored(path, trust):
-            nodes = [
-                NodeModel(node.network.build(size, len(decision.children) * node.has_output), node)
-                for decision, node in zip(decisions, card.nodes, strict=True)
-            ]
-        model = cls(card, nodes)
-        load_weights(model, current_weights(read_weights(folder / WEIGHTS), model, card.format))
+        for place, node in enumerate(card.nodes):
+            if node.network_of is None:
+                with reading_stored(path, trust):
+                    network = node.network.build(
+                        size, len(decisions[place % len(decisions)].children) * node.has_output
+                    )
+            else:
+                network, owner = nodes[node.network_of].network, f"decisions.{node.network_of}.network."
+                shared = {key.removeprefix(owner): value for key, value in weights.items() if key.startswith(owner)}
+                weights |= {f"decisions.{place}.network.{key}": value for key, value in shared.items()}
+            nodes.append(NodeModel(network, node))
+        model = cls(card, nodes, [Guard() for _ in range(card.guards)])
+        load_weights(model, current_weights(weights, model, card.format))
         return model

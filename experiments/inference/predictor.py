@@ -16,7 +16,7 @@ from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.model import NO_GUARD, Model
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import to_csv
 from chestlab.experiments.training.cluster import choose_device
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 class Embeddings(NamedTuple):
     paths: list[str]
-    vectors: np.ndarray  # float32 (pictures, features); a tree's nodes lie side by side, the root first
+    vectors: np.ndarray  # float32 (pictures, features); members and a tree's nodes lie side by side, the root first
 
 
 class Predictor:
@@ -46,7 +46,7 @@ class Predictor:
         self.notices: list[str] = []  # what the latest prediction inferred or left out
 
     def predict(self, *inputs: Input) -> pd.DataFrame:
-        """`path, predicted, p_<class>..., above_threshold` for files, for all images beneath folders, and for arrays.
+        """`path, predicted, p_<class>..., unfamiliar, above_threshold` for files, folders' images, and arrays.
 
         Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`. What was
         inferred or left out is printed, and is in `attrs["notices"]`.
@@ -64,7 +64,7 @@ class Predictor:
         for batch, images in self._batches(inputs, failures.append):
             paths += [item.path for item in batch]
             with torch.no_grad():
-                vectors.append(torch.cat(self.model(images, trace=True).features, dim=1).cpu().numpy())
+                vectors.append(torch.cat(self.model.features(images), dim=1).cpu().numpy())
         _warn_of(failures)
         return Embeddings(paths, np.concatenate(vectors))
 
@@ -91,7 +91,7 @@ class Predictor:
             yield from (row for _, _, row in (sorted(members, key=lambda result: result[1]) if series else members))
 
     def _columns(self, gradcam: bool) -> list[str]:
-        optional = ["gradcam"] * gradcam + ["above_threshold"] * bool(self.model.card.positive)
+        optional = ["gradcam"] * gradcam + self.model.output_names[2:]
         return ["path", "predicted", *(f"p_{name}" for name in self.classes), *optional]
 
     def _batches(
@@ -107,16 +107,24 @@ class Predictor:
     def _results(
         self, batches: Iterator[tuple[list[Item], Tensor]], gradcam: Path | None
     ) -> Iterator[tuple[Any, float, Row]]:
-        count = 0
+        count, marked, model = 0, 0, self.model
         for batch, images in batches:
             with torch.no_grad():
-                answers = [output.tolist() for output in self.model(images)]
-            for item, image, values, best, *above in zip(batch, images, *answers, strict=True):
+                answers = [output.tolist() for output in model(images)]
+            for item, image, values, best, *flags in zip(batch, images, *answers, strict=True):
                 count += 1
                 cells = [item.path, self.classes[best], *values]
                 if gradcam:
                     cells.append(self._write_overlay(item, image, self.classes[best], gradcam, count))
-                yield item.series, item.position, dict(zip(self._columns(bool(gradcam)), cells + above, strict=True))
+                row = dict(zip(self._columns(bool(gradcam)), cells + flags, strict=True))
+                if model.guards:
+                    row["unfamiliar"] |= model.is_other_modality(item.modality)
+                    marked += row["unfamiliar"]
+                yield item.series, item.position, row
+        if marked or not model.guards:
+            unlike = f"{marked} of {count} images are unlike the training data, so do not trust their answers."
+            self.notices.append(f"{unlike} They are marked `unfamiliar`." if marked else NO_GUARD)
+            notify(self.notices[-1])
 
     def _write_overlay(self, item: Item, image: Tensor, class_name: str, folder: Path, number: int) -> str:
         from chestlab.experiments.inference.gradcam import grad_cam, overlay

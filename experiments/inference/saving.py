@@ -8,11 +8,12 @@ from pathlib import Path
 from torch import nn
 
 from chestlab.datamodules import ImageDataModule
-from chestlab.datamodules.balance import is_imbalanced
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.scoring import calibrate
 from chestlab.experiments.evaluation.target import Target
-from chestlab.experiments.inference.model import Model, NodeModel
+from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.training.cluster import Cluster, choose_device
@@ -45,14 +46,9 @@ def save_model(
         raise ChestlabError(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
         )
-    model = Model.assemble(Target.of(data.classes, positive=positive), data.split, [node])
-    calibrate(
-        model,
-        data.parts["val"],
-        Cluster(choose_device()),
-        sensitivity,
-        data.balance and is_imbalanced(data.parts["train"]),
-    )
+    model = Model.assemble(Target.of(data.classes, positive=positive), data.split, [node], "a Trainer of your own")
+    store = FeatureStore(Cluster(choose_device()))
+    calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
     seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
     Seen.of(seen).write(folder)
     model.save(folder / "model")

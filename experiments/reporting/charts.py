@@ -1,7 +1,8 @@
 """The report's charts, as SVG data URLs."""
 
 import io
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import matplotlib
@@ -14,8 +15,11 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.evaluation.metrics import confidence_bins
 from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Scores
 from chestlab.experiments.reporting.rendering import data_url
+from chestlab.experiments.reporting.summary import HEADINGS, ResultRow
 
+_IN_FOREST = ("balanced_accuracy", "recall", "specificity", "auc")
 _GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
 _STYLE = {
     "svg.fonttype": "none",
@@ -30,11 +34,13 @@ _STYLE = {
 }
 
 
-def prediction_charts(predictions: Predictions, threshold: float) -> dict[str, str]:
+def prediction_charts(predictions: Predictions) -> dict[str, str]:
     charts: dict[str, str] = {}
-    at_threshold = {predictions.positive: predictions.positive_vs_rest(threshold)} if predictions.positive else None
+    at_threshold = {predictions.positive: predictions.at_threshold()} if predictions.positive else None
     for name, binary in (at_threshold or predictions.each_against_the_rest()).items():
         label, score = binary.label, binary.probability[:, 1]
+        if len(set(label)) < 2:
+            continue
         with _chart(charts, f"ROC for {name}", "1 - specificity", "Sensitivity") as axes:
             axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
             axes.plot(*roc_curve(label, score)[:2])
@@ -56,6 +62,22 @@ def prediction_charts(predictions: Predictions, threshold: float) -> dict[str, s
             bins["confidence"].mean(), bins["right"].mean(), 8 + 250 * bins.size() / len(outcomes), clip_on=False
         )
     return charts
+
+
+def forest_plot(rows: Sequence[ResultRow], overall: Scores) -> str:
+    """Each subgroup's figures with their intervals, against the whole test set's."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(10, 0.7 + 0.24 * len(rows)), layout="constrained")
+        for axes, name in zip(figure.subplots(1, len(_IN_FOREST), sharey=True), _IN_FOREST, strict=True):
+            if (whole := getattr(overall, name)) is not None:
+                axes.axvline(whole, **_GUIDE)
+            for place, (_, block) in enumerate(rows):
+                if interval := block.intervals.get(name):
+                    axes.plot(interval, [place, place], color="#1d63b8")
+                    axes.plot(getattr(block, name), place, "s", color="#1d63b8", markersize=5, clip_on=False)
+            axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel=HEADINGS[name])
+            axes.set_yticks(range(len(rows)), [title[:40] for title, _ in rows])
+        return _as_url(figure)
 
 
 def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kept: int) -> dict[str, str]:
@@ -81,6 +103,12 @@ def _chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> It
         figure = Figure(figsize=(3.3, 2.6))
         axes = figure.add_axes((0.16, 0.17, 0.8, 0.79), xlabel=x_label, ylabel=y_label)
         yield axes
-        buffer = io.BytesIO()
+        charts[title] = _as_url(figure)
+
+
+def _as_url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
-    charts[title] = data_url(buffer.getvalue(), "image/svg+xml")
+    return data_url(buffer.getvalue(), "image/svg+xml")

@@ -30,7 +30,7 @@ def print_comparison(comparison: Comparison) -> None:
     for other, paired in zip(others, comparison.differences, strict=True):
         say(f"\n{other.path} minus {first.path}", "bold")
         _print_difference(first, other, paired)
-    say(f"\n{REPEATS_NOTE if first.repeats > 1 else INTERVAL_NOTE}", "dim")
+    say(f"\n{REPEATS_NOTE if first.repeats > 1 or first.predictions['fold'].nunique() > 2 else INTERVAL_NOTE}", "dim")
 
 
 def _test_size(one: Compared) -> str:

@@ -1,5 +1,6 @@
 """Results as labelled rows, for the terminal and the report alike."""
 
+from itertools import starmap
 from typing import NamedTuple
 
 from rich.table import Table
@@ -15,6 +16,7 @@ INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the var
 REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
 
 _SIDE_BY_SIDE = [("accuracy", "balanced_accuracy", "auc", "f1"), ("recall", "specificity", "precision", "npv")]
+_IN_SUBGROUPS = ("balanced_accuracy", "auc", "recall", "specificity")
 _MOST_LISTED = 20  # classes or sites
 _SHORTCUTS = {
     "thumbnail_lookup": "Nearest 32x32 thumbnail",
@@ -33,14 +35,22 @@ def result_rows(results: Results) -> list[ResultRow]:
     positive, point = results.positive, results.operating_point
     blocks = [
         ("Network + head" if results.network else "Model", results.test),
+        ("Before adapting", results.before),
         ("Network alone", results.network),
         (f"{positive} against the rest", results.positive_vs_rest),
         *((f"{name} against the rest", block) for name, block in (results.by_class or {}).items()),
         ("Per patient", results.per_patient),
-        (f"{positive} at p ≥ {point.threshold:.3g}" if point else "", point),
+        (_at_threshold(results) if point else "", point),
         *((f"Node {name}: {' or '.join(block.classes)}", block) for name, block in (results.nodes or {}).items()),
     ]
     return [ResultRow(title, block) for title, block in blocks if block]
+
+
+def subgroups(results: Results) -> dict[str, list[ResultRow]]:
+    """By title. Folds that are sites are listed once."""
+    tables = {f"By {column}": list(starmap(ResultRow, values.items())) for column, values in (results.by or {}).items()}
+    folds = [ResultRow(one.name, one) for one in results.folds or [] if not one.name.endswith("left out")]
+    return tables | ({"By fold": folds} if folds else {})
 
 
 def shortcut_rows(results: Results) -> list[ResultRow]:
@@ -77,7 +87,7 @@ def averaging_note(results: Results) -> str:
 def rule_note(results: Results) -> str:
     if results.operating_point is None:
         return "Every figure is for the most probable class."
-    at_threshold = f"{results.positive} at p ≥ {results.operating_point.threshold:.3g}"
+    at_threshold = _at_threshold(results)
     if results.rule == "threshold":
         return (
             f"The model calls {at_threshold}, and `predicted` follows that rule. Only the network alone and the "
@@ -120,12 +130,28 @@ def print_results(results: Results) -> None:
         for title, block in shortcut_rows(results) if "accuracy" in shown else []:
             table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
         say(table)
+    for heading, rows in subgroups(results).items():
+        table = _table([heading, "Images", "Balanced", "95% interval", "AUC", "Sensitivity", "Specificity"])
+        for title, block in rows[:_MOST_LISTED]:
+            figures = [format_figure(name, getattr(block, name)) for name in _IN_SUBGROUPS]
+            table.add_row(
+                title, str(getattr(block, "n", "")), figures[0], format_interval(_IN_SUBGROUPS[0], block), *figures[1:]
+            )
+        say(table)
     if members := member_rows(results):
         table = _table(members[0])
         for row in members[1:]:
             table.add_row(*row)
         say(table)
     say(f"{rule_note(results)} {averaging_note(results)} {INTERVAL_NOTE}", "dim")
+
+
+def _at_threshold(results: Results) -> str:
+    point = results.operating_point
+    is_pooled = results.before or (results.folds and not results.split_description.startswith("given"))
+    return f"{results.positive} at " + (
+        "each fold's threshold" if is_pooled or not point else f"p ≥ {point.threshold:.3g}"
+    )
 
 
 def _table(headings: list[str]) -> Table:

@@ -9,9 +9,11 @@ import wandb
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.pooling import read_predictions
 from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Results
+from chestlab.experiments.evaluation.results import Results, Scores
+from chestlab.experiments.evaluation.verdict import FEWEST_IN_SUBGROUP
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
@@ -28,6 +30,7 @@ _BLOCKS = (
     "nodes",
     "shortcuts",
     "by_class",
+    "unfamiliar",
 )
 _MOST_PICTURES = 64
 _CURVE_POINTS = 200
@@ -41,9 +44,11 @@ def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
 
     table = read_predictions(folder)
     predictions = Predictions.from_table(table, results.positive)
-    shown = table.drop(columns=["group"] + ["path"] * ("file_names" not in upload))
-    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions)})
-    if {"images", "gradcam"} & set(upload):
+    shown = table.drop(
+        columns=["group", "unfamiliar"] + ["fold"] * (not plan.folds) + ["path"] * ("file_names" not in upload)
+    )
+    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **_subgroup_tables(results)})
+    if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
         run.log({"test/examples": _examples(plan, folder, table, predictions)})
     if "models" in upload:
         _log_artifacts(run, plan, folder)
@@ -63,6 +68,28 @@ def _summary(results: Results) -> dict[str, float]:
     return {key: value for key, value in figures.items() if isinstance(value, int | float) and "intervals/" not in key}
 
 
+def _subgroup_tables(results: Results) -> dict[str, Any]:
+    """A subgroup of a few patients is no aggregate, and its name may be theirs, so it stays on the machine."""
+    folds = {"folds": {str(one.fold): one for one in results.folds}} if results.folds else {}
+    by = {
+        f"by/{column}": {name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP}
+        for column, values in (results.by or {}).items()
+    }
+    return {
+        key: wandb.Table(dataframe=pd.DataFrame(_with_bounds(name, one) for name, one in rows.items()))
+        for key, rows in (folds | by).items()
+        if rows
+    }
+
+
+def _with_bounds(name: str, scores: Scores) -> dict[str, Any]:
+    row: dict[str, Any] = {"value": name, "n": scores.n, "groups": scores.groups}
+    for figure in METRICS:
+        values = [getattr(scores, figure), *(scores.intervals[figure] or (None, None))]
+        row |= dict(zip((figure, f"{figure}_low", f"{figure}_high"), np.array(values, float), strict=True))
+    return row
+
+
 def _panels(predictions: Predictions) -> dict[str, Any]:
     panels = {
         "test/confusion_matrix": wandb.plot.confusion_matrix(
@@ -71,6 +98,8 @@ def _panels(predictions: Predictions) -> dict[str, Any]:
     }
     by_class = {f"_{number}": one for number, one in enumerate(predictions.each_against_the_rest().values())}
     for suffix, binary in ({"": predictions.positive_vs_rest()} if predictions.positive else by_class).items():
+        if len(set(binary.label)) < 2:
+            continue
         false_alarms, hits, _ = roc_curve(binary.label, binary.probability[:, 1])
         precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
         of_class = f" for {binary.positive}" * bool(suffix)

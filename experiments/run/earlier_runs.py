@@ -27,8 +27,8 @@ def seen_earlier(config: RunConfig, notices: list[str]) -> Seen | None:
     return reduce(or_, seen) if seen else None
 
 
-def with_unseen_test_set(split: Split, seen: Seen) -> Split:
-    """Test groups that were seen change sides with unseen ones. In a given split, they go unused."""
+def with_unseen_test_set(split: Split, seen: Seen, is_fixed: bool) -> Split:
+    """Test groups that were seen change sides with unseen ones. Where the test set `is_fixed`, they go unused."""
     images = split.images
     rows, groups = images.rows, images.rows["group"].to_numpy()
     if split.kind == "random":
@@ -38,10 +38,10 @@ def with_unseen_test_set(split: Split, seen: Seen) -> Split:
     leaks = known & (rows["split"] == "test")
     if not leaks.any():
         return split
-    sides = rows["split"].mask(leaks, "unused" if split.given else "train")
+    sides = rows["split"].mask(leaks, "unused" if is_fixed else "train")
     for label, wanted in rows["label"][rows["split"] == "test"].value_counts().items():
         of_class = rows["label"] == label
-        spare = unit[of_class & ~known & (sides == "train") & (not split.given)].value_counts(sort=False)
+        spare = unit[of_class & ~known & (sides == "train") & (not is_fixed)].value_counts(sort=False)
         missing = wanted - (of_class & (sides == "test")).sum()
         sides = sides.mask(unit.isin(spare.index[spare.cumsum() - spare < missing]), "test")
         if not (of_class & (sides == "test")).any():

@@ -40,6 +40,9 @@ class RunFolder:
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
 
+    def fold(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / "folds" / str(number))
+
     @property
     def is_finished(self) -> bool:
         return all((self / name).is_file() for name in _RESULTS)
@@ -125,7 +128,7 @@ def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
     """The runs at these paths. Each may be a run, a study, or a folder of either."""
     runs = []
     for path in paths:
-        records = sorted(record for depth in range(4) for record in path.glob("*/" * depth + "run.json"))
+        records = sorted(record for depth in range(6) for record in path.glob("*/" * depth + "run.json"))
         if not records:
             raise ChestlabError(f"{path} is not a run folder, and holds none: there is no run.json.")
         runs += [RunFolder(record.parent) for record in records]

@@ -16,13 +16,14 @@ from chestlab.storage import fingerprint
 
 def identity_of(plan: Plan) -> dict[str, Any]:
     split = plan.data.split
-    checkpoints = sorted({step.weights_hash for step in plan.steps if step.weights_hash})
+    checkpoints = sorted({step.weights_hash for one in plan.folds or [plan] for step in one.steps if step.weights_hash})
     return {
         "settings": flatten(plan.config.shareable() | {"tree": plan.target.tree.to_list()}),
         "data": plan.data.fingerprint,
         "samples": plan.data.samples,
         "kept_together": split.kept_together,
         "given": split.given,
+        "scheme": split.scheme,
         "other_inputs": fingerprint([plan.data.other_sets, checkpoints]),
         "steps": {step.name: step.key for step in plan.steps},
     }
@@ -41,13 +42,18 @@ def changed_settings(stored: dict[str, Any], config: RunConfig) -> list[str]:
     return [key for key in keys if key.split(".")[0] != "tree" and stored.get(key) != now.get(key)]
 
 
+def setting_changes(folder: RunFolder, config: RunConfig) -> list[str]:
+    before, now = folder.record()["identity"]["settings"], flatten(config.shareable())
+    return [_change(key, before.get(key), now.get(key)) for key in changed_settings(before, config)[:10]]
+
+
 def differences(folder: RunFolder, plan: Plan) -> list[str]:
     """Why the folder's run is not this one. The stages' keys do not count, so they may change between versions."""
     record, new = folder.record(), identity_of(plan)
     old = record["identity"]
-    before, now = old["settings"], new["settings"]
-    if keys := changed_settings(before, plan.config) + ["tree"] * (before["tree"] != now["tree"]):
-        return [_change(key, before.get(key), now.get(key)) for key in keys[:10]]
+    before, now = old["settings"]["tree"], new["settings"]["tree"]
+    if changes := setting_changes(folder, plan.config) + [_change("tree", before, now)] * (before != now):
+        return changes
     if old["data"] != new["data"]:
         return ["the images, their labels or their split have changed"]
     if list(old["steps"]) != list(new["steps"]):

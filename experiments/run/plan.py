@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
+from chestlab.datamodules.attributes import subgroups_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.target import Target, check_rule
 from chestlab.experiments.run.data import RunData, load_run_data
 from chestlab.experiments.run.stored import StoredRun
+from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 
@@ -19,6 +23,10 @@ class Plan:
     target: Target
     steps: list[Step]
     last_steps: dict[str, Step]  # by node of the tree
+    folds: tuple["Plan", ...] = ()  # in place of steps
+
+    def trained_on(self) -> Seen:
+        return reduce(or_, (one.data.trained_on() for one in self.folds or [self]))
 
 
 def make_plan(
@@ -27,6 +35,7 @@ def make_plan(
     """`own` is this run as its folder has it. Of `relatives`, it takes the split where that fits."""
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives)
+    subgroups_of(data.split.images, config.evaluation.by)  # refuses an unknown column
     target = Target.of(data.split.images.classes, config.tree, config.evaluation.positive)
     check_rule(config.evaluation.rule, target.positive)
     planner, last_steps = Planner(config, data, target, precision, own.done if own else {}), {}

@@ -1,7 +1,7 @@
 """Finding a run's folder and the runs that it builds on, and refusing whatever would fail later. Nothing is written."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import as_it_ran, format_1_stage
 from chestlab.experiments.run.folder import RunFolder, find_runs
-from chestlab.experiments.run.identity import changed_settings, differences, short_hash
+from chestlab.experiments.run.folds import count_folds, fold_config, whole_plan
+from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import saw_other_pixels
@@ -27,15 +28,50 @@ class Prepared(NamedTuple):
     plan: Plan
     folder: RunFolder
     donors: list[RunFolder]
+    folds: tuple["Prepared", ...] = ()
 
 
 def prepare(
     config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None = None
 ) -> Prepared:
     """`original` is the run whose config.yaml this one repeats. All ranks call this together."""
-    name = "".join(letter if letter.isalnum() else "-" for letter in config.recipe)
-    if "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ:  # a sweep may try the same values twice
-        out = out / os.environ["WANDB_RUN_ID"] if out else Path("runs") / f"{name}-{os.environ['WANDB_RUN_ID']}"
+    if in_sweep():  # it may try the same values twice
+        trial = os.environ["WANDB_RUN_ID"]
+        out = out / trial if out else Path("runs") / f"{_name(config)}-{trial}"
+    return (_with_folds if config.folds or config.leave_out else _single)(config, cluster, out, reuse, original)
+
+
+def in_sweep() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ
+
+
+def _with_folds(
+    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None
+) -> Prepared:
+    if out is None:
+        first = cluster.everywhere(lambda: make_plan(fold_config(config, 0)))
+        out = Path("runs") / f"{_name(config)}-{short_hash(first)}"
+    folder = RunFolder(out)
+    cluster.on_leader(lambda: _check_is_free(folder, lambda: setting_changes(folder, config)))
+
+    def prepare_fold(number: int) -> Prepared:
+        repeated = original and RunFolder(original).fold(number).path
+        is_there = cluster.on_leader(lambda: repeated and (repeated / "run.json").is_file())
+        return _single(
+            fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated if is_there else None
+        )
+
+    folds = [prepare_fold(0)]
+    folds += map(prepare_fold, range(1, count_folds(config, folds[0].plan)))
+    plan = whole_plan(config, [one.plan for one in folds])
+    cluster.on_leader(lambda: check_available(folder, plan))
+    return Prepared(plan, folder, [], tuple(folds))
+
+
+def _single(
+    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None
+) -> Prepared:
+    name = _name(config)
     out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
     for resumed in filter(None, [out, original]):
         config = cluster.on_leader(partial(as_it_ran, config, RunFolder(resumed)))
@@ -62,8 +98,12 @@ def prepare(
 
 def check_available(folder: RunFolder, plan: Plan) -> None:
     """Refuse anything but a new or empty folder, or one that holds this very run."""
+    _check_is_free(folder, lambda: differences(folder, plan))
+
+
+def _check_is_free(folder: RunFolder, find_changes: Callable[[], list[str]]) -> None:
     if (folder / "run.json").is_file():
-        if changes := differences(folder, plan):
+        if changes := find_changes():
             raise ChestlabError(
                 f"{folder.path} holds a different run:{bullet_list(changes)}\n"
                 f"Choose another --out. With --reuse {folder.path} it takes over the stages that still match."
@@ -89,6 +129,10 @@ def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
     return None
 
 
+def _name(config: RunConfig) -> str:
+    return "".join(letter if letter.isalnum() else "-" for letter in config.recipe)
+
+
 def _with_these_settings(folder: RunFolder, config: RunConfig) -> StoredRun | None:
     if not (folder / "run.json").is_file() or changed_settings(folder.record()["identity"]["settings"], config):
         return None
@@ -101,7 +145,10 @@ def _splits_of(folders: Iterable[RunFolder], config: RunConfig) -> Iterator[Stor
     for folder in folders:
         identity = folder.record()["identity"]
         changed = changed_settings(identity["settings"], config)
-        differs = any(key.startswith("split.") or (key == "seed" and config.split.seed is None) for key in changed)
+        differs = any(
+            key.startswith(("split.", "folds", "leave_out")) or (key == "seed" and config.split.seed is None)
+            for key in changed
+        )
         if not differs and identity["data"] not in seen and (stored := StoredRun.read(folder)):
             seen.add(identity["data"])
             yield stored

@@ -4,20 +4,24 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
+from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.finish import finish
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.plan import Plan
-from chestlab.experiments.run.preparation import Prepared, check_available, prepare, stage_to_reuse
+from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.stages.context import Context
@@ -38,34 +42,66 @@ def run(
 ) -> Prepared:
     """Start the run, or resume it. All ranks call this together."""
     config = config.model_copy(update={"hardware": config.hardware.model_copy(update={"devices": cluster.size})})
-    plan, folder, donors = prepared = prepare(config, cluster, out, reuse, original)
+    prepared = prepare(config, cluster, out, reuse, original)
+    _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"))
+
+    def conclude() -> None:
+        print_results(prepared.folder.results())
+        say(f"Report: {prepared.folder / 'report.html'}")
+
+    cluster.on_leader(conclude)
+    return prepared
+
+
+def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, is_fold: bool = False) -> None:
+    (plan, folder, donors, folds), cluster = prepared, store.cluster
     _check_ranks_agree(plan, cluster)
     with ExitStack() as held:
-        tracker = Tracker(plan, folder)
 
-        def begin() -> None:
-            wandb_id = os.environ.get("WANDB_RUN_ID")
+        def begin() -> str:
             held.enter_context(folder.claim(identity_of(plan), wandb_id, lambda: check_available(folder, plan)))
             _write_inputs(plan, folder)
-            _introduce(plan, folder)
-            held.enter_context(tracker.session())
+            _introduce(plan, folder, is_fold)
+            return folder.record()["wandb_id"]
 
-        cluster.on_leader(begin)
-        context = Context(folder, cluster, tracker)
+        run_id = cluster.on_leader(begin)
+        if folds:
+            plan = _run_folds(prepared, store, run_id)
+        tracker = Tracker(plan, folder)
+        cluster.on_leader(lambda: held.enter_context(tracker.session()))
+        context = Context(folder, cluster, tracker, store)
         needs_stages = bool(cluster.on_leader(lambda: lacking_results(folder)))
         for step in plan.steps:
             _run_step(step, plan, context, donors, needs_stages)
         if lacking := cluster.on_leader(lambda: lacking_results(folder)):
-            say("Scoring", "bold")
-            finish(plan, context, lacking)
+            say("\nScoring all folds" if folds else "Scoring", "bold")
+            if folds:
+                finish_folds(plan, [one.folder for one in folds], context, lacking)
+            else:
+                finish(plan, context, lacking)
+        cluster.on_leader(tracker.log_results)
 
-        def conclude() -> None:
-            print_results(folder.results())
-            say(f"Report: {folder / 'report.html'}")
-            tracker.log_results()
 
-        cluster.on_leader(conclude)
-    return prepared
+def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str) -> Plan:
+    """Each may reuse the stages of those before it. Returns the whole run's plan, in the folds' W&B group."""
+    plan, folder, _, folds = prepared
+    cluster, wandb = store.cluster, plan.config.wandb
+    name = wandb.name or f"{plan.config.recipe}-{plan.data.split.kind}-{run_id[:6]}"
+    wandb = wandb.model_copy(update={"group": wandb.group or name, "name": name})
+
+    def in_wandb(one: Plan, **changes: object) -> Plan:
+        return replace(one, config=one.config.model_copy(update={"wandb": wandb.model_copy(update=changes)}))
+
+    for number, fold in enumerate(folds):
+        say(f"\nFold {number} ({number + 1} of {len(folds)})", "bold")
+        # In a sweep, wandb would put every fold into the trial's own run.
+        own = in_wandb(fold.plan, name=f"{name}, fold {number}", project=None if in_sweep() else wandb.project)
+        earlier = [one.folder for one in folds[:number]]
+        before = cluster.on_leader(partial(output_hashes, fold.folder / "model"))
+        _carry_out(fold._replace(plan=own, donors=earlier + fold.donors), store, None, is_fold=True)
+        if before != cluster.on_leader(partial(output_hashes, fold.folder / "model")):
+            cluster.on_leader(lambda: make_way(result_files(folder), folder.path))
+    return in_wandb(plan)
 
 
 def _check_ranks_agree(plan: Plan, cluster: Cluster) -> None:
@@ -100,14 +136,17 @@ def _describes(config: Path, folder: RunFolder) -> bool:
         return False
 
 
-def _introduce(plan: Plan, folder: RunFolder) -> None:
+def _introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
     split, table = plan.data.split, plan.data.split.images.table
     counts = split.images.rows["split"].value_counts()
-    say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
-    classes = ", ".join(split.images.classes)
-    say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} images of {classes}")
-    say(f"{split.description.capitalize()}: " + ", ".join(f"{counts.get(s, 0)} {s}" for s in ("train", "val", "test")))
-    for notice in plan.data.notices:
+    if not is_fold:
+        say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
+        classes = ", ".join(split.images.classes)
+        say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} images of {classes}")
+    if not plan.folds:
+        sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
+        say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")
+    for notice in [] if is_fold else plan.data.notices:
         notify(notice)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.groups import Groups, find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
@@ -59,16 +60,26 @@ def load_split(
 
 def _new(images: ImageSet, groups: Groups, config: RunConfig, earlier: Seen | None) -> RunSplit:
     split = make_split(images, config.split, config.seed, groups)
-    split = with_unseen_test_set(split, earlier) if earlier else split
-    return RunSplit(split, split_fingerprint(split.images.rows), _samples(images))
+    split = (
+        with_unseen_test_set(split, earlier, split.given or config.split.member or bool(config.split.leave_out))
+        if earlier
+        else split
+    )
+    return RunSplit(split, split_fingerprint(split.images.rows), _samples(images, config.split.leave_out))
 
 
-def _samples(images: ImageSet) -> str:
+def _samples(images: ImageSet, left_out: str | None) -> str:
+    if left_out:
+        images = images.assign(split=column_of(images, left_out, "--leave-out"))
     return images.fingerprint("label", "patient", "split")
 
 
+def _samples_as_in(stored: StoredRun, images: ImageSet) -> str:
+    return _samples(images, stored.identity["settings"].get("split.leave_out"))
+
+
 def _fits(stored: StoredRun, images: ImageSet) -> bool:
-    if not stored.is_older and stored.identity["samples"] != _samples(images):
+    if not stored.is_older and stored.identity["samples"] != _samples_as_in(stored, images):
         return False
     before, now = (set(zip(rows["id"], rows["label"], strict=True)) for rows in (stored.rows, images.rows))
     return before == now
@@ -100,8 +111,15 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
     rows, identity = _stored_rows(stored, images), stored.identity
     kept = images.assign(group=rows["group"], split=rows["split"])
     kept = replace(kept, rows=kept.rows.iloc[rows["position"].argsort(kind="stable")].reset_index(drop=True))
-    split = Split(kept, identity["kept_together"], identity["given"], notices, identity["settings"]["split.nested"])
-    return RunSplit(split, identity["data"], _samples(images))
+    split = Split(
+        kept,
+        identity["kept_together"],
+        identity["given"],
+        notices,
+        identity["settings"]["split.nested"],
+        identity.get("scheme", ""),
+    )
+    return RunSplit(split, identity["data"], _samples_as_in(stored, images))
 
 
 def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, config: RunConfig) -> RunSplit | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.training.cluster import Cluster
@@ -12,3 +13,4 @@ class Context:
     folder: RunFolder
     cluster: Cluster
     tracker: Tracker
+    features: FeatureStore

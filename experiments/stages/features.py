@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from chestlab.experiments.inference.batching import apply_to_images
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -24,10 +23,7 @@ class Features(Stage):
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         network, cluster = starting_network(step, context), context.cluster
-        features = {
-            part: apply_to_images(network, lambda batch: [network.features(batch, self.mirror)], images, cluster)[0]
-            for part, images in step.parts.items()
-        }
+        features = {part: context.features.features(network, self.mirror, one) for part, one in step.parts.items()}
         cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
         return {"features": network.num_features}
 

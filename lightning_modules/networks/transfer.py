@@ -27,9 +27,10 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str =
     module.load_state_dict({key: weights[prefix + key] for key in module.state_dict()})
 
 
-def save_weights(path: Path, module: nn.Module) -> None:
+def save_weights(path: Path, module: nn.Module, leave_out: tuple[str, ...] = ()) -> None:
+    kept = {key: value for key, value in module.state_dict().items() if not key.startswith(leave_out)}
     # Cloned, because safetensors refuses tied weights.
-    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in module.state_dict().items()}
+    tensors = {key: value.detach().cpu().contiguous().clone() for key, value in kept.items()}
     write_file(path, safetensors.torch.save(tensors))
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from chestlab.component import Component as Component
     from chestlab.errors import ChestlabError as ChestlabError
+    from chestlab.experiments.api import adapt as adapt
     from chestlab.experiments.api import audit as audit
     from chestlab.experiments.api import compare as compare
     from chestlab.experiments.api import evaluate as evaluate
@@ -18,7 +19,7 @@ __version__ = "0.2.0"
 
 # Imported on first use: torch takes seconds.
 _MODULES = {
-    **dict.fromkeys(["audit", "compare", "evaluate", "run", "study"], "experiments.api"),
+    **dict.fromkeys(["adapt", "audit", "compare", "evaluate", "run", "study"], "experiments.api"),
     "ChestlabError": "errors",
     "Component": "component",
     "Predictor": "experiments.inference.predictor",

@@ -1,0 +1,156 @@
+"""Making a model for a new site from a finished one and some of the site's images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
+from chestlab.datamodules.samples import SampleTable, class_key
+from chestlab.errors import ChestlabError, Concern
+from chestlab.experiments.evaluation.assessment import assess
+from chestlab.experiments.evaluation.baselines import shortcuts_within
+from chestlab.experiments.evaluation.external import OUTPUTS, check_outputs, write_outputs
+from chestlab.experiments.evaluation.intervals import paired_difference
+from chestlab.experiments.evaluation.other_set import OtherSet, meanings_of, read_other_set
+from chestlab.experiments.evaluation.results import Results
+from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
+from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.refitting import FEWEST_GROUPS, correct_for_site, refit_on_labels, refittable
+from chestlab.experiments.reporting.report import Examples
+from chestlab.experiments.reporting.summary import format_difference
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.repair import RESULTS
+from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.training.cluster import Cluster, choose_device
+from chestlab.ownership import remember
+from chestlab.terminal import notify
+
+_FEWEST_IMAGES = 10
+_MOSTLY = 0.9
+_MODEL_FILES = (*RESULTS["model"], *RESULTS["trained_on"])
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    selection: Selection
+    mapping: Mapping[str, list[str]]
+    ignore_labels: bool = False
+    other_patients: bool = False
+    trust: bool = False
+
+
+class AdaptResult(NamedTuple):
+    path: Path
+    results: Results | None  # by cross-validation on the labels, if there were any; `before` is the old model's
+    notices: list[str]
+
+
+def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptResult:
+    folder, model = RunFolder(run), Model.load(run, options.trust)
+    store, notices = FeatureStore(Cluster(choose_device())), list[str]()
+    seen = Seen.read(folder) if Seen.is_in(folder) else None
+    if seen is None:
+        notices.append(Concern(f"{run} does not say what the model was trained on, so such images cannot be left out."))
+    labelled = None if options.ignore_labels else _labelled(data, model, seen, options, notices)
+    table = find_samples(data, labelled=False, **dict(options.selection) | {"classes": None})
+    if out.resolve() in (run.resolve(), run.resolve().parent):
+        raise ChestlabError("--out is the model that is being adapted. Choose a new folder.")
+    check_outputs(out, [*OUTPUTS, *_MODEL_FILES], "an adapted model", data, table, folder)
+    if options.selection.classes and labelled:
+        table = labelled.images.table
+    images = load_images(table, model.card.preprocessing)
+    if len(images) < _FEWEST_IMAGES:
+        raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {data} has {len(images)}.")
+    notices += labelled.notices if labelled else table.notices + images.notices
+
+    before = run_model(model, labelled.scored, store).predictions if labelled else None
+    _widen_guard(model, images, store.cluster, notices)
+    model.amend(
+        split=f"{model.card.split.removesuffix(', adapted')}, adapted", recipe=model.card.recipe or "a stored model"
+    )
+    results = None
+    if labelled and before:
+        after = replace(refit_on_labels(model, labelled.scored, store, notices), unfamiliar=before.unfamiliar)
+        results = assess(
+            after,
+            labelled.images,
+            model.card,
+            shortcuts_within(labelled.scored, after),
+            [],
+            recipe=model.card.recipe,
+            split="external",
+            kept_together=labelled.kept_together,
+            split_description="the new site's labelled images, by cross-validation of the adaptation",
+            synthetic=model.card.synthetic or table.synthetic,
+            before=before.scores(),
+            left_out_as_trained_on=labelled.trained_on,
+            notices=notices,
+        )
+        change = format_difference("balanced_accuracy", paired_difference(before, after)["balanced_accuracy"])
+        results = results.model_copy(
+            update={"verdict": [f"Adapting changes the balanced accuracy by {change}.", *results.verdict]}
+        )
+        write_outputs(out, labelled.images, results, after, Examples(labelled.scored, after, [model]))
+    else:
+        notices.append(correct_for_site(model, images, store))
+        for name in OUTPUTS:
+            (out / name).unlink(missing_ok=True)  # of an earlier adaptation with labels
+    learnt = Seen.of([labelled.scored if labelled else images.where(np.zeros(len(images)))])
+    (seen | learnt if seen else learnt).write(RunFolder(out))
+    model.save(out / "model")
+    remember(*(out / name for name in _MODEL_FILES))
+    for notice in notices:
+        notify(notice)
+    return AdaptResult(out, results, notices)
+
+
+def _labelled(data: Path, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
+    """The labelled images under the model's class names, or None if there are too few to refit on."""
+    try:
+        table = find_samples(data, **dict(options.selection))
+    except ChestlabError as error:
+        if options.mapping or options.selection.classes or options.selection.columns.label:
+            raise
+        notices.append(f"No labels are used: {error}")
+        return None
+    if _is_one_unknown_folder(table, model) and not options.mapping:
+        return None
+    try:
+        meanings = meanings_of(table, model.card.classes, options.mapping)
+    except ChestlabError as error:
+        raise ChestlabError(f"{error} If these are no labels, add --ignore-labels.") from None
+    if several := [name for name, ours in meanings.items() if len(ours) > 1]:
+        raise ChestlabError(
+            f"To refit, '{several[0]}' must be one class of the model. Leave it out: --map '{several[0]}='"
+        )
+    table = choose_classes(table, list(meanings))
+    table = replace(table, samples=[sample._replace(label=meanings[sample.label][0]) for sample in table.samples])
+    labelled = read_other_set(table, model.card, seen, None, options.other_patients)
+    if not refittable(model, labelled.scored):
+        notices.append(f"No labels are used: a refit needs at least {FEWEST_GROUPS} patients or images of each class.")
+        return None
+    return labelled
+
+
+def _is_one_unknown_folder(table: SampleTable, model: Model) -> bool:
+    names = {class_key(sample.label) for sample in table.samples}
+    return len(names) == 1 and not names & set(map(class_key, model.card.classes))
+
+
+def _widen_guard(model: Model, images: ImageSet, cluster: Cluster, notices: list[str]) -> None:
+    """A guard that learnt from pictures of another kind altogether would let such pictures pass."""
+    marked = unfamiliar_in(model, images, cluster)
+    if marked is not None and marked.mean() > _MOSTLY:
+        notices.append(
+            Concern(
+                f"{marked.mean():.0%} of these images are unlike the model's training data, and stay marked so. "
+                "Check that they are the same kind of image, and the same way up."
+            )
+        )
+    else:
+        add_guard(model, images.where(~images.rows["modality"].map(model.is_other_modality)), None, cluster)

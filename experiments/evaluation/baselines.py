@@ -1,0 +1,34 @@
+"""What the audit's shortcuts predict for the pictures that a model was scored on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.audit.shortcuts import BASELINES, make_folds, site
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.evaluation.predictions import Predictions
+
+
+def shortcut_predictions(folds: Sequence[tuple[ImageSet, ImageSet]], model: Predictions) -> dict[str, Predictions]:
+    """Each fold is a training and a test set. Together, the test sets are the pictures of `model`."""
+    knows_sites = all(
+        train.rows["source"].nunique() > 1 and test.rows["source"].isin(train.rows["source"]).any()
+        for train, test in folds
+    )
+    order = pd.Index(pd.concat(test.rows["id"] for _, test in folds)).get_indexer(model.column("id"))
+    guesses = {
+        name: np.searchsorted(model.classes, np.concatenate([baseline(*fold) for fold in folds]))[order]
+        for name, baseline in (BASELINES | ({"site": site} if knows_sites else {})).items()
+    }
+    one_hot = np.eye(len(model.classes))
+    return {name: replace(model, predicted=guess, probability=one_hot[guess]) for name, guess in guesses.items()}
+
+
+def shortcuts_within(images: ImageSet, model: Predictions) -> dict[str, Predictions]:
+    """For a set that the model did not train on, by grouped folds of that set. Empty if it is too small."""
+    images = images.assign(label=np.array(model.classes, object)[model.label])
+    if (fold := make_folds(images, images.rows["group"])) is None:
+        return {}
+    return shortcut_predictions([(images.where(fold != n), images.where(fold == n)) for n in np.unique(fold)], model)

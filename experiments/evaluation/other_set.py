@@ -1,0 +1,108 @@
+"""Reading a labelled set in a model's terms, without what the model was trained on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.samples import SampleTable, class_names
+from chestlab.errors import ChestlabError, some_of
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.inference.card import ModelCard
+from chestlab.experiments.run.trained_on import Seen
+
+
+class OtherSet(NamedTuple):
+    images: ImageSet  # each is `test` or `unused`
+    kept_together: KeptTogether
+    trained_on: int  # how many were left out for that
+    notices: list[str]
+
+    @property
+    def scored(self) -> ImageSet:
+        return self.images.where(self.images.rows["split"] == "test")
+
+
+def read_other_set(
+    table: SampleTable, card: ModelCard, trained_on: Seen | None, only_split: str | None, other_patients: bool
+) -> OtherSet:
+    images = load_images(table, card.preprocessing)
+    groups = find_groups(images)
+    asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
+    if not asked.any():
+        raise ChestlabError(f"{table.root} comes with no {only_split} split.")
+    pictures, patients = _was_trained_on(images, groups, trained_on, card.split, other_patients)
+    seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
+    notices = table.notices + images.notices + groups.notices
+    if seen.any():
+        notices.append(f"Left out {seen.sum()} images: the run trained or chose on them, or on their patients.")
+    if by_id_alone.any():
+        notices[-1] += (
+            f" Of these, {by_id_alone.sum()} share only a patient id with it "
+            f"({some_of(pd.unique(groups.names[by_id_alone]), 3)}). "
+            "If this set numbers its patients in its own way, add --other-patients."
+        )
+    if seen.sum() == asked.sum():
+        raise ChestlabError(f"The model was trained on all of these images, so nothing is left to use. {notices[-1]}")
+    images = images.assign(group=groups.names, split=np.where(asked & ~seen, "test", "unused"))
+    return OtherSet(images, groups.kept_together, int(seen.sum()), notices)
+
+
+def meanings_of(table: SampleTable, classes: list[str], mapping: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """For each class of the data that is used, the model's classes that are right for it."""
+    present = sorted({sample.label for sample in table.samples})
+    spelling = class_names([*present, *classes, *mapping, *(name for names in mapping.values() for name in names)])
+    theirs, ours = ({spelling[name]: name for name in names} for names in (present, classes))
+    meanings = {name: [ours[spelling[name]]] for name in present if spelling[name] in ours}
+    meanings |= {name: [] for name in present if name in table.optional_classes and name not in meanings}
+    for name, targets in mapping.items():
+        if spelling[name] not in theirs:
+            raise ChestlabError(f"--map names '{name}', but the data's classes are {', '.join(present)}.")
+        if unknown := [target for target in targets if spelling[target] not in ours]:
+            raise ChestlabError(f"--map names '{unknown[0]}', but the model's classes are {', '.join(classes)}.")
+        meanings[theirs[spelling[name]]] = sorted({ours[spelling[target]] for target in targets})
+    if unmapped := [name for name in present if name not in meanings]:
+        raise ChestlabError(
+            f"The model knows {', '.join(classes)}, but not {', '.join(unmapped)}. "
+            f"Say what each is, as in --map '{unmapped[0]}={classes[-1]}', or leave it out with --map '{unmapped[0]}='."
+        )
+    distinct = {tuple(targets) for targets in meanings.values()}
+    if sum(map(len, distinct)) != len({name for targets in distinct for name in targets}):
+        raise ChestlabError("Two classes of the data may map to the same classes of the model, but not partly so.")
+    if not any(meanings.values()):
+        raise ChestlabError("--map leaves out every class.")
+    return {name: targets for name, targets in meanings.items() if targets}
+
+
+def _was_trained_on(
+    images: ImageSet, groups: Groups, seen: Seen | None, split: str, other_patients: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which images the run knows by their pictures, and which by their patients' ids."""
+    none = np.zeros(len(images), bool)
+    if seen is None:
+        return none, none
+    if split.startswith("random"):  # such a run has seen nearly every patient of its own set, and says so
+        return seen.pictures_in(images, None), none
+    return seen.pictures_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
+
+
+def in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, list[str]]) -> Predictions:
+    """Model classes that one class of the data stands for become one, under its name."""
+    merged = {one: name for name, targets in meanings.items() if len(targets) > 1 for one in targets}
+    renamed = [merged.get(name, name) for name in raw.classes]
+    classes = pd.Index(sorted(set(renamed)))
+    new_number = classes.get_indexer(renamed)
+    label = classes.get_indexer(labels.map(lambda name: merged.get(meanings[name][0], meanings[name][0])))
+    return replace(
+        raw,
+        classes=list(classes),
+        positive=raw.positive and renamed[raw.positive_index],
+        tree=None if merged else raw.tree,
+        label=label,
+        predicted=new_number[raw.predicted],
+        probability=raw.probability @ np.eye(len(classes))[new_number],
+    )

@@ -1,0 +1,49 @@
+"""Networks' features of pictures, each computed once for as long as a command runs."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+import torch
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.training.cluster import Cluster
+from chestlab.lightning_modules.networks import Network
+from chestlab.lightning_modules.networks.blueprint import Blueprint
+
+_MOST_BYTES = 2**31
+
+
+class FeatureStore:
+    """Folds that share a frozen network share its features, and scoring finds those that a head was fitted on."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the one used last comes last
+
+    def on_this_rank(self) -> "FeatureStore":
+        """For work that the other ranks take no part in."""
+        alone = FeatureStore(Cluster(self.cluster.device))
+        alone._known = dict(self._known)
+        return alone
+
+    def features(self, network: Network, mirror: bool, images: ImageSet) -> np.ndarray:
+        """float32 (pictures, features). All ranks call this together."""
+        key = f"{network_digest(network)} {mirror} {images.preprocessing}"
+        ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
+        if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
+            (added,) = apply_to_images(network, lambda batch: [network.features(batch, mirror)], new, self.cluster)
+            ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
+        while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
+            del self._known[next(iter(self._known))]
+        self._known[key] = ids, vectors
+        return vectors[ids.get_indexer(images.rows["id"])]
+
+
+def network_digest(network: Network) -> str:
+    """Equal for networks of one shape with the same weights."""
+    digest = hashlib.sha256(repr(Blueprint.of(network) or id(network)).encode())
+    for value in network.state_dict().values():
+        digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()

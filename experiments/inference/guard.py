@@ -1,0 +1,81 @@
+"""Marking pictures that are unlike a model's training data.
+
+The guard looks at a picture's outline and not at the network's features, which training makes blind to whatever does
+not tell the classes apart. It holds averages and weights, and no picture.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+SIDE = 32
+_DIRECTIONS, _CELLS, _COARSE = 8, 6, 8
+WIDTH = _DIRECTIONS * _CELLS**2 + _COARSE**2
+HIDDEN = 600
+_LEAST_SPREAD = 0.02  # a picture below it is blank
+_DISTANCE_WEIGHT = 0.5
+
+
+class Guard(nn.Module):
+    """Images (B, 1, size, size) in [0, 1] -> how unfamiliar each is (B,). Above 0, it is marked.
+
+    The score adds an ELM's vote, between varied training pictures and spoilt ones, to the logarithm of a Mahalanobis
+    distance. The first knows what chests are not, and the second catches what it was never shown.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+    hidden_weights: Tensor
+    hidden_bias: Tensor
+    output_weights: Tensor
+    offset: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        shapes = {
+            "mean": (WIDTH,),
+            "whitening": (WIDTH, WIDTH),
+            "hidden_weights": (WIDTH, HIDDEN),
+            "hidden_bias": (HIDDEN,),
+            "output_weights": (HIDDEN + WIDTH + 1,),
+            "offset": (),
+        }
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        small = shrink(images, SIDE)
+        outlines = outline(small)
+        score = self.expand(outlines) @ self.output_weights + _DISTANCE_WEIGHT * self.log_distance(outlines)
+        return torch.where(_spread(small).flatten() < _LEAST_SPREAD, 1.0, score - self.offset)
+
+    def expand(self, outlines: Tensor) -> Tensor:
+        centred = outlines - self.mean
+        hidden = (centred @ self.hidden_weights + self.hidden_bias).relu()
+        return torch.cat([hidden, centred, torch.ones_like(centred[:, :1])], dim=1)
+
+    def log_distance(self, outlines: Tensor) -> Tensor:
+        return ((outlines - self.mean) @ self.whitening).square().mean(dim=1).clamp(min=1e-6).log()
+
+
+def outline(small: Tensor) -> Tensor:
+    """(B, 1, SIDE, SIDE) -> (B, WIDTH): in which directions the edges run in each part, and the coarse brightness."""
+    small = (small - small.mean(dim=(2, 3), keepdim=True)) / _spread(small).clamp(min=_LEAST_SPREAD)
+    across, down = small[..., 1:-1, 2:] - small[..., 1:-1, :-2], small[..., 2:, 1:-1] - small[..., :-2, 1:-1]
+    angles = (torch.arange(_DIRECTIONS, device=small.device) * (2 * torch.pi / _DIRECTIONS)).view(1, -1, 1, 1)
+    along = (across * angles.cos() + down * angles.sin()) / ((across.square() + down.square()).sqrt() + 0.1)
+    edges = F.avg_pool2d(along.relu() ** 3, (SIDE - 2) // _CELLS).sqrt()
+    return torch.cat([2.5 * edges.flatten(1), 0.3 * F.avg_pool2d(small, SIDE // _COARSE).flatten(1)], dim=1)
+
+
+def shrink(images: Tensor, side: int) -> Tensor:
+    """Averaging by area, as two products: ONNX has no pooling for sizes that do not divide."""
+    size = images.shape[-1]
+    ends = torch.arange(side + 1, device=images.device)[:, None] * (size / side)
+    covered = (ends - torch.arange(size, device=images.device)).clamp(0, 1)
+    weights = (covered[1:] - covered[:-1]) * (side / size)
+    return weights @ images @ weights.T
+
+
+def _spread(images: Tensor) -> Tensor:
+    return (images - images.mean(dim=(2, 3), keepdim=True)).square().mean(dim=(2, 3), keepdim=True).sqrt()

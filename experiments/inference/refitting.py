@@ -1,0 +1,94 @@
+"""Correcting every node of a model for a new site, with that site's labels or without."""
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.dealing import deal
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.evaluation.class_meanings import sounds_healthy
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.scoring import choose_threshold, features_of, node_logits, predictions_from
+from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.inference.model import Model
+from chestlab.heads.adaptation import HeadRefit, LinearCorrection, SiteProfile, correct_without_labels
+from chestlab.lightning_modules.class_tree import Node
+
+FEWEST_GROUPS = 3  # of each choice: one to score, one to calibrate on and one to fit
+_FOLDS = 5
+_SENSITIVITY = 0.95  # for a model that does not say what its threshold was chosen for
+
+
+def correct_for_site(model: Model, images: ImageSet, store: FeatureStore) -> str:
+    """Without labels. Returns what was done, in words."""
+    features, decisions = features_of(model, images, store), model.target.tree.decisions
+    logits = node_logits(model, features)
+    before = predictions_from(model, logits, images).predicted
+    for place, node in enumerate(model.nodes):
+        decision = decisions[place % len(decisions)]
+        routed = np.isin(np.array(model.card.classes)[before], decision.leaves)
+        if (profile := node.profile) and routed.sum() > FEWEST_GROUPS:
+            is_healthy = [sounds_healthy(name, decision.choices) for name in decision.choices]
+            node.correct(correct_without_labels(profile, features[place][routed], logits[place][routed], is_healthy))
+    if not any(node.card.has_profile for node in model.nodes):
+        return "The model holds no summary of its own site, so without labels its answers stay as they are."
+    changed = (predictions_from(model, node_logits(model, features), images).predicted != before).sum()
+    return (
+        f"Without labels, only a drift that no prevalence explains is corrected. That changes {changed} of "
+        f"{len(images)} answers here. Some 40 labels usually gain much more, and show how much."
+    )
+
+
+def refittable(model: Model, images: ImageSet) -> list[Node]:
+    def is_enough(decision: Node) -> bool:
+        choice = images.rows["label"].map(decision.choice_of_class)
+        groups = images.rows["group"].groupby(choice).nunique()
+        return bool((groups.reindex(decision.choices, fill_value=0) >= FEWEST_GROUPS).all())
+
+    return list(filter(is_enough, model.target.tree.decisions))
+
+
+def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices: list[str]) -> Predictions:
+    """Refit heads, calibration and threshold. Returns what this procedure predicts for images it did not see."""
+    features, decisions, enough = (
+        features_of(model, images, store),
+        model.target.tree.decisions,
+        refittable(model, images),
+    )
+    logits, rows = node_logits(model, features), images.rows
+    notices += [
+        f"The node {one.name} lacks labels of a choice, and stays as it is." for one in decisions if one not in enough
+    ]
+    places = [place for place in range(len(model.nodes)) if decisions[place % len(decisions)] in enough]
+    refits = {place: HeadRefit(features[place], logits[place]) for place in places}
+    choices = {place: model.target.choices_at(decisions[place % len(decisions)], rows["label"]) for place in places}
+
+    def fit(among: np.ndarray) -> tuple[dict[int, LinearCorrection], list[np.ndarray]]:
+        """Sets the threshold too. Returns logits for all images, from fits that did not see their labels."""
+        corrections, unseen = {}, list(logits)
+        for place, refit in refits.items():
+            own = np.flatnonzero(among & (choices[place] >= 0))
+            target = choices[place][own]
+            corrections[place], held_out = refit.fit(own, target, _folds(rows["group"].iloc[own], pd.Series(target)))
+            unseen[place] = corrections[place].apply(logits[place], features[place])
+            unseen[place][own] = held_out
+        inside = predictions_from(model, unseen, images).at(np.flatnonzero(among))
+        if model.card.positive in set(rows["label"][among]):
+            choose_threshold(model, inside, model.card.sensitivity or _SENSITIVITY)
+        return corrections, unseen
+
+    outer, parts = _folds(rows["group"], rows["label"]), []
+    for fold in np.unique(outer):
+        unseen = fit(outer != fold)[1]
+        parts.append(predictions_from(model, unseen, images).at(np.flatnonzero(outer == fold)))
+    corrections, unseen = fit(np.ones(len(images), bool))
+    for place, correction in corrections.items():
+        beneath = choices[place] >= 0
+        model.nodes[place].correct(correction)
+        model.nodes[place].keep_profile(
+            SiteProfile.of(features[place][beneath], unseen[place][beneath], choices[place][beneath])
+        )
+    return Predictions.joined(parts).at(np.argsort(np.argsort(outer, kind="stable")))
+
+
+def _folds(groups: pd.Series, labels: pd.Series) -> np.ndarray:
+    return deal(groups, labels, [1.0] * _FOLDS, np.random.default_rng(0))

@@ -1,0 +1,55 @@
+"""The end of a run with folds: their models become one ensemble, and their predictions one result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Fold
+from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, run_model
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.run.finish import Scored, write_results
+from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.context import Context
+
+
+def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lacking: list[str]) -> None:
+    """Only the leader has the members' files, so it works alone."""
+    context.cluster.on_leader(lambda: write_results(plan, context.folder, _score(plan, folders, context), lacking))
+
+
+def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored:
+    config, split, store = plan.config, plan.data.split, context.features.on_this_rank()
+    members, splits = [Model.load(one.path, trust=True) for one in folders], [one.data.split for one in plan.folds]
+    nodes = [node for member in members for node in member.nodes]
+    model = Model.assemble(plan.target, split, nodes, config.recipe).use_rule(config.evaluation.rule)
+
+    def each_on_its_own(part: str) -> list[Outputs]:
+        return [run_model(member, one.part(part), store) for member, one in zip(members, splits, strict=True)]
+
+    val = Predictions.joined([one.predictions for one in each_on_its_own("val")])
+    choose_threshold(model, val, config.evaluation.sensitivity)
+    add_guard(model, split.part("train") if split.given else split.part("train", "test"), None, store.cluster)
+    facts = {"folds": [_fold(number, folder, plan.folds[number]) for number, folder in enumerate(folders)]}
+    if split.given:
+        test = split.part("test")
+        return Scored(model, val, run_model(model, test, store), [(split.part("train"), test)], facts=facts)
+    folds = [
+        replace(one, predictions=replace(one.predictions, fold=np.full(len(one.predictions.label), number)))
+        for number, one in enumerate(each_on_its_own("test"))
+    ]
+    pairs = [(one.part("train"), one.part("test")) for one in splits]
+    return Scored(model, val, Outputs.joined(folds), pairs, members, facts)
+
+
+def _fold(number: int, folder: RunFolder, plan: Plan) -> Fold:
+    results = folder.results()
+    return Fold(
+        fold=number,
+        name=plan.data.split.scheme or f"fold {number}",
+        threshold=results.operating_point.threshold if results.operating_point else None,
+        unfamiliar=results.unfamiliar,
+        **results.test.model_dump(),
+    )
