@@ -28,16 +28,17 @@ def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray |
 def fit_balanced_calibration(scores: np.ndarray, target: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
     """A factor and a shift for each class. With `weight` even over the classes, it undoes a lean to the common ones.
 
-    A rare class's few samples would set the shift by chance, so it is drawn towards none.
+    A rare class's few samples would set the shift by chance, so it is drawn towards the one that centres the classes'
+    mean scores. It is not drawn towards none: a network that has learnt a few images by heart leans very far.
     """
-    n_classes = scores.shape[1]
-    doubt = 1 / (weight.sum() + 1)
+    n_classes, centre = scores.shape[1], np.average(scores.astype(np.float64), axis=0, weights=weight)
+    scores, doubt = scores - centre, 1 / (weight.sum() + 1)
     soft_target = weight[:, None] * ((1 - doubt) * np.eye(n_classes)[target] + doubt / n_classes)
 
     def loss(values: np.ndarray) -> float:
-        log_probability = log_softmax(np.exp(values[0]) * scores.astype(np.float64) + values[1:], axis=1)
+        log_probability = log_softmax(np.exp(values[0]) * scores + values[1:], axis=1)
         return -(soft_target * log_probability).sum() + (values[1:] ** 2).sum() / (2 * _SHIFT_SPREAD**2)
 
     start = np.r_[np.log(fit_logit_scale(scores, target, weight)), np.zeros(n_classes)]
     values = minimize(loss, start, bounds=[(-5, 5)] + [(None, None)] * n_classes).x.round(3)
-    return float(np.exp(values[0])), values[1:]
+    return float(np.exp(values[0])), values[1:] - np.exp(values[0]) * centre

@@ -15,10 +15,10 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import threshold_for
 from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.inference.batching import BATCH_SIZE, apply_to_images
+from chestlab.experiments.inference.batching import apply_to_images
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.guard_fitting import fit_guard, modalities_of
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.model import Answers, Model
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.heads.adaptation import LinearCorrection, SiteProfile
 from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
@@ -71,9 +71,10 @@ class Outputs:
 def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
     features = features_of(model, images, store)
     logits, without_head = (node_logits(model, features, way) for way in ("decide", "decide_without_head"))
-    predictions = replace(
-        predictions_from(model, logits, images), unfamiliar=unfamiliar_in(model, images, store.cluster)
-    )
+    marked = unfamiliar_in(model, images, store.cluster)
+    with torch.no_grad():
+        answers = model.cpu().conclude(list(map(torch.from_numpy, features)), None, precise=True)
+    predictions = replace(_predictions(model, answers, images), unfamiliar=marked)
     pooled = ([one.numpy() for one in model.pool(_doubles(each))] for each in (logits, without_head))
     return Outputs(model, predictions, *pooled)
 
@@ -87,25 +88,26 @@ def features_of(model: Model, images: ImageSet, store: FeatureStore) -> list[np.
 
 def node_logits(model: Model, features: Sequence[np.ndarray], way: str = "decide") -> list[np.ndarray]:
     with torch.no_grad():
-        logits = [
-            torch.cat([getattr(node, way)(batch) for batch in torch.from_numpy(one).split(BATCH_SIZE)]).numpy()
-            for node, one in zip(model.cpu().nodes, features, strict=True)
-        ]
+        pairs = zip(model.cpu().nodes, features, strict=True)
+        logits = [getattr(node, way)(torch.from_numpy(one)).numpy() for node, one in pairs]
     if not all(np.isfinite(one).all() for one in logits):
         raise ChestlabError("The model's outputs are not finite: training diverged. Lower the learning rate.")
     return logits
 
 
 def predictions_from(model: Model, logits: Sequence[np.ndarray], images: ImageSet) -> Predictions:
-    """From each node's logits. The probabilities are float64, in which those of confident answers still rank."""
+    """From each node's logits, such as those that a correction would give."""
+    return _predictions(model, model.cpu().answer(model.pool(_doubles(logits))), images)
+
+
+def _predictions(model: Model, answers: Answers, images: ImageSet) -> Predictions:
     target, rows = model.target, images.rows
-    probability, predicted, _ = model.cpu().answer(model.pool(_doubles(logits)))
     return Predictions(
         target.classes,
         target.positive,
         target.numbers(rows["label"]),
-        predicted.numpy(),
-        probability.numpy(),
+        answers.predicted.numpy(),
+        answers.probabilities.numpy(),
         rows["group"].to_numpy(),
         tree=target.tree,
         threshold=np.full(len(rows), model.card.threshold) if target.positive else None,

@@ -29,13 +29,15 @@ class Answers(NamedTuple):
     probabilities: Tensor
     predicted: Tensor
     above_threshold: Tensor | None  # where a class is the positive one
+    unfamiliar: Tensor | None = None
 
 
 class Model(nn.Module):
     """Images (B, 1, size, size) in [0, 1] -> the `output_names`: probabilities (B, classes), predicted class numbers
     (B,), and for each image whether it is unfamiliar and whether it is above the threshold.
 
-    A single network is an ensemble of one. Scoring runs the same steps as `forward`, but keeps the features.
+    A single network is an ensemble of one. `forward` is `features` and `unfamiliar`, then `conclude`. Scoring and
+    `predict` call these three, so that they can keep the features or stream a scan.
     """
 
     def __init__(self, card: ModelCard, nodes: Sequence[NodeModel], guards: Sequence[Guard] = ()) -> None:
@@ -70,9 +72,14 @@ class Model(nn.Module):
         return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        logits = [node.decide(one) for node, one in zip(self.nodes, self.features(images), strict=True)]
-        probabilities, predicted, above = self.answer(self.pool(logits))
-        return tuple(one for one in (probabilities, predicted, self.unfamiliar(images), above) if one is not None)
+        answers = self.conclude(self.features(images), self.unfamiliar(images))
+        return tuple(getattr(answers, name) for name in self.output_names)
+
+    def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
+        """`precise` probabilities are float64, in which those of confident answers still rank."""
+        logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
+        answers = self.answer(self.pool([one.double() for one in logits] if precise else logits))
+        return answers._replace(unfamiliar=unfamiliar)
 
     def features(self, images: Tensor) -> list[Tensor]:
         """For each node. A shared network runs once."""

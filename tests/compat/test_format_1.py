@@ -80,9 +80,9 @@ def test_it_predicts_its_stored_probabilities(stored):
 
 
 def test_it_evaluates_exports_and_compares(stored):
-    succeed("evaluate", stored.run, "--data", "images", "--out", "scored")
+    assert "has no guard" in succeed("evaluate", stored.run, "--data", "images", "--out", "scored")
     then, now = (read_csv(folder / "predictions.csv") for folder in (stored.run, Path("scored")))
-    pd.testing.assert_frame_equal(now, then, atol=1e-4)
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-4)
     assert "onnxruntime and PyTorch differ by at most" in succeed("export", stored.run, "--out", "model.onnx")
     assert "+0.0" in succeed("compare", stored.run, "scored")
 
@@ -101,7 +101,7 @@ def test_an_unfinished_run_goes_on_with_its_own_split(stored):
         (stored.run / name).unlink()
     assert f"Stage {last}\n" in succeed(*resume(stored.run))
     pd.testing.assert_frame_equal(read_csv(stored.run / "splits.csv"), splits)
-    pd.testing.assert_frame_equal(read_csv(stored.run / "predictions.csv"), predictions, atol=5e-3)
+    pd.testing.assert_frame_equal(read_csv(stored.run / "predictions.csv")[predictions.columns], predictions, atol=5e-3)
 
 
 def test_its_first_command_finds_it_under_its_old_default_name(run):

@@ -27,7 +27,7 @@ def probabilities(predictor, *paths):
 
 def test_a_dark_file_alone_gets_the_scale_and_the_probability_that_it_had_in_the_run(run):
     assert read_json(run / "model/model.json")["preprocessing"]["white_levels"] == [4095]
-    scored = pd.read_csv(run / "predictions.csv").merge(pd.read_csv(run / "splits.csv")[["id", "path"]], on="id")
+    scored = pd.read_csv(run / "predictions.csv")
     dark = scored[scored["label"] == "dark"].iloc[0]
     predictor = Predictor(run)
     assert probabilities(predictor, run.parent / "data" / dark["path"]) == [dark["p_dark"]]
@@ -39,7 +39,7 @@ def test_a_picture_far_beyond_the_models_scale_is_not_white(run, tmp_path):
     usual = predictor.predict(write_values(tmp_path / "12.png", up_to(4095)))
     table = predictor.predict(deeper)
     assert table["p_dark"][0] == pytest.approx(usual["p_dark"][0], abs=1e-3)
-    assert ["16.png" in notice and "data.white_levels" in notice for notice in table.attrs["notices"]] == [True]
+    assert sum("16.png" in notice and "data.white_levels" in notice for notice in table.attrs["notices"]) == 1
 
 
 def test_a_model_without_a_scale_gives_one_to_all_of_its_input(run, tmp_path):

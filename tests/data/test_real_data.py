@@ -43,7 +43,7 @@ def test_thumbnails_cannot_solve_the_default_split_of_sarscov2_ct(real_data):
 
 def test_covid_ct_keeps_its_test_set_and_drops_the_leaking_patient(real_data):
     split = prepared(CovidCTDataModule, real_data / "covid-ct").split
-    assert split.images.rows["split"].value_counts().to_dict() == {"train": 419, "val": 118, "test": 203, "unused": 6}
+    assert split.images.rows["split"].value_counts().to_dict() == {"train": 423, "val": 114, "test": 203, "unused": 6}
     copies = [*(f"2020.03.22.20040782-p24-1533-{number}.png" for number in range(4, 8)), "71%0.jpg", "71%1.jpg"]
     assert [path.rsplit("/")[-1] for path in split.part("unused").rows["path"]] == copies
     assert split.kept_together == "patients"

@@ -72,14 +72,15 @@ def test_several_devices_from_python(ct, tmp_path, monkeypatch):
     assert run.results.test.n == len(run.predictions.label)
 
 
-def test_what_is_scored_is_the_models_forward(small_run, ct, tmp_path, monkeypatch):
-    forward = Model.forward
+def test_scoring_and_predict_conclude_in_one_place(small_run, ct, tmp_path, monkeypatch):
+    conclude = Model.conclude
 
-    def always_covid(model, images, trace):
-        traced = forward(model, images, trace)
-        return traced._replace(predicted=torch.zeros_like(traced.predicted))
+    def always_covid(model, *encoded, **options):
+        answers = conclude(model, *encoded, **options)
+        return answers._replace(predicted=torch.zeros_like(answers.predicted))
 
-    monkeypatch.setattr(Model, "forward", always_covid)
+    monkeypatch.setattr(Model, "conclude", always_covid)
+    assert set(chestlab.Predictor(small_run).predict(ct)["predicted"]) == {"covid"}
     scores = chestlab.evaluate(small_run, ct, out=tmp_path).results.test
     assert (scores.recall, scores.specificity) == (1, 0)
 

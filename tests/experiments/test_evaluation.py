@@ -3,13 +3,13 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.special import softmax
 from sklearn import metrics as sk
 
+from chestlab.datamodules.blanking import blank_centre
 from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments.evaluation.class_meanings import positive_class
 from chestlab.experiments.evaluation.intervals import summarise
@@ -19,7 +19,6 @@ from chestlab.experiments.evaluation.metrics import (
     threshold_for,
 )
 from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.scoring import blank_centre
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 
 
@@ -125,12 +124,12 @@ def test_compare_pairs_runs_and_says_when_test_sets_differ(small_run, ct, tmp_pa
 
 @pytest.mark.parametrize(("size", "share", "side"), [(10, 0.6, 6), (112, 0.6, 68), (16, 0.99, 14)])
 def test_blanking_leaves_nothing_of_the_centre_and_all_of_the_rest(size, share, side):
-    images = torch.rand(2, 1, size, size, generator=torch.Generator().manual_seed(0))
+    images = np.random.default_rng(0).choice(np.uint8([0, 200]), (2, size, size))
     blanked = blank_centre(images, share)
     centre = blanked != images
     assert centre.sum() == 2 * side**2
-    assert torch.equal(centre, centre.flip(2, 3))
-    assert torch.equal(blank_centre(images + centre, share), blanked)
+    assert np.array_equal(centre, centre[:, ::-1, ::-1])
+    assert np.array_equal(blank_centre(images + centre, share), blanked)
 
 
 def test_a_model_that_reads_lungs_fails_with_them_blanked(demo, tmp_path):

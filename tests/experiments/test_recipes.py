@@ -37,7 +37,10 @@ def test_the_run_folder_holds_what_it_promises(small_run, ct):
     splits, predictions = pd.read_csv(small_run / "splits.csv"), pd.read_csv(small_run / "predictions.csv")
     assert list(splits.columns) == ["id", "path", "label", "group", "split"]
     assert sorted(ct / path for path in splits["path"]) == sorted(ct.rglob("*.png"))
-    assert list(predictions.columns) == ["id", "label", "predicted", "p_covid", "p_non_covid"]
+    assert list(predictions.columns) == [
+        *("id", "label", "predicted", "p_covid", "p_non_covid"),
+        *("unfamiliar", "above_threshold", "path", "group", "patient"),
+    ]
     assert predictions["id"].tolist() == splits["id"][splits["split"] == "test"].tolist()
     metrics = read_json(small_run / "metrics.json")
     assert (metrics["format"], metrics["split"], metrics["positive"]) == (2, "grouped", "covid")

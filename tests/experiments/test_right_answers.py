@@ -44,6 +44,14 @@ def test_calibration_removes_a_lean_to_the_common_class_and_adds_none(lean):
     assert (scale, shift[1] - shift[0]) == pytest.approx((1, lean), abs=0.35)
 
 
+def test_one_rare_sample_is_enough_to_undo_a_large_lean():
+    random, target = np.random.default_rng(0), pd.Series(np.repeat([0, 1], [120, 1]))
+    for _ in range(10):
+        odds = random.normal(4.0 * target - 2) - 12
+        scale, shift = fit_balanced_calibration(np.c_[-odds, odds] / 2, target.to_numpy(), equalising_weights(target))
+        assert (shift[0] - shift[1]) / scale == pytest.approx(-12, abs=1.5)
+
+
 def test_only_the_paper_recipes_leave_classes_unbalanced():
     assert [name for name in shipped("recipe") if not load_config(name).balance] == [
         "hierarchical-paper",

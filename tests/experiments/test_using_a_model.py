@@ -28,7 +28,7 @@ both = pytest.mark.parametrize("recipe", DATA)
 
 def scored(demo, recipe):
     run = demo[0] / recipe
-    table = pd.read_csv(run / "predictions.csv").merge(pd.read_csv(run / "splits.csv")[["id", "path"]])
+    table = pd.read_csv(run / "predictions.csv")
     return table, [demo[0] / DATA[recipe] / path for path in table["path"]]
 
 
@@ -43,7 +43,7 @@ def model_input(predictor, files):
 def test_the_model_folder_alone_repeats_the_runs_predictions(demo, recipe, tmp_path):
     expected, files = scored(demo, recipe)
     table = package.Predictor(shutil.copytree(demo[0] / recipe / "model", tmp_path / "moved")).predict(*files)
-    assert list(table.columns) == ["path", "predicted", *expected.filter(regex="^p_"), "above_threshold"]
+    assert list(table.columns) == ["path", "predicted", *expected.filter(regex="^p_"), "unfamiliar", "above_threshold"]
     assert table["predicted"].tolist() == expected["predicted"].tolist()
     np.testing.assert_allclose(table.filter(like="p_"), expected.filter(like="p_"), atol=1e-4)
 
