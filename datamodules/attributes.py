@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.samples import natural_order, whole_number
-from chestlab.errors import ChestlabError, did_you_mean, some_of
+from chestlab.errors import ChestlabError, some_of
 
 SITE = "site"
 MAX_SUBGROUPS = 100
@@ -34,7 +34,7 @@ def column_of(images: ImageSet, name: str, option: str) -> pd.Series:
     if heading_key(name) not in known:
         found = f"It has {some_of(table, 25)}." if len(table.columns) else "Such columns come from a manifest."
         raise ChestlabError(
-            f"{option} names '{name}', but the data has no such column. {found}{did_you_mean(name, table)}"
+            f"{option} names '{name}', but the data has no such column. {found}"
         )
     return _one_spelling(table[known[heading_key(name)]])
 

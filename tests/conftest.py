@@ -1,8 +1,11 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import settings
+from PIL import Image
 
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 
@@ -46,3 +49,27 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set CHESTLAB_TEST_DATA to the folder of public data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def hospitals(tmp_path_factory):
+    """A manifest of 120 X-rays from three clinics, of which South's are washed out. One patient went to two."""
+    folder = write_xray_phantoms(
+        tmp_path_factory.mktemp("hospitals"), patients=60, classes=["covid", "normal"], size=48
+    )
+    files = sorted(folder.rglob("*.png"), key=lambda file: file.parts[-2])
+    rows = pd.DataFrame(
+        {
+            "File": [file.relative_to(folder) for file in files],
+            "Diagnosis": ["Edema" if file.parts[-3] == "covid" else "No Edema" for file in files],
+            "MRN": [*range(119), 0],
+            "Clinic": np.repeat(["North", "East", "South"], 40),
+            "Sex": ["F", "F", "m", "M"] * 30,
+            "Age": [f"{20 + number // 2:03}Y" for number in range(120)],
+            "Name": [f"Planted-Name-{number}" for number in range(120)],
+        }
+    )
+    for file in rows["File"][80:]:
+        Image.open(folder / file).point(lambda grey: 60 + 0.7 * grey).save(folder / file, compress_level=0)
+    rows.to_csv(folder / "list.csv", index=False)
+    return folder / "list.csv"

@@ -108,7 +108,7 @@ def _predictions(model: Model, answers: Answers, images: ImageSet) -> Prediction
         target.numbers(rows["label"]),
         answers.predicted.numpy(),
         answers.probabilities.numpy(),
-        rows["group"].to_numpy(),
+        rows.get("group", rows["id"]).to_numpy(),
         tree=target.tree,
         threshold=np.full(len(rows), model.card.threshold) if target.positive else None,
         by_threshold=model.card.rule == "threshold",
