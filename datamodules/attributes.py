@@ -33,9 +33,7 @@ def column_of(images: ImageSet, name: str, option: str) -> pd.Series:
         known = dict.fromkeys(map(heading_key, ["source", *images.table.site_headings]), SITE) | known
     if heading_key(name) not in known:
         found = f"It has {some_of(table, 25)}." if len(table.columns) else "Such columns come from a manifest."
-        raise ChestlabError(
-            f"{option} names '{name}', but the data has no such column. {found}"
-        )
+        raise ChestlabError(f"{option} names '{name}', but the data has no such column. {found}")
     return _one_spelling(table[known[heading_key(name)]])
 
 

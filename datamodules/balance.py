@@ -18,8 +18,9 @@ def classes_of(images: ImageSet) -> pd.Series:
 
 
 def is_imbalanced(images: ImageSet) -> bool:
+    """Never with several findings, which the loss and the heads weigh one by one."""
     counts = classes_of(images).value_counts()
-    return bool(counts.max() > _NEARLY_EQUAL * counts.min())
+    return not images.table.findings and bool(counts.max() > _NEARLY_EQUAL * counts.min())
 
 
 def equalising_weights(classes: pd.Series) -> np.ndarray:

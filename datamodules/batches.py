@@ -12,18 +12,21 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
 from chestlab.datamodules.balance import BalancedSampler, classes_of, is_imbalanced
 from chestlab.datamodules.batch import Batch
+from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
+
+SAMPLED_SLICES = 16
 
 
 class CachedDataset(Dataset[Batch]):
     """Reads a whole batch from the memory map at once, which leaves worker processes nothing to do."""
 
-    def __init__(self, images: ImageSet, classes: Sequence[str]) -> None:
+    def __init__(self, images: ImageSet, classes: Sequence[str], slices: int = SAMPLED_SLICES) -> None:
         rows = images.rows
-        self._images = images
-        self._labels = torch.tensor(pd.Index(classes).get_indexer(rows["label"]))  # -1, NO_LABEL, where there is none
+        self._images, self._slices, self._labels = images, slices, labels_of(images, classes)
         self._groups = torch.tensor(pd.factorize(rows.get("group", rows["id"]))[0])
+        self.draws_from: DistributedSampler[int] | None = None  # whose seed and epoch choose a scan's slices
 
     def __len__(self) -> int:
         return len(self._images)
@@ -33,8 +36,26 @@ class CachedDataset(Dataset[Batch]):
 
     def __getitems__(self, positions: list[int]) -> Batch:
         samples = torch.tensor(positions)
-        pixels = torch.from_numpy(self._images.pixels(np.array(positions))).unsqueeze(1)
+        pixels = torch.from_numpy(self._pixels(np.array(positions))).unsqueeze(-3)
         return Batch(pixels, self._labels[samples], samples, self._groups[samples])
+
+    def _pixels(self, positions: np.ndarray) -> np.ndarray:
+        """Of a scan, one slice from each of equal stretches: at random in training, and else the middle one."""
+        if self._images.slices is None:
+            return self._images.pixels(positions)
+        first, count = (self._images.rows[column].to_numpy()[positions, None] for column in ("first", "count"))
+        within: Any = 0.5
+        if (sampler := self.draws_from) is not None:
+            within = np.random.default_rng([sampler.seed, sampler.epoch, *positions]).random((len(first), self._slices))
+        chosen = first + ((np.arange(self._slices) + within) / self._slices * count).astype(int)
+        pixels = self._images.slices.pixels(chosen.ravel())
+        return pixels.reshape(*chosen.shape, *pixels.shape[1:])
+
+
+def labels_of(images: ImageSet, classes: Sequence[str]) -> torch.Tensor:
+    """As in `Batch.label`."""
+    labels = images.rows["label"]
+    return torch.tensor(truth_of(labels, classes) if images.table.findings else pd.Index(classes).get_indexer(labels))
 
 
 def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:
@@ -61,6 +82,7 @@ class BatchDataModule(LightningDataModule):
         augmentation: Augmentation | None = None,
         balance: bool = True,
         seed: int = 0,
+        sampled_slices: int = SAMPLED_SLICES,
     ) -> None:
         super().__init__()
         self.parts = parts
@@ -69,6 +91,7 @@ class BatchDataModule(LightningDataModule):
         self.augmentation = augmentation
         self.balance = balance
         self.seed = seed
+        self.sampled_slices = sampled_slices
 
     def train_dataloader(self) -> DataLoader[Batch]:
         check_batch_fits(len(self.parts["train"]), self.batch_size, self.trainer.world_size if self.trainer else 1)
@@ -93,7 +116,7 @@ class BatchDataModule(LightningDataModule):
         if self._is_contrastive:
             augment = self.augmentation or ContrastiveAugmentation()
             return batch._replace(image=augment(image), second_view=augment(image))
-        return batch._replace(image=(self.augmentation or Augmentation())(image))
+        return batch._replace(image=(self.augmentation or Augmentation())(image.flatten(0, -4)).view_as(image))
 
     @property
     def _is_contrastive(self) -> bool:
@@ -101,7 +124,7 @@ class BatchDataModule(LightningDataModule):
 
     def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
         dataset, training, trainer = (
-            CachedDataset(self.parts[part], self.classes),
+            CachedDataset(self.parts[part], self.classes, self.sampled_slices),
             padded and part == "train",
             self.trainer,
         )
@@ -117,6 +140,7 @@ class BatchDataModule(LightningDataModule):
         sampler: DistributedSampler[int] = DistributedSampler(dataset, **options)
         if training and self.balance and not self._is_contrastive and is_imbalanced(self.parts[part]):
             sampler = BalancedSampler(classes_of(self.parts[part]), **options)
+        dataset.draws_from = sampler if training else None
         return DataLoader(
             dataset,
             batch_size=self.batch_size,

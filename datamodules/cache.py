@@ -114,10 +114,7 @@ def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | s
     if not digest:
         return "changed while it was being read"
     evidence, notes = pictures[0].evidence, pictures[0].notes
-    facts = [
-        [p.slice, *p.pixels.shape[::-1], p.format, p.mode, p.patient, p.series, p.position, p.modality]
-        for p in pictures
-    ]
+    facts = [[p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.position, p.modality] for p in pictures]
     return (
         Entry(digest, scale_key(evidence, preprocessing), evidence, notes, facts),
         np.stack([picture.resized(preprocessing.image_size) for picture in pictures]),

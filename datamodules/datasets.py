@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Self
 
 from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.batches import BatchDataModule
-from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import SPLITS
+from chestlab.datamodules.scans import Level, load_at_level
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.terminal import notify
@@ -31,6 +32,7 @@ class ImageDataModule(BatchDataModule):
         columns: A manifest's headings, where they are not the usual ones.
         where: For a column of the manifest, the values whose rows are kept, with commas between them.
         patient_pattern: A regular expression for the patient id in a path.
+        level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
         balance: Show each class equally often in training, where their sizes differ.
         seed: Of the split and of the order of batches.
@@ -52,6 +54,7 @@ class ImageDataModule(BatchDataModule):
         columns: Columns | None = None,
         where: Mapping[str, str] | None = None,
         patient_pattern: str | None = None,
+        level: Level = "image",
         augmentation: Augmentation | None = None,
         balance: bool = True,
         seed: int = 0,
@@ -64,11 +67,12 @@ class ImageDataModule(BatchDataModule):
         if self.layout not in (None, self.table.layout):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
         names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
+        names = self.table.findings or names
         super().__init__({}, names, batch_size=batch_size, augmentation=augmentation, balance=balance, seed=seed)
         sized = {"image_size": image_size} if image_size else {}
         self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
         self.split_settings = split or SplitSettings()
-        self.cache = cache
+        self.cache, self.level = cache, level
         self.split: Split | None = None
 
     @classmethod
@@ -94,7 +98,7 @@ class ImageDataModule(BatchDataModule):
             notify(notice)
 
     def _load(self) -> ImageSet:
-        return load_images(self.table, self.preprocessing, self.cache)
+        return load_at_level(self.table, self.preprocessing, self.level, self.cache)
 
 
 class SarsCov2CTDataModule(ImageDataModule):

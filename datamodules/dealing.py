@@ -39,11 +39,13 @@ def place(
     shares: list[float],
     random: np.random.Generator,
     sites: pd.Series | None = None,
+    closely: bool = False,
 ) -> np.ndarray:
     """Put each unit where its name and the seed say, so that it stays there when other units come or go.
 
     Only a class with few units is held to its shares, by moving those that lie next to a boundary. Given several
     `sites`, so is each site's part of a class. `sites` is indexed like `units`, and may have more rows.
+    Then, or if `closely`, larger classes are held near their shares too.
     """
     unit, names = pd.factorize(units)
     spots = _spots(list(names), random)
@@ -56,7 +58,7 @@ def place(
     for members in pd.Series(site).groupby([counts_for, np.where(is_large, site, -1)]).indices.values():
         members = members[np.argsort(spots[members], kind="stable")]
         slack = len(members) ** 2 // 200  # none below 15 units; from about 50 on, more than chance needs
-        slack = min(slack, len(members) // 25) if site.any() else slack
+        slack = min(slack, len(members) // 25) if closely or site.any() else slack
         cuts = _cuts(spots[members], np.array(shares) / sum(shares), slack)
         part_of[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
     if len(set(zip(part_of[unit], label, strict=True))) < len(shares) * (label.max() + 1):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.duplicates import duplicate_sets, join
-from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
 from chestlab.datamodules.inferred_patients import infer_patients, join_lookalikes
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import Concern, some_of
@@ -22,9 +22,13 @@ class Groups(NamedTuple):
 
 def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Groups:
     """Join rows that share a patient, a scan or a picture, directly or through others."""
+    if images.slices is not None:
+        pictures, owner = images.pictures(None if images.table.numbered_by_patient else KEY_SLICES)
+        groups = find_groups(pictures)
+        return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows
     sets = duplicate_sets(images.thumbnails) if duplicates is None else duplicates
-    notices = _two_labels(rows, sets)
+    notices = [] if images.table.findings else _two_labels(rows, sets)  # findings change between a patient's films
     patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
     scan = ("scan-" + rows["series"]).where(rows["series"] != "", "")
     known = (patient != "") | (rows["slice"] >= 0) | (scan.duplicated(keep=False) & (scan != ""))

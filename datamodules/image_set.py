@@ -3,23 +3,29 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.cache import cache_folder, decode_once
 from chestlab.datamodules.cache_packs import JoinedRows
+from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.storage import fingerprint
 
+KEY_SLICES = 8  # of a scan, by which it is recognised
+
 
 @dataclass(frozen=True)
 class ImageSet:
-    """`rows` has a row per picture: the `Sample` fields, an opaque `id`, and its place in the cache, `cache_row`."""
+    """`rows` has a row per picture: the `Sample` fields, an opaque `id`, and its place in the cache, `cache_row`.
+
+    A set of scans has a row per scan instead, whose `count` slices start at the row `first` of `slices`.
+    """
 
     table: SampleTable
     rows: pd.DataFrame
@@ -28,13 +34,18 @@ class ImageSet:
     unreadable: dict[str, str]
     preprocessing: Preprocessing  # with whatever was inferred from the set filled in
     notices: list[str]  # of the readers
+    slices: "ImageSet | None" = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def classes(self) -> list[str]:
-        return sorted(set(self.rows["label"].unique()) - {""})
+        return self.table.findings or sorted(set(self.rows["label"].unique()) - {""})
+
+    @property
+    def level(self) -> Literal["image", "scan"]:
+        return "image" if self.slices is None else "scan"
 
     @property
     def thumbnails(self) -> np.ndarray:
@@ -43,6 +54,28 @@ class ImageSet:
     def pixels(self, positions: Any) -> np.ndarray:
         """uint8 (n, size, size) of the rows at `positions`."""
         return np.asarray(self.cached_pixels[self.rows["cache_row"].to_numpy()[positions]])
+
+    def pictures(self, most: int | None = None) -> tuple["ImageSet", np.ndarray]:
+        """The single pictures, or up to `most` evenly spaced ones of each scan, and the row that each belongs to."""
+        if self.slices is None:
+            return self, np.arange(len(self))
+        first, count = (self.rows[column].to_numpy() for column in ("first", "count"))
+        taken = count.clip(max=most)
+        owner = np.arange(len(self)).repeat(taken)
+        place = np.arange(len(owner)) - (taken.cumsum() - taken)[owner]
+        rows = self.slices.rows.iloc[first[owner] + (2 * place + 1) * count[owner] // (2 * taken[owner])]
+        scans = self.rows.assign(series=self.rows["series"].mask(self.rows["series"] == "", self.rows["id"]))
+        inherited = {
+            name: scans[name].to_numpy()[owner] for name in ("label", "series", "group", "split") if name in scans
+        }
+        return replace(self, rows=rows.reset_index(drop=True).assign(**inherited), slices=None), owner
+
+    def with_one_label(self) -> Self:
+        """Where pictures have several findings, each is labelled by its rarest."""
+        if not self.table.findings:
+            return self
+        labelled = self.assign(label=rarest_findings(self.rows["label"], self.table.findings))
+        return replace(labelled, table=replace(self.table, findings=[]))
 
     def where(self, keep: Any) -> Self:
         return replace(self, rows=self.rows[np.asarray(keep, bool)].reset_index(drop=True))

@@ -13,6 +13,7 @@ from scipy.special import expit
 from chestlab.datamodules.samples import SYNTHETIC_MARKER
 
 LESIONS_FILE = "lesions.csv"
+_MARKER_TEXT = "These pictures were drawn by chestlab. They show no real patient.\n"
 
 
 class Lesion(NamedTuple):
@@ -106,6 +107,28 @@ def write_ct_phantoms(
     return _write(folder, _draw_all(_ct_slice, classes, patients, slices, size, seed))
 
 
+def write_scan_phantoms(
+    folder: Path, *, patients: int = 60, slices: tuple[int, int] = (40, 80), size: int = 64, seed: int = 0
+) -> Path:
+    """Write `class/patient.nii.gz` in Hounsfield units. A COVID scan's lesions span a tenth of its slices."""
+    import SimpleITK
+
+    random, rows = np.random.default_rng(seed), []
+    for patient in range(2 * patients):
+        label, chest, count = ("covid", "non_covid")[patient % 2], _Chest(random, size), random.integers(*slices)
+        path, span = f"{label}/phantom-{seed}-{patient:03}.nii.gz", max(1, round(count / 10))
+        first = random.integers(count - span + 1) if label == "covid" else count
+        volume = np.stack([_ct_slice(chest, label if first <= n < first + span else "")[0] for n in range(count)])
+        hounsfield = (volume + random.normal(0, 0.01, volume.shape) - 0.5) * 1500 - 600  # as the lung window shows it
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        SimpleITK.WriteImage(SimpleITK.GetImageFromArray(hounsfield.astype(np.int16)), folder / path)
+        rows += [[path, first, first + span - 1]] * (label == "covid")
+    (folder / SYNTHETIC_MARKER).write_text(_MARKER_TEXT)
+    with (folder / LESIONS_FILE).open("w", newline="") as file:
+        csv.writer(file).writerows([["path", "first_slice", "last_slice"], *rows])
+    return folder
+
+
 def write_xray_phantoms(
     folder: Path,
     *,
@@ -132,7 +155,7 @@ def _draw_all(
 
 def _write(folder: Path, pictures: Iterator[tuple[str, np.ndarray, list[Lesion]]]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SYNTHETIC_MARKER).write_text("These pictures were drawn by chestlab. They show no real patient.\n")
+    (folder / SYNTHETIC_MARKER).write_text(_MARKER_TEXT)
     with (folder / LESIONS_FILE).open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["path", *Lesion._fields])

@@ -114,7 +114,7 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
         )
     random = np.random.default_rng(seed if settings.seed is None else settings.seed)
     groups = groups or find_groups(images)
-    rows = images.rows.assign(group=groups.names)
+    rows = images.with_one_label().rows.assign(group=groups.names)
     is_random = settings.kind == "random"
     notices = list(groups.notices)
     has_own = settings.use_given and not (is_random or settings.nested or settings.leave_out)
@@ -125,7 +125,12 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     if is_random or settings.draw or groups.kept_together == "inferred patients":
         assign = partial(deal, random=random)
     else:  # in a nested split, the same spots again would leave the inner test set empty
-        assign = partial(place, random=random.spawn(1)[0] if settings.nested else random, sites=rows["source"])
+        assign = partial(
+            place,
+            random=random.spawn(1)[0] if settings.nested else random,
+            sites=rows["source"],
+            closely=bool(images.table.findings),
+        )
 
     divided = np.ones(len(rows), bool)
     if settings.nested:
@@ -156,7 +161,10 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     if settings.leave_out:
         tested = column_of(images, settings.leave_out, "--leave-out")[rows["split"] == "test"].iloc[0]
         scheme = f"{settings.leave_out} {tested} left out"
-    _check_every_class_is_everywhere(rows, units, given, scheme)
+    # A finding need not be on every side: one that is too rare is not scored.
+    _check_every_class_is_everywhere(
+        rows.assign(label="of any finding") if images.table.findings else rows, units, given, scheme
+    )
     images = images.assign(group=rows["group"], split=rows["split"])
     return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested, scheme)
 

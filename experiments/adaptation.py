@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable, class_key
+from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
@@ -52,6 +53,8 @@ class AdaptResult(NamedTuple):
 
 def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptResult:
     folder, model = RunFolder(run), Model.load(run, options.trust)
+    if model.card.are_findings:
+        raise ChestlabError(f"{run} is a model of several findings, and adapt takes only models of classes.")
     store, notices = FeatureStore(Cluster(choose_device())), list[str]()
     seen = Seen.read(folder) if Seen.is_in(folder) else None
     if seen is None:
@@ -63,7 +66,7 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
     check_outputs(out, [*OUTPUTS, *_MODEL_FILES], "an adapted model", data, table, folder)
     if options.selection.classes and labelled:
         table = labelled.images.table
-    images = load_images(table, model.card.preprocessing)
+    images = load_at_level(table, model.card.preprocessing, model.card.level)
     if len(images) < _FEWEST_IMAGES:
         raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {data} has {len(images)}.")
     notices += labelled.notices if labelled else table.notices + images.notices
@@ -112,7 +115,7 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
 def _labelled(data: Path, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
     """The labelled images under the model's class names, or None if there are too few to refit on."""
     try:
-        table = find_samples(data, **dict(options.selection))
+        table = find_samples(data, **dict(options.selection.for_model(False)))
     except ChestlabError as error:
         if options.mapping or options.selection.classes or options.selection.columns.label:
             raise

@@ -35,7 +35,7 @@ def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
     """The identity in `record`, which is the content of the run's run.json."""
     if record["format"] > 1:
         return record["identity"]
-    identity = record["identity"] | {"samples": None, "other_inputs": None}
+    identity = record["identity"] | {"samples": None, "other_inputs": None, "level": "image", "scheme": ""}
     with suppress(FileNotFoundError, ChestlabError):
         metrics = read_versioned_json(run / "metrics.json")
         given = metrics["split_description"].startswith("given")

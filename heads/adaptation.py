@@ -21,7 +21,7 @@ _PENALTY, _LOGIT_WEIGHT = 2.0, 0.4  # for features of unit length, and logits of
 class LinearCorrection(NamedTuple):
     """`scale * logits + shift + features @ weights`."""
 
-    scale: float
+    scale: float | np.ndarray
     shift: np.ndarray
     weights: np.ndarray | None = None
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
+from scipy.linalg import block_diag
 from sklearn.decomposition import PCA, FastICA
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -16,6 +17,7 @@ from chestlab.heads.elm import ACTIVATIONS, ELMClassifier, SNNClassifier
 from chestlab.heads.relieff import ReliefFSelector
 from chestlab.settings import Settings
 
+_NEVER = 5.0  # a logit
 _ACTIVATIONS: dict[str, Any] = {"identity": np.positive, **ACTIVATIONS}
 
 
@@ -74,6 +76,21 @@ def as_layers(head: Pipeline) -> list[Layer]:
     if reduction.weights.shape[1] < reduction.weights.shape[0]:
         return [reduction, first, *rest]
     return [Layer(reduction.weights @ first.weights, offset @ first.weights + first.bias, first.activation), *rest]
+
+
+def side_by_side(heads: list[list[Layer] | None]) -> list[Layer]:
+    """From a two-class head for each finding, one that gives each finding's log odds. None never finds its own."""
+    if (pattern := next(filter(None, heads), None)) is None:
+        raise ChestlabError("No finding has two training images with it and two without.")
+    *inner, last = (layer._replace(weights=0 * layer.weights) for layer in pattern)
+    silent = [*inner, last._replace(bias=np.array([_NEVER, -_NEVER]))]
+    layers = []
+    for depth, parts in enumerate(zip(*(head or silent for head in heads), strict=True)):
+        weights = [part.weights for part in parts]
+        joined = block_diag(*weights) if depth else np.hstack(weights)
+        layers.append(Layer(joined, np.concatenate([part.bias for part in parts]), parts[0].activation))
+    weights_of, bias, _ = layers.pop()
+    return [*layers, Layer(weights_of[:, 1::2] - weights_of[:, ::2], bias[1::2] - bias[::2])]
 
 
 def check_storable(settings: HeadSettings, num_classes: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from chestlab.datamodules.batch import Batch
 from chestlab.lightning_modules.gathering import SampleOutputs
-from chestlab.lightning_modules.losses import describe_loss, loss_from_description
+from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, loss_from_description
 from chestlab.lightning_modules.metrics import Metrics, score
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import Optimization
@@ -54,7 +54,7 @@ class Classifier(RestorableModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         logits = self(batch.image)
-        loss = given("loss", self.loss)(logits, batch.label)
+        loss = self._loss(logits, batch.label)
         self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
         self.log("train/step_loss", loss, prog_bar=True)
         return {"loss": loss, **_for_callbacks(logits, batch)}
@@ -67,7 +67,7 @@ class Classifier(RestorableModule):
     test_step = validation_step
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self(batch.image).float().softmax(dim=1)
+        return _for_callbacks(self(batch.image), batch)["probabilities"]
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -79,14 +79,21 @@ class Classifier(RestorableModule):
         if not isinstance(self.loss, nn.Module):  # it may have been one, with weights, when it was saved
             checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("loss.")}
 
+    def _loss(self, logits: Tensor, label: Tensor) -> Tensor:
+        takes_default = self.loss is F.cross_entropy or getattr(self.loss, "func", None) is F.cross_entropy
+        return (findings_cross_entropy if takes_default and label.ndim == 2 else given("loss", self.loss))(
+            logits, label
+        )
+
     def _log_scores(self, part: str) -> None:
         logits, label = self._outputs.collect()
         scores = score(logits, label, self._metrics)
         if callable(self.loss):
-            scores["loss"] = self.loss(logits.to(self.device), label.to(self.device)).item()
+            scores["loss"] = self._loss(logits.to(self.device), label.to(self.device)).item()
         self.log_dict({f"{part}/{name}": value for name, value in scores.items()}, sync_dist=True)
 
 
 def _for_callbacks(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
     logits = logits.detach().float()
-    return {"logits": logits, "probabilities": logits.softmax(dim=1), "label": batch.label, "sample": batch.sample}
+    probabilities = logits.sigmoid() if batch.label.ndim == 2 else logits.softmax(dim=1)
+    return {"logits": logits, "probabilities": probabilities, "label": batch.label, "sample": batch.sample}

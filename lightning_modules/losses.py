@@ -1,4 +1,4 @@
-"""The hierarchical paper's loss, and losses as plain data."""
+"""The hierarchical paper's loss, the loss for several findings, and losses as plain data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,11 +19,24 @@ def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0
     return (-log_p_true + penalty * (log_p.amax(dim=1).exp() - log_p_true.exp())).mean()
 
 
+def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] | None = None) -> Tensor:
+    """The mean over the known ones of `target` (B, findings), which is 1, 0, or -1 for unknown.
+
+    `weights` has, for each finding, how much more its presence counts than its absence.
+    """
+    logits, known = logits.float(), target >= 0
+    present = None if weights is None else logits.new_tensor(weights)
+    losses = F.binary_cross_entropy_with_logits(
+        logits, target.clamp(min=0).float(), pos_weight=present, reduction="none"
+    )
+    return (losses * known).sum() / known.sum().clamp(min=1)
+
+
 def describe_loss(loss: Any) -> dict[str, Any] | None:
-    """As plain data, for the two cross-entropies. None for any other loss."""
+    """As plain data, for the cross-entropies. None for any other loss."""
     function, options = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     name = next((name for name, known in _LOSSES.items() if function is known), None)
-    is_plain = all(isinstance(value, int | float | str) for value in options.values())
+    is_plain = all(isinstance(value, int | float | str | list | None) for value in options.values())
     return {"name": name, **options} if name and is_plain else None
 
 
@@ -34,5 +47,6 @@ def loss_from_description(description: dict[str, Any]) -> Callable[[Tensor, Tens
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
+    "findings_cross_entropy": findings_cross_entropy,
     "penalized_cross_entropy": penalized_cross_entropy,
 }

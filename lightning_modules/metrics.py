@@ -1,4 +1,7 @@
-"""The figures that a classifier logs. A metric gets log-probabilities (n, classes) and labels (n,)."""
+"""The figures that a classifier logs. A metric gets log-probabilities (n, classes) and labels (n,).
+
+With several findings, it gets probabilities and labels (n, findings), in which -1 is unknown.
+"""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -47,16 +50,33 @@ class LogOddsAUROC(Metric):
 
 def score(logits: Tensor, labels: Tensor, extra: Metrics) -> dict[str, float]:
     """Of a whole epoch, which every rank has. A metric with a value for each class gives `name_0`, `name_1`, ..."""
+    if labels.ndim == 2:
+        return _mean_over_findings(logits, labels) | _computed(dict(extra.items()), logits.double().sigmoid(), labels)
     classes = logits.shape[1]
     metrics = {"accuracy": MulticlassAccuracy(classes, average="micro"), "balanced_accuracy": BalancedAccuracy(classes)}
     ranking = {"auc": LogOddsAUROC()} if len(labels.unique()) > 1 and logits.isfinite().all() else {}
     # Never in [0, 1] throughout, so torchmetrics cannot mistake them for probabilities.
-    log_probabilities, figures = logits.double().log_softmax(dim=1), dict[str, float]()
-    for name, given in {**metrics, **ranking, **dict(extra.items())}.items():
+    return _computed({**metrics, **ranking, **dict(extra.items())}, logits.double().log_softmax(dim=1), labels)
+
+
+def _mean_over_findings(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    """Of those that are both present and absent somewhere, or if there are none, of all."""
+    each = [
+        score(torch.stack([torch.zeros_like(own), own], dim=1)[truth >= 0], truth[truth >= 0], {})
+        for own, truth in zip(logits.T, labels.T, strict=True)
+        if (truth >= 0).any()
+    ]
+    each = [one for one in each if "auc" in one] or each
+    return {name: sum(one[name] for one in each) / len(each) for name in each[0]}
+
+
+def _computed(metrics: Mapping[str, Metric], scores: Tensor, labels: Tensor) -> dict[str, float]:
+    figures = dict[str, float]()
+    for name, given in metrics.items():
         metric = deepcopy(given).cpu()
         metric.distributed_available_fn = lambda: False
         metric.reset()
-        metric.update(log_probabilities, labels)
+        metric.update(scores, labels)
         values = metric.compute().flatten().tolist()
         figures |= {name: values[0]} if len(values) == 1 else {f"{name}_{i}": value for i, value in enumerate(values)}
     return figures

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from chestlab.datamodules.layouts.class_folders import UNLABELLED, read_class_folders, read_unlabelled
 from chestlab.datamodules.layouts.columns import Columns
@@ -32,6 +33,7 @@ def find_samples(
     classes: Sequence[str] | None = None,
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
+    **about_findings: Any,
 ) -> SampleTable:
     path = Path(location)
     selection = Selection(
@@ -39,6 +41,7 @@ def find_samples(
         columns=columns or Columns(),
         where=dict(where or {}),
         patient_pattern=patient_pattern or None,
+        **about_findings,
     )
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")

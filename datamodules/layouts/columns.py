@@ -50,6 +50,7 @@ _HEADINGS = {
     "folder": ["folder|directory|dir"],
 }
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+_UNCERTAIN = "-1"
 _FULL_HEADER = 2
 
 
@@ -72,6 +73,7 @@ class Roles(NamedTuple):
 
     of: dict[str, int]
     one_hot: list[int]  # a column for each class, where there is no label column
+    findings: list[int]  # or a column for each finding, of which a row may tick several
     split_flags: dict[int, str]  # such as `is_test`
     by_case: bool  # the patient column names cases or studies
 
@@ -110,10 +112,13 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
         flags = {position: side for position in free if (side := _flagged_split(sheet, position))}
         if by_content := [position for position in free if _holds_splits(sheet, position)]:
             found["split"], flags = by_content[0], {}
-    one_hot = [] if "label" in found else _one_hot(sheet, [position for position in free if position not in flags])
-    if labelled and "label" not in found and not one_hot:
+    free = [] if "label" in found else [position for position in free if position not in flags]
+    one_hot, findings = _one_hot(sheet, free), _finding_columns(sheet, free)
+    if one_hot and not any(_UNCERTAIN in map(class_key, sheet.values(position)) for position in findings):
+        findings = []
+    if labelled and "label" not in found and not one_hot and not findings:
         raise missing_column(manifest, sheet, "label")
-    return Roles(found, one_hot, flags, by_case)
+    return Roles(found, [] if findings else one_hot, findings, flags, by_case)
 
 
 def missing_column(manifest: Path, sheet: Sheet, role: str) -> ChestlabError:
@@ -167,15 +172,27 @@ def _is_yes_or_no(sheet: Sheet, position: int) -> bool:
     return all(class_key(value) in _YES | _NO for value in sheet.values(position))
 
 
+def _may_be_labels(sheet: Sheet, free: list[int]) -> list[int]:
+    def is_other(heading: str) -> bool:
+        return bool(
+            heading_key(heading) in ("male", "female", "m", "f", "sex", "gender")
+            or view_kind(heading)
+            or split_name(heading)
+        )
+
+    return [position for position in free if not is_other(sheet.header[position])]
+
+
+def _finding_columns(sheet: Sheet, free: list[int]) -> list[int]:
+    """Yes-or-no columns, which may also say -1, if at least two are ever ticked."""
+    allowed = _YES | _NO | {_UNCERTAIN, "?", "nan", "na", "n/a"}
+    columns = [p for p in _may_be_labels(sheet, free) if {class_key(value) for value in sheet.values(p)} <= allowed]
+    return columns if sum(any(map(is_ticked, sheet.values(position))) for position in columns) > 1 else []
+
+
 def _one_hot(sheet: Sheet, free: list[int]) -> list[int]:
     """The longest run of yes-or-no columns of which a row ticks just one. A few rows may tick none."""
-    candidates = [
-        position
-        for position in free
-        if not (heading_key(heading := sheet.header[position]) in ("male", "female", "m", "f") or view_kind(heading))
-        and not split_name(heading)
-        and _is_yes_or_no(sheet, position)
-    ]
+    candidates = [position for position in _may_be_labels(sheet, free) if _is_yes_or_no(sheet, position)]
     ticks = Counter(tuple(is_ticked(cells[position]) for position in candidates) for _, cells in sheet.rows)
     for length in range(len(candidates), 1, -1):
         for start in range(len(candidates) - length + 1):

@@ -57,7 +57,7 @@ class Entries:
         used = {
             heading_key(sheet.header[position])
             for sheet, roles in self.roles.items()
-            for position in (*roles.of.values(), *roles.one_hot, *roles.split_flags)
+            for position in (*roles.of.values(), *roles.one_hot, *roles.findings, *roles.split_flags)
         }
         return {key: heading for key, heading in self.headings.items() if key not in used}
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from chestlab.datamodules.findings import NO_FINDING
 from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.samples import class_key, class_names, whole_number
@@ -41,7 +42,7 @@ def labelled_rows(
         raise ChestlabError(f"{manifest} lists no labelled images. --data.columns.label names the column of labels.")
     everywhere = {class_key(row.label) for row in entries.rows}
     chosen = set() if wanted is None else matching_classes(manifest, set(counts), wanted)
-    several = [label for label in counts if _has_several_findings(label, everywhere) and label not in chosen]
+    several = [label for label in counts if len(findings_in(label, everywhere)) > 1 and label not in chosen]
     undecided = [label for label in counts if is_placeholder(label) and label not in chosen]
     uncertain = [_UNCERTAIN] if _UNCERTAIN in counts.keys() - chosen and _marks_doubt(everywhere) else []
     for labels, kind in [(undecided, "marked as"), (uncertain, "marked as uncertain with")]:
@@ -52,7 +53,7 @@ def labelled_rows(
         found = f"{count_rows(sum(counts[one] for one in several))} with several findings, such as {several[0]}"
         if wanted is None:
             raise ChestlabError(
-                f"{manifest} has {found}, but an image can have only one class. {_advice(counts, single)}"
+                f"{manifest} has {found}, but here an image can have only one class. {_advice(counts, single)}"
             )
         notices.append(f"Left out {found}.")
     if not (kept := chosen or single):
@@ -83,12 +84,14 @@ def _marks_doubt(labels: set[str]) -> bool:
     return "0" in labels and bool({"1", "+1"} & labels) and "-2" not in labels
 
 
-def _has_several_findings(label: str, labels: set[str]) -> bool:
+def findings_in(label: str, labels: set[str]) -> list[str]:
     """A comma, plus or slash may be part of one name, so it separates only findings that also occur alone."""
-    if re.search(r"\w\W*[|;]\W*\w|^\[.+,.+\]$", label):
-        return True
-    parts = [class_key(part) for part in re.split(r"[,+&/]| and ", label)]
-    return len(parts) > 1 and all(part in labels and part and not part.isdigit() for part in parts)
+    if re.fullmatch(r"\[.*\]", label):  # a list, as pandas writes it
+        return [name.strip("'\" ") for name in label[1:-1].split(",") if name.strip()] or [NO_FINDING]
+    if re.search(r"\w\W*[|;]\W*\w", label):
+        return [name.strip() for name in re.split(r"[|;]", label)]
+    parts = [part.strip() for part in re.split(r"[,+&/]| and ", label)]
+    return parts if all(class_key(part) in labels and part and not part.isdigit() for part in parts) else [label]
 
 
 def _advice(counts: Counter[str], single: set[str]) -> str:

@@ -11,6 +11,7 @@ from chestlab.datamodules.layouts.patient_folders import Branch
 from chestlab.datamodules.layouts.patients import Place, count_patients, infer_patients
 from chestlab.datamodules.layouts.row_filter import filter_rows, mixed_views
 from chestlab.datamodules.layouts.selection import Selection
+from chestlab.datamodules.layouts.several_findings import has_several_findings, rows_with_findings
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.patient_ids import patient_key
@@ -31,7 +32,10 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     name_classes(entries.rows)
     _train_on_the_unmarked(entries.rows, notices)
     rows = filter_rows(manifest, entries, selection.where, notices)
-    if labelled:
+    findings: list[str] = []
+    if labelled and has_several_findings(entries, rows, selection):
+        rows, findings = rows_with_findings(manifest, entries, rows, selection, notices)
+    elif labelled:
         rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
         for row in rows:
@@ -53,7 +57,9 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         for key, heading in entries.unused_headings.items()
         if heading
     }
-    return SampleTable(manifest.parent, "manifest", samples, notices, attributes=attributes, site_headings=sites)
+    return SampleTable(
+        manifest.parent, "manifest", samples, notices, attributes=attributes, findings=findings, site_headings=sites
+    )
 
 
 def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -22,7 +22,9 @@ def _as_text(values: Any) -> Any:
 class Selection(Settings):
     """Each field is a keyword of `find_samples`, and a `data.*` setting."""
 
-    classes: Annotated[list[str], Listed] | None = Field(default=None, description="The classes to use; by default all")
+    classes: Annotated[list[str], Listed] | None = Field(
+        default=None, description="The classes or findings; by default all"
+    )
     columns: Columns = Columns()
     # A manifest's column, and the values to keep, with commas between them.
     where: dict[str, Annotated[str, BeforeValidator(_as_text)]] = Field(
@@ -31,10 +33,21 @@ class Selection(Settings):
     patient_pattern: str | None = Field(
         default=None, description="A regular expression for the id in a path, or `none`; else inferred"
     )
+    findings: bool | None = Field(default=None, description="An image can have several labels; else inferred")
+    uncertain: Literal["unknown", "present", "absent"] = Field(
+        default="unknown", description="What a finding's -1 counts as. An unknown one is left out of loss and figures"
+    )
+    unmentioned: Literal["absent", "unknown"] = Field(default="absent", description="What a finding's blank counts as")
+
+    def for_model(self, has_findings: bool) -> "Selection":
+        """A model of classes needs one label for each image."""
+        return self if has_findings else self.model_copy(update={"findings": False})
 
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
     """Keep the `wanted` classes; by default, all that the layout does not mark as optional."""
+    if table.findings:  # they were chosen as the manifest was read
+        return table
     present = {sample.label for sample in table.samples}
     notices = list(table.notices)
     if wanted is None:

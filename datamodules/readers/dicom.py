@@ -58,7 +58,7 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
             position=positions[frame],
             evidence=display.evidence,
             notes=display.notes + (_NOT_AXIAL,) * (header.get("Modality") == "CT" and not is_axial(header, 0)),
-        )
+        ).within_scan(preprocessing)
         for frame in (feet_first[place] for place in chosen)
     ]
 

@@ -1,6 +1,6 @@
 """What every reader returns, and the rules that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -47,11 +47,24 @@ class Picture:
     position: float = 0.0  # within a series, from feet to head
     evidence: Evidence | None = None  # on the grey scale, where the file does not state one
     notes: tuple[str, ...] = ()  # for `Notes`
+    stored_size: tuple[int, int] | None = None  # width and height, if `pixels` are no longer at it
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.stored_size or (self.pixels.shape[1], self.pixels.shape[0])
+
+    def within_scan(self, preprocessing: Preprocessing) -> "Picture":
+        """Where all slices are read, each is scaled down at once, so that they are never held at full size."""
+        if preprocessing.slices_per_scan < MAX_SLICES:
+            return self
+        return replace(self, pixels=self._stretched(preprocessing.image_size), stored_size=self.size)
 
     def resized(self, size: int) -> np.ndarray:
         """uint8 (size, size). The picture is stretched, so that none of it is cut off."""
-        resized = Image.fromarray(self.pixels).resize((size, size), Image.Resampling.BILINEAR)
-        return np.rint(np.asarray(resized) * 255).astype(np.uint8)
+        return np.rint(self._stretched(size) * 255).astype(np.uint8)
+
+    def _stretched(self, size: int) -> np.ndarray:
+        return np.asarray(Image.fromarray(self.pixels).resize((size, size), Image.Resampling.BILINEAR))
 
 
 def check_size(width: int, height: int, slices: int = 1) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from chestlab.datamodules.readers.evidence import examine
 from chestlab.datamodules.readers.grey_scale import choose_scale
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size
+from chestlab.datamodules.readers.picture import MAX_SLICES, Picture, Preprocessing, check_size
 from chestlab.errors import ChestlabError
 
 VOLUME_SUFFIXES = (".mhd", ".mha", ".nii", ".nii.gz")
@@ -49,10 +49,11 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
         return scale.apply(voxels[index], preprocessing)
 
     modality = "CT" if evidence and evidence.kind == "hounsfield" else ""
-    return [
+    pictures = (
         Picture(scaled(index), file_format, str(voxels.dtype), slice=index, modality=modality, evidence=evidence)
         for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
-    ]
+    )
+    return [picture.within_scan(preprocessing) for picture in pictures]
 
 
 def _read_grey_volume(path: Path, file_format: str) -> Any:
@@ -93,9 +94,12 @@ def _upright(image: Any) -> Any:
 
 
 def choose_slices(read_slice: Callable[[int], np.ndarray], n_slices: int, wanted: int) -> list[int]:
-    """`wanted` evenly spaced slices of those that show at least a quarter of the largest lung area."""
-    if n_slices == 1:
-        return [0]
+    """`wanted` evenly spaced slices of those that show at least a quarter of the largest lung area.
+
+    `MAX_SLICES` asks for all of them, as a series of single files has too.
+    """
+    if n_slices == 1 or wanted >= MAX_SLICES:
+        return list(range(n_slices))
     areas = np.array([_lung_area(read_slice(index)) for index in range(n_slices)])
     bearing = np.flatnonzero(areas >= areas.max() / 4)
     return [int(part[len(part) // 2]) for part in np.array_split(bearing, min(wanted, len(bearing)))]

@@ -40,10 +40,10 @@ def predict(arguments: Namespace, words: list[str]) -> None:
     from chestlab.experiments.inference.predictor import Predictor
     from chestlab.terminal import notify, say
 
-    predictor = Predictor(arguments.run, trust=arguments.trust, rule=arguments.rule)
+    predictor = Predictor(arguments.run, trust=arguments.trust, rule=arguments.rule, per_scan=arguments.per_scan)
     if predictor.model.card.synthetic:
         notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
-    count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam)
+    count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices)
     say(f"{count} predictions in {arguments.out}")
     if failures:
         raise ChestlabError(f"No prediction for:{bullet_list(failures)}")

@@ -92,6 +92,13 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
 
+    predict.add_argument(
+        "--per-scan", action="store_true", help="pool a slice model's answers into a row for each scan"
+    )
+    predict.add_argument(
+        "--slices", type=Path, metavar="FILE.csv", help="with rows for scans, write each slice's score here"
+    )
+
     by_help = " --evaluation.by COLUMN,COLUMN gives results for subgroups."
     evaluate = add("evaluate", "Score a finished run on another set.", data_help + by_help)
     adapt = add("adapt", "Make a model for a new site from some of its images, with labels or without.", data_help)
@@ -148,6 +155,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
         ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
         ("--split", "grouped|random", "random is the papers' protocol, and leaks patients"),
+        ("--level", "image|scan", "what one sample is; by default a scan for volumes and CT series"),
         ("--folds", "N", "score every sample once, out of fold; the model is the ensemble of the folds"),
         ("--leave-out", "COLUMN", "the same, with each site or other value of this column as a fold"),
         ("--seed", "N", "of the split and of training"),

@@ -20,6 +20,7 @@ SHORT_NAMES = {
     "pretrain_data": "data.pretrain",
     "profile": "profile",
     "split": "split.kind",
+    "level": "level",
     "folds": "folds",
     "leave_out": "leave_out",
     "seed": "seed",

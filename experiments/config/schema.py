@@ -17,6 +17,7 @@ from pydantic_core import PydanticCustomError
 from chestlab.component import Component
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.scans import Level
 from chestlab.datamodules.splits import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
@@ -103,6 +104,7 @@ class RunConfig(Settings):
     seed: NonNegativeInt = Field(default=0, description="Of the split and of training")
     data: DataSettings = DataSettings()
     split: SplitSettings = SplitSettings()
+    level: Level = Field(default="auto", description="What one sample is. `auto` takes scans for volumes and CT series")
     folds: int | None = Field(
         default=None, ge=2, le=MAX_FOLDS, description="Train this many folds, and make them an ensemble (`--folds`)"
     )

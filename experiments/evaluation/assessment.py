@@ -30,21 +30,36 @@ def assess(
     blocks: dict[str, Any] = {
         "classes": predictions.classes,
         "positive": predictions.positive,
+        "level": card.level,
         "rule": card.rule,
         "test": summarise(predictions),
-        "confusion": predictions.confusion.tolist(),
+        "confusion": predictions.for_scoring().confusion.tolist(),
         "calibration": summarise(predictions, calibration_figures),
         "shortcuts": {name: _accuracy(one) for name, one in shortcuts.items()} or None,
         "by": _by_subgroup(predictions, images, by) or None,
         "unfamiliar": None if predictions.unfamiliar is None else predictions.unfamiliar.mean(),
     }
-    if predictions.positive is None:
+    point = {"threshold": card.threshold, "target_sensitivity": card.sensitivity}
+    if isinstance(card.threshold, list):
+        called = replace(predictions, predicted=predictions.probability >= predictions.threshold)
+        blocks["operating_point"] = point | summarise(called)
+        blocks["findings"] = {
+            name: summarise(one)
+            | {
+                "present": one.label.sum(),
+                "operating_point": point
+                | {"threshold": card.threshold[card.classes.index(name)]}
+                | summarise(one.at_threshold()),
+                "by": _by_subgroup(one, images, by) or None,
+            }
+            for name, one in predictions.each_against_the_rest().items()
+        }
+    elif predictions.positive is None:
         blocks["by_class"] = {name: summarise(one) for name, one in predictions.each_against_the_rest().items()}
     else:
-        point = {"threshold": card.threshold, "target_sensitivity": card.sensitivity}
         blocks["operating_point"] = point | summarise(predictions.at_threshold())
         blocks["positive_vs_rest"] = summarise(predictions.positive_vs_rest()) if len(predictions.classes) > 2 else None
-    if facts["kept_together"] in ("patients", "duplicates only"):
+    if facts["kept_together"] in ("patients", "duplicates only") and not card.are_findings:
         patient, scan = (predictions.column(name) for name in ("patient", "scan"))
         named = pd.DataFrame(predictions.attributes).assign(patient=np.where(patient == "", scan, patient))
         patients = replace(predictions, attributes=named).pooled("patient")

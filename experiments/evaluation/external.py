@@ -12,7 +12,7 @@ from chestlab.datamodules.samples import SampleTable
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
-from chestlab.experiments.evaluation.other_set import in_terms_of_data, meanings_of, read_other_set
+from chestlab.experiments.evaluation.other_set import in_terms_of_data, meanings_of, read_other_set, with_findings_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.evaluation.scoring import run_model
@@ -48,10 +48,14 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
-    table = find_samples(data, **dict(options.selection))
+    table = find_samples(data, **dict(options.selection.for_model(model.card.are_findings)))
     check_outputs(out, OUTPUTS, "an evaluation", data, table, folder)
-    meanings = meanings_of(table, model.card.classes, options.mapping)
-    table = choose_classes(table, list(meanings))
+    meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, options.mapping)
+    table = (
+        choose_classes(table, list(meanings))
+        if meanings
+        else with_findings_of(table, model.card.classes, options.mapping)
+    )
     other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
     subgroups_of(other.images, options.by)
     notices = other.notices + [NO_GUARD] * (not model.guards)
@@ -60,7 +64,7 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
     raw = run_model(model, scored, FeatureStore(Cluster(choose_device()))).predictions
-    predictions = in_terms_of_data(raw, scored.rows["label"], meanings)
+    predictions = in_terms_of_data(raw, scored.rows["label"], meanings) if meanings else raw
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
     results = assess(
         predictions,

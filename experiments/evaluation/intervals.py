@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from chestlab.experiments.evaluation.least_margins import LeastMargins
-from chestlab.experiments.evaluation.metrics import figures
+from chestlab.experiments.evaluation.metrics import METRICS, figures
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.shares import NORMAL_QUANTILE, Share, student_quantile, wilson
 
@@ -30,9 +30,13 @@ class Difference(NamedTuple):
 
 def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:
     """`n`, `groups`, each figure, and their `intervals`. What is undefined is None."""
+    result: dict[str, Any] = {"n": len(predictions.label), "groups": len(set(predictions.group))}
+    predictions = predictions.for_scoring()
+    if not len(predictions.label):
+        undefined = dict.fromkeys(METRICS if measure is figures else ("ece", "brier"))
+        return result | undefined | {"intervals": undefined}
     values = measure(predictions, np.ones((1, len(predictions.label))))
     (draws,), least = _draws(measure, predictions), LeastMargins(predictions)
-    result: dict[str, Any] = {"n": len(predictions.label), "groups": len(set(predictions.group))}
     intervals: dict[str, list[float] | None] = {}
     for name, (value,) in values.items():
         if np.isnan(value):
@@ -49,6 +53,9 @@ def paired_difference(first: Predictions, second: Predictions) -> dict[str, Diff
 
     If `first` pools several repeats, or three or more folds, the interval covers the variance of training too.
     """
+    first, second = first.for_scoring(), second.for_scoring()
+    if not len(first.label):
+        return dict.fromkeys(METRICS)
 
     def differences(weights: np.ndarray) -> dict[str, np.ndarray]:
         before, after = figures(first, weights), figures(second, weights)
@@ -129,7 +136,13 @@ def _evidence(predictions: Predictions, name: str) -> tuple[int, int, float]:
     rows = np.ones(len(predictions.label), bool)
     if predictions.is_binary:
         actual, called = (x == predictions.positive_index for x in (predictions.label, predictions.predicted))
-        rows = {"recall": actual, "specificity": ~actual, "precision": called, "npv": ~called}.get(name, rows)
+        rows = {
+            "recall": actual,
+            "average_precision": actual,
+            "specificity": ~actual,
+            "precision": called,
+            "npv": ~called,
+        }.get(name, rows)
     groups = len(set(predictions.group[rows]))
     freedom = groups - len(set(predictions.label[rows]))
     return groups, int(rows.sum()), student_quantile(freedom)

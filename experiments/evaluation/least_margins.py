@@ -30,6 +30,8 @@ class LeastMargins:
     def of(self, name: str, bounds: Bounds = Share.bounds) -> np.ndarray:
         """The margins of a figure, if each share may lie anywhere within its `bounds`."""
         predictions = self._predictions
+        if name == "average_precision":  # `_interval` allows for its few positive samples
+            return np.zeros(2)
         if name == "ece":  # it is biased upwards, so only patients unlike those seen can put the truth far above it
             return np.array([_calibration_noise(predictions, self._group), self.of("brier", bounds)[1]])
         if name in ("accuracy", "brier"):
@@ -98,7 +100,7 @@ class _ClassAgainstRest:
         """The AUC, with Hanley and McNeil's variance for the two sides' sizes, in Newcombe's symmetric form."""
         score, actual = self._predictions.probability[:, self._number], self._actual
         outranked = np.zeros(len(score))  # the share of the other side that lies below each sample
-        for repeat in self._predictions.repeat_rows:
+        for repeat in self._predictions.part_rows:
             for side in (actual, ~actual):
                 others, own = np.sort(score[repeat & ~side]), score[repeat & side]
                 below = others.searchsorted(own, "left") + others.searchsorted(own, "right")

@@ -15,15 +15,16 @@ def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarr
 
     With two classes of which one is positive they are its own; otherwise, means over the classes that have samples.
     Repeats are scored apart and averaged by their size: a pooled AUC would rank one model's scores against another's.
+    Findings are scored apart too, but count the same, and have an average precision.
     """
-    if len(repeats := predictions.repeat_rows) == 1:
+    if len(repeats := predictions.part_rows) == 1:
         return _figures_of_one_model(predictions, weights)
-    parts, sizes = [], repeats @ weights.T
+    parts, sizes = [], repeats @ weights.T if predictions.finding is None else None
     for rows in repeats:
         own = {name: getattr(predictions, name)[rows] for name in ("label", "predicted", "probability")}
         parts.append(_figures_of_one_model(replace(predictions, **own), weights[:, rows]))
-    values = {name: np.ma.masked_invalid([part[name] for part in parts]) for name in METRICS}
-    return {name: np.ma.filled(np.ma.average(values[name], axis=0, weights=sizes), np.nan) for name in METRICS}
+    values = {name: np.ma.masked_invalid([part[name] for part in parts]) for name in parts[0]}
+    return {name: np.ma.filled(np.ma.average(values[name], axis=0, weights=sizes), np.nan) for name in values}
 
 
 def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,7 +44,13 @@ def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict
                 "auc": _auc(predictions.probability[:, c], label == c, weights),
                 "npv": rejections / (weights @ (predicted != c)),
             }
+        ranked = (
+            {}
+            if predictions.finding is None
+            else {"average_precision": _average_precision(predictions.probability[:, 1], label == 1, weights)}
+        )
     return {
+        **ranked,
         "accuracy": accuracy,
         "balanced_accuracy": np.mean([by_class[c]["recall"] for c in present], axis=0),
         **{name: np.mean([by_class[c][name] for c in averaged], axis=0) for name in METRICS[2:]},
@@ -84,3 +91,11 @@ def _auc(score: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.
     negatives = np.add.reduceat((weights * ~is_positive)[:, order], ties, axis=1)
     outranked = negatives.cumsum(axis=1) - negatives / 2
     return (positives * outranked).sum(axis=1) / (positives.sum(axis=1) * negatives.sum(axis=1))
+
+
+def _average_precision(score: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    order = np.argsort(-score)
+    ties = np.unique(-score[order], return_index=True)[1]
+    positives, called = (np.add.reduceat(one[:, order], ties, axis=1) for one in (weights * is_positive, weights))
+    precision = positives.cumsum(axis=1) / called.cumsum(axis=1).clip(min=1e-12)
+    return (positives * precision).sum(axis=1) / positives.sum(axis=1)

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.class_meanings import sounds_healthy
+from chestlab.datamodules.findings import as_label, truth_of
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
-from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.samples import SampleTable, class_names
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.samples import SampleTable, class_key, class_names
+from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.inference.card import ModelCard
@@ -30,7 +33,7 @@ class OtherSet(NamedTuple):
 def read_other_set(
     table: SampleTable, card: ModelCard, trained_on: Seen | None, only_split: str | None, other_patients: bool
 ) -> OtherSet:
-    images = load_images(table, card.preprocessing)
+    images = load_at_level(table, card.preprocessing, card.level)
     groups = find_groups(images)
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
@@ -76,6 +79,30 @@ def meanings_of(table: SampleTable, classes: list[str], mapping: Mapping[str, li
     if not any(meanings.values()):
         raise ChestlabError("--map leaves out every class.")
     return {name: targets for name, targets in meanings.items() if targets}
+
+
+def with_findings_of(table: SampleTable, findings: list[str], mapping: Mapping[str, list[str]]) -> SampleTable:
+    """Relabelled with the model's findings. Those that the data does not have are unknown for every image."""
+    labels = pd.Series([sample.label for sample in table.samples])
+    theirs = table.findings or [name for name in labels.unique() if not sounds_healthy(name, labels.unique())]
+    ours = {class_key(name): name for name in findings}
+    renamed = {class_key(name): names for name, names in mapping.items()}
+    if unknown := [name for names in mapping.values() for name in names if class_key(name) not in ours]:
+        raise ChestlabError(f"--map names '{unknown[0]}', but the model's findings are {', '.join(findings)}.")
+    stands_for = [{ours.get(class_key(one)) for one in renamed.get(class_key(name), [name])} for name in theirs]
+    links = np.array([[finding in names for finding in findings] for names in stands_for]).reshape(-1, len(findings))
+    if not links.any():
+        raise ChestlabError(
+            f"The model knows {', '.join(findings)}, but none of {some_of(theirs, 15)}. Use --map THEIRS=OURS."
+        )
+    truth, names = truth_of(labels, theirs), np.array(findings, object)
+    present = (truth == 1) @ links
+    unsure = ((truth < 0) @ links | ~links.any(axis=0)) & ~present
+    samples = [
+        one._replace(label=as_label(names[yes], names[maybe]))
+        for one, yes, maybe in zip(table.samples, present, unsure, strict=True)
+    ]
+    return replace(table, samples=samples, findings=findings)
 
 
 def _was_trained_on(

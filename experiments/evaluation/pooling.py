@@ -22,12 +22,18 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
     splits, table = read_csv(folder / "splits.csv", SPLIT_COLUMNS), read_csv(folder / "predictions.csv", _COLUMNS)
     probabilities = table.filter(regex="^p_")
     is_whole = sorted(table["id"]) == sorted(splits["id"][splits["split"] == "test"])
-    if not is_whole or not np.allclose(probabilities.sum(axis=1), 1, atol=1e-3):
+    truths = table.filter(regex="^y_")  # of several findings
+    adds_up = (
+        probabilities.notna().all(axis=None)
+        if truths.shape[1]
+        else np.allclose(probabilities.sum(axis=1), 1, atol=1e-3)
+    )
+    if not is_whole or not adds_up:
         raise ChestlabError(
             f"{folder / 'predictions.csv'} does not cover the test set in splits.csv, so one of them is damaged. "
             "The command that made them writes them again."
         )
-    kept = table[[*_COLUMNS, *probabilities]].assign(
+    kept = table[[*_COLUMNS, *probabilities, *truths]].assign(
         fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", "")
     )
     return kept.merge(splits[["id", "group", "path"]], on="id", how="left")

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.attributes import attributes_of
+from chestlab.datamodules.class_meanings import sounds_healthy
+from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.class_meanings import sounds_healthy
 from chestlab.experiments.evaluation.results import Scores
 from chestlab.lightning_modules.class_tree import Node, build_tree
 
@@ -33,15 +34,23 @@ class Predictions:
     by_threshold: bool = False  # that decided `predicted`
     unfamiliar: np.ndarray | None = None  # (n,)
     fold: np.ndarray | None = None  # (n,) which member of a run with folds predicted
+    finding: np.ndarray | None = None  # (n,) which of several findings each row is about
 
-    @classmethod
-    def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
+    @staticmethod
+    def from_table(table: pd.DataFrame, positive: str | None) -> "Predictions":
         """From predictions.csv with a `group` column, and perhaps `repeat` and `fold`."""
+        from chestlab.experiments.evaluation.finding_predictions import FindingPredictions
+
         classes = [column[2:] for column in table.columns if column.startswith("p_")]
-        label, predicted = (pd.Index(classes).get_indexer(table[column]) for column in ("label", "predicted"))
+        are_findings = f"y_{classes[0]}" in table
+        label, predicted = (
+            truth_of(table[column], classes) if are_findings else pd.Index(classes).get_indexer(table[column])
+            for column in ("label", "predicted")
+        )
         probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
         repeat, fold = (table[name].to_numpy(int) if name in table else None for name in ("repeat", "fold"))
-        return cls(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat, fold=fold)
+        kind = FindingPredictions if are_findings else Predictions
+        return kind(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat, fold=fold)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -57,21 +66,27 @@ class Predictions:
         patient = patient.groupby(patient.map(patient_key)).transform("first")
         own = rows[["id", "path"]].assign(patient=patient, scan=rows["series"], site=rows["source"])
         others = attributes_of(images).rename(
-            columns=lambda name: f"data_{name}" if name in _OWN_COLUMNS or name.startswith("p_") else name
+            columns=lambda name: f"data_{name}" if name in _OWN_COLUMNS or name.startswith(("p_", "y_")) else name
         )
         return replace(self, attributes=pd.DataFrame(dict(own) | dict(others.items())).reset_index(drop=True))
 
     def to_table(self) -> pd.DataFrame:
         """predictions.csv. An attribute that no sample has is left out."""
-        names, attributes = np.array(self.classes, object), pd.DataFrame(self.attributes)
-        columns = {"id": self.column("id"), "label": names[self.label], "predicted": names[self.predicted]}
+        columns = {"id": self.column("id"), **self._answers(), "fold": self.fold}
+        columns |= {"path": self.column("path"), "group": self.group}
+        known = {name: cells.to_numpy() for name, cells in pd.DataFrame(self.attributes).items() if (cells != "").any()}
+        return pd.DataFrame({name: values for name, values in columns.items() if values is not None} | known)
+
+    def _answers(self) -> dict[str, Any]:
+        names = np.array(self.classes, object)
+        columns = {"label": names[self.label], "predicted": names[self.predicted]}
         columns |= {f"p_{name}": self.probability[:, i] for i, name in enumerate(self.classes)}
         above = None if self.threshold is None else self.at_threshold().predicted == 1
-        optional = {"unfamiliar": self.unfamiliar, "above_threshold": above, "fold": self.fold}
-        columns |= {name: values for name, values in optional.items() if values is not None}
-        columns |= {"path": self.column("path"), "group": self.group}
-        known = {name: cells.to_numpy() for name, cells in attributes.items() if (cells != "").any()}
-        return pd.DataFrame(columns | known)
+        return columns | {"unfamiliar": self.unfamiliar, "above_threshold": above}
+
+    def for_scoring(self) -> "Predictions":
+        """With one label and one answer in each row."""
+        return self
 
     def column(self, name: str) -> np.ndarray:
         table = pd.DataFrame(self.attributes).assign(group=self.group)
@@ -114,6 +129,16 @@ class Predictions:
         """(repeats, n): which samples each repeat predicted."""
         repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
         return np.unique(repeat)[:, None] == repeat
+
+    @property
+    def part_rows(self) -> np.ndarray:
+        """(parts, n): the rows that are scored apart, which are those of each repeat and finding."""
+        if self.finding is None:
+            return self.repeat_rows
+        finding = pd.factorize(self.finding)[0]
+        return np.concatenate(
+            [repeat & (np.unique(finding[repeat])[:, None] == finding) for repeat in self.repeat_rows]
+        )
 
     def each_against_the_rest(self) -> dict[str, Self]:
         return {name: replace(self, positive=name).positive_vs_rest() for name in self.classes}

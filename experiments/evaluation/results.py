@@ -31,6 +31,7 @@ class Scores(Accuracy):
     f1: float | None
     auc: float | None
     npv: float | None = None  # format 1 has none
+    average_precision: float | None = None  # of findings
 
 
 class NodeScores(Scores):
@@ -41,13 +42,19 @@ class NodeScores(Scores):
 class Fold(Scores):
     fold: int
     name: str
-    threshold: float | None
+    threshold: float | list[float] | None
     unfamiliar: float | None
 
 
 class OperatingPoint(Scores):
-    threshold: float
+    threshold: float | list[float]  # or one for each finding
     target_sensitivity: float | None = None
+
+
+class FindingScores(Scores):
+    present: int
+    operating_point: OperatingPoint
+    by: dict[str, dict[str, Scores]] | None = None
 
 
 class Calibration(Figures):
@@ -83,6 +90,7 @@ class Results(BaseModel):
     left_out_as_trained_on: int | None = None
     classes: list[str]
     positive: str | None
+    level: str = "image"
     rule: str = "most_probable"
     test: Scores
     confusion: list[list[int]]
@@ -94,6 +102,7 @@ class Results(BaseModel):
     network: Scores | None = None
     nodes: dict[str, NodeScores] | None = None
     by: dict[str, dict[str, Scores]] | None = None  # by column, and then by its value
+    findings: dict[str, FindingScores] | None = None  # those that are common enough to score
     folds: list[Fold] | None = None
     before: Scores | None = None  # an adaptation
     unfamiliar: float | None = None

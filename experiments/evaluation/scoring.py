@@ -102,7 +102,7 @@ def predictions_from(model: Model, logits: Sequence[np.ndarray], images: ImageSe
 
 def _predictions(model: Model, answers: Answers, images: ImageSet) -> Predictions:
     target, rows = model.target, images.rows
-    return Predictions(
+    return target.predictions(
         target.classes,
         target.positive,
         target.numbers(rows["label"]),
@@ -110,7 +110,7 @@ def _predictions(model: Model, answers: Answers, images: ImageSet) -> Prediction
         answers.probabilities.numpy(),
         rows.get("group", rows["id"]).to_numpy(),
         tree=target.tree,
-        threshold=np.full(len(rows), model.card.threshold) if target.positive else None,
+        threshold=np.full(answers.predicted.shape, model.card.threshold) if target.threshold_columns else None,
         by_threshold=model.card.rule == "threshold",
     ).of_images(images)
 
@@ -118,8 +118,10 @@ def _predictions(model: Model, answers: Answers, images: ImageSet) -> Prediction
 def unfamiliar_in(model: Model, images: ImageSet, cluster: Cluster) -> np.ndarray | None:
     if not model.guards:
         return None
-    (marked,) = apply_to_images(model.guards, lambda batch: [torch.as_tensor(model.unfamiliar(batch))], images, cluster)
-    return marked | images.rows["modality"].map(model.is_other_modality).to_numpy(bool)
+    pictures, owner = images.pictures()
+    (marked,) = apply_to_images(model.guards, lambda one: [torch.as_tensor(model.unfamiliar(one))], pictures, cluster)
+    marked |= pictures.rows["modality"].map(model.is_other_modality).to_numpy(bool)
+    return np.bincount(owner, marked) > np.bincount(owner) / 2
 
 
 def calibrate(
@@ -133,6 +135,9 @@ def calibrate(
     for decision, node, own, logits in zip(
         model.target.tree.decisions, model.nodes, features, node_logits(model, features), strict=True
     ):
+        if model.card.are_findings:
+            node.correct(_calibrate_findings(logits, model.target.numbers(labels), balance))
+            continue
         choice = model.target.choices_at(decision, labels)
         own, logits, classes, choice = (one[choice >= 0] for one in (own, logits, labels, choice))
         if balance and is_imbalanced(train):
@@ -148,7 +153,10 @@ def calibrate(
 
 
 def choose_threshold(model: Model, held_out: Predictions, sensitivity: float) -> None:
-    if model.card.positive:
+    if model.card.are_findings:  # one that is too rare to choose a threshold for keeps even odds
+        each = {name: threshold_for(one, sensitivity) for name, one in held_out.each_against_the_rest().items()}
+        model.amend(threshold=[each.get(name, 0.5) for name in model.card.classes], sensitivity=sensitivity)
+    elif model.card.positive:
         model.amend(threshold=threshold_for(held_out, sensitivity), sensitivity=sensitivity)
 
 
@@ -156,6 +164,18 @@ def add_guard(model: Model, train: ImageSet, held_out: ImageSet | None, cluster:
     stated = modalities_of(train)
     known = sorted({*stated, *model.card.modalities}) if model.card.modalities or not model.guards else []
     model.amend(modalities=known).guards.append(cluster.on_leader(lambda: fit_guard(train, held_out)))
+
+
+def _calibrate_findings(logits: np.ndarray, truth: np.ndarray, balance: bool) -> LinearCorrection:
+    scale, shift = np.ones((2, logits.shape[1])) * [[1], [0]]
+    for finding in range(logits.shape[1]):
+        known = truth[:, finding] >= 0
+        scores, target = logits[known, finding, None] * [-0.5, 0.5], truth[known, finding]
+        if len(set(target)) > 1:
+            weight = equalising_weights(pd.Series(target)) if balance else np.ones(len(target))
+            scale[finding], shifts = fit_balanced_calibration(scores, target, weight)
+            shift[finding] = shifts[1] - shifts[0]
+    return LinearCorrection(scale, shift)
 
 
 def _doubles(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:

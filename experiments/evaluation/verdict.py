@@ -7,6 +7,7 @@ import pandas as pd
 from chestlab.datamodules.audit.checks import count, count_by_class
 from chestlab.datamodules.audit.findings import classes_with_own_sources
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.experiments.evaluation.finding_predictions import FEWEST_TO_SCORE
 from chestlab.experiments.evaluation.intervals import paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Accuracy, Members, Results
@@ -21,7 +22,7 @@ _SHORTCUTS = {
 }
 
 
-def members_of(rows: pd.DataFrame) -> dict[str, Members]:
+def members_of(rows: pd.DataFrame, are_findings: bool) -> dict[str, Members]:
     ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
     parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
     return {
@@ -29,7 +30,7 @@ def members_of(rows: pd.DataFrame) -> dict[str, Members]:
             images=len(part),
             groups=part["group"].nunique(),
             patients=len(set(ids[part.index]) - {""}),
-            by_class=count(part["label"]),
+            by_class=count(part["label"].str.split("|").explode() if are_findings else part["label"]),
             by_site=count(part["source"]),
         )
         for name, part in parts.items()
@@ -41,21 +42,37 @@ def with_verdict(
     results: Results, rows: pd.DataFrame, model: Predictions, shortcuts: Mapping[str, Predictions], concerns: list[str]
 ) -> Results:
     """`rows` are all the pictures, with their split."""
-    chance = 1 / len(set(model.label))
-    verdict = [_against_chance(results, chance), *_against_shortcuts(results, model, shortcuts, chance)]
+    are_findings = results.findings is not None
+    chance = 0.5 if are_findings else 1 / len(set(model.label))
+    verdict = _of_findings(results) if are_findings else [_against_chance(results, chance)]
+    verdict += _against_shortcuts(results, model, shortcuts if results.test.accuracy is not None else {}, chance)
     verdict += _worst_subgroups(results)
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
-        verdict.append(f"{results.unfamiliar:.0%} of the test images are unlike the model's training data.")
-    verdict += classes_with_own_sources(set(rows["label"]), count_by_class(rows, "source"))
+        verdict.append(f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data.")
+    verdict += [] if are_findings else classes_with_own_sources(set(rows["label"]), count_by_class(rows, "source"))
     if results.split == "random":
         verdict.append("The split is random, so a patient can be on both sides, which inflates every figure.")
-    if results.positive is None:
+    if results.positive is None and not are_findings:
         verdict.append(
             "The names do not say which class is the positive one, so each is reported, and there is no operating "
             "point. To choose: --evaluation.positive CLASS"
         )
     verdict += concerns
-    return results.model_copy(update={"verdict": verdict, "members": members_of(rows)})
+    return results.model_copy(update={"verdict": verdict, "members": members_of(rows, are_findings)})
+
+
+def _of_findings(results: Results) -> list[str]:
+    scored, test = results.findings or {}, results.test
+    rare = [name for name in results.classes if name not in scored]
+    sentences = [f"Too rare to score, with under {FEWEST_TO_SCORE} test patients: {', '.join(rare)}."] * bool(rare)
+    if not scored:
+        return sentences
+    low, high = test.intervals["auc"] or (0, 1)
+    outcome = "beats" if low > 0.5 else "is worse than" if high < 0.5 else "cannot be told from"
+    if unsure := [name for name, one in scored.items() if (one.intervals["auc"] or (0, 1))[0] <= 0.5]:
+        sentences.append(f"It cannot be shown to beat chance for {', '.join(unsure)}.")
+    figures = f"{test.auc:.3f} ({low:.3f} to {high:.3f}), and its mean average precision {test.average_precision:.3f}"
+    return [f"The model {outcome} chance: its mean AUC over {len(scored)} findings is {figures}.", *sentences]
 
 
 def _against_chance(results: Results, chance: float) -> str:
@@ -86,13 +103,17 @@ def _against_shortcuts(
 
 def _worst_subgroups(results: Results) -> Iterator[str]:
     for column, subgroups in (results.by or {}).items():
-        large = {name: one for name, one in subgroups.items() if one.groups >= FEWEST_IN_SUBGROUP}
+        large = {
+            name: one
+            for name, one in subgroups.items()
+            if one.groups >= FEWEST_IN_SUBGROUP and one.accuracy is not None
+        }
         if len(large) > 1:
             name, worst = min(large.items(), key=lambda item: item[1].balanced_accuracy or 0)
             low, high = _interval(worst)
             yield (
                 f"By {column}, it does worst on {name}: a balanced accuracy of {worst.balanced_accuracy:.1%} "
-                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} images{' of one class' * (worst.auc is None)}."
+                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} {results.level}s{' of one class' * (worst.auc is None)}."
             )
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.config.validation import validate
-from chestlab.experiments.evaluation.target import Rule, Target
+from chestlab.experiments.evaluation.target import Findings, Rule, Target
 from chestlab.experiments.migrations import current_card
 from chestlab.lightning_modules.class_tree import build_tree
 from chestlab.lightning_modules.networks.blueprint import Shape
@@ -23,6 +23,7 @@ class NodeCard(Settings):
     has_output: bool  # False where no classifier stage trained the network
     head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
     network_of: NonNegativeInt | None = None  # an earlier node, whose network this one shares
+    scales_each: bool = False  # each logit has a temperature of its own
     refitted: bool = False  # on a new site's labels
     has_profile: bool = False  # of its site, against which `adapt` sets a new one
 
@@ -32,7 +33,9 @@ class ModelCard(Settings):
     recipe: str = ""
     classes: list[str]
     positive: str | None
-    threshold: float = 0.5  # on the positive class's probability, at the operating point
+    are_findings: bool = False  # an image can have several of the classes
+    level: Literal["image", "scan"] = "image"
+    threshold: float | list[float] = 0.5  # on the positive class's probability, or on each finding's
     sensitivity: float | None = None  # that the threshold was chosen for
     rule: Rule = "most_probable"  # which fills `predicted`
     tree: list[Any]
@@ -45,7 +48,9 @@ class ModelCard(Settings):
 
     @property
     def target(self) -> Target:
-        return Target(self.classes, build_tree(self.tree, self.classes), self.positive)
+        return (Findings if self.are_findings else Target)(
+            self.classes, build_tree(self.tree, self.classes), self.positive
+        )
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -13,6 +13,7 @@ from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 
 _MOST_BYTES = 2**31
+_SLICES_AT_ONCE = 10_000
 
 
 class FeatureStore:
@@ -29,21 +30,34 @@ class FeatureStore:
         return alone
 
     def features(self, network: Network, mirror: bool, images: ImageSet) -> np.ndarray:
-        """float32 (pictures, features). All ranks call this together."""
-        key = f"{network_digest(network)} {mirror} {images.preprocessing}"
+        """float32 (samples, features). All ranks call this together."""
+        if images.slices is None or network.pooling is None:
+            return self.of_pictures(network, mirror, images)
+        portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
+        for scans in (images.where(portion == number) for number in portion.unique()):
+            slices = torch.from_numpy(self.of_pictures(network, mirror, scans.pictures()[0]))
+            with torch.no_grad():
+                pooled += map(network.pooling.cpu(), slices.split(scans.rows["count"].tolist()))
+        return torch.stack(pooled).numpy()
+
+    def of_pictures(self, network: Network, mirror: bool, images: ImageSet) -> np.ndarray:
+        key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
             (added,) = apply_to_images(network, lambda batch: [network.features(batch, mirror)], new, self.cluster)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
             del self._known[next(iter(self._known))]
-        self._known[key] = ids, vectors
+        if vectors.nbytes <= _MOST_BYTES:
+            self._known[key] = ids, vectors
         return vectors[ids.get_indexer(images.rows["id"])]
 
 
-def network_digest(network: Network) -> str:
+def network_digest(network: Network, leave_out: tuple[str, ...] = ()) -> str:
     """Equal for networks of one shape with the same weights."""
-    digest = hashlib.sha256(repr(Blueprint.of(network) or id(network)).encode())
-    for value in network.state_dict().values():
-        digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy())
+    blueprint = Blueprint.of(network)
+    digest = hashlib.sha256(str(blueprint.model_dump(exclude={"num_classes"}) if blueprint else id(network)).encode())
+    for key, value in network.state_dict().items():
+        if not key.startswith(leave_out):
+            digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy())
     return digest.hexdigest()

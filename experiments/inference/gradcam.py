@@ -20,17 +20,17 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     decisions = model.target.tree.decisions
     place = next(place for place, decision in enumerate(decisions) if class_name in decision.choices)
     nodes = model.nodes[place :: len(decisions)]
-    heats = np.mean([_maps(node, image, decisions[place].choices.index(class_name)) for node in nodes], axis=0)
+    heats = np.mean([_maps(model, node, image, decisions[place].choices.index(class_name)) for node in nodes], axis=0)
     names = map(str, nodes[0].card.network.backbones)
     return [(name, heat / max(heat.max(), 1e-20)) for name, heat in zip(names, heats, strict=True)]
 
 
-def _maps(node: NodeModel, image: Tensor, choice: int) -> list[np.ndarray]:
+def _maps(model: Model, node: NodeModel, image: Tensor, choice: int) -> list[np.ndarray]:
     with torch.no_grad():
         maps = node.network.feature_maps(image[None])
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps]))[0]
-        gradients = torch.autograd.grad(logits[choice] - logits.mean(), maps)
+        gradients = torch.autograd.grad(model.target.evidence(logits, choice), maps)
     result, size = [], image.shape[-1]
     unseen = node.card.network.view.margin_pixels(size)
     for activation, gradient in zip(maps, gradients, strict=True):
@@ -48,3 +48,8 @@ def overlay(pixels: np.ndarray, maps: list[tuple[str, np.ndarray]]) -> Image.Ima
         opacity = 0.6 * heat[..., None]
         panels.append((1 - opacity) * grey + opacity * matplotlib.colormaps["turbo"](heat)[..., :3])
     return Image.fromarray(np.rint(np.hstack(panels) * 255).astype(np.uint8))
+
+
+def overlays(pictures: list[np.ndarray], maps: list[list[tuple[str, np.ndarray]]]) -> Image.Image:
+    """Of several slices, one beneath the other."""
+    return Image.fromarray(np.vstack([np.asarray(overlay(*pair)) for pair in zip(pictures, maps, strict=True)]))

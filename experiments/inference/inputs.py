@@ -12,12 +12,14 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.layouts.files import walk_images
 from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
 from chestlab.datamodules.readers.array import read_array
 from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
 from chestlab.datamodules.readers.notes import Notes
+from chestlab.errors import ChestlabError
 from chestlab.terminal import progress
 
 Location = str | os.PathLike[str]
@@ -27,24 +29,34 @@ Input = Location | ArrayLike | Sequence[Location]
 class Item(NamedTuple):
     path: str  # or `array N`, counting the pictures that were given as arrays
     pixels: np.ndarray
+    scan: tuple[Path, str]  # the volume or folder, and within a folder the series or patient
     series: tuple[Path, str] | None = None  # of a DICOM file, with its folder
     position: float = 0
     modality: str = ""
 
 
 def read_inputs(
-    inputs: Sequence[Input], preprocessing: Preprocessing, on_failure: Callable[[str], None], notices: list[str]
+    inputs: Sequence[Input],
+    preprocessing: Preprocessing,
+    on_failure: Callable[[str], None],
+    notices: list[str],
+    in_scans: bool = False,
 ) -> Iterator[Item]:
     """What was inferred or left out is added to `notices` by the end."""
     notes, names = Notes(), (f"array {number}" for number in count())
     given: list[Any] = [one for many in inputs for one in (many if isinstance(many, list | tuple) else [many])]
     for are_paths, members in groupby(given, key=lambda one: isinstance(one, str | os.PathLike)):
         if are_paths:
-            yield from _read_files(list(members), preprocessing, on_failure, notices, notes)
+            paths = list(members)
+            yield from _read_files(
+                paths, preprocessing, on_failure, notices, notes, _patients(paths) if in_scans else {}
+            )
             continue
-        for picture in (picture for one in members for picture in read_array(_as_array(one), preprocessing)):
-            notes.add(name := next(names), [choose_scale(picture.evidence, preprocessing).note])
-            yield Item(name, picture.resized(preprocessing.image_size))
+        for stack in members:
+            scan = None
+            for picture in read_array(_as_array(stack), preprocessing):
+                notes.add(name := next(names), [choose_scale(picture.evidence, preprocessing).note])
+                yield Item(name, picture.resized(preprocessing.image_size), scan := scan or (Path(name), ""))
     notices += notes.notices()
 
 
@@ -60,6 +72,7 @@ def _read_files(
     on_failure: Callable[[str], None],
     notices: list[str],
     notes: Notes,
+    patients: dict[Path, str],
 ) -> Iterator[Item]:
     surveyed = has_scale(preprocessing)
     for file in _files(paths, on_failure, notices):
@@ -81,7 +94,21 @@ def _read_files(
         for picture in pictures:
             name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
             series = (file.parent, picture.series) if picture.series else None
-            yield Item(name, picture.resized(preprocessing.image_size), series, picture.position, picture.modality)
+            scan = (file, "") if picture.slice >= 0 else series or (file.parent, patients.get(file, ""))
+            yield Item(
+                name, picture.resized(preprocessing.image_size), scan, series, picture.position, picture.modality
+            )
+
+
+def _patients(paths: Sequence[Location]) -> dict[Path, str]:
+    """As in training, so that several patients' slices in one folder are several scans."""
+    patients: dict[Path, str] = {}
+    for folder in filter(Path.is_dir, map(Path, paths)):
+        with suppress(ChestlabError, OSError):  # it is reported when its turn comes
+            patients |= {
+                folder / sample.path: sample.patient for sample in find_samples(folder, labelled=False).samples
+            }
+    return patients
 
 
 def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:

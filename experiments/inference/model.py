@@ -1,9 +1,8 @@
 """A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
 
 from collections.abc import Sequence
-from math import log
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +10,14 @@ from torch import Tensor, nn
 from chestlab.component import reading_stored
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.target import Rule, Target, check_rule
+from chestlab.experiments.evaluation.target import Findings, Rule, Target
 from chestlab.experiments.inference.card import CARD, ModelCard, read_card
 from chestlab.experiments.inference.features import network_digest
 from chestlab.experiments.inference.guard import Guard
 from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.migrations import current_weights
 from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.lightning_modules.networks.pooling import ScanPooling
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
 from chestlab.storage import FORMAT, write_json
 
@@ -35,6 +35,8 @@ class Answers(NamedTuple):
 class Model(nn.Module):
     """Images (B, 1, size, size) in [0, 1] -> the `output_names`: probabilities (B, classes), predicted class numbers
     (B,), and for each image whether it is unfamiliar and whether it is above the threshold.
+
+    For a model of scans, the images are the slices of one scan, and each output has one row.
 
     A single network is an ensemble of one. `forward` is `features` and `unfamiliar`, then `conclude`. Scoring and
     `predict` call these three, so that they can keep the features or stream a scan.
@@ -58,6 +60,8 @@ class Model(nn.Module):
             recipe=recipe,
             classes=target.classes,
             positive=target.positive,
+            are_findings=isinstance(target, Findings),
+            level=split.images.level,
             tree=target.tree.to_list(),
             preprocessing=split.images.preprocessing,
             split=split.description,
@@ -68,11 +72,12 @@ class Model(nn.Module):
 
     @property
     def output_names(self) -> list[str]:
-        optional = {"unfamiliar": self.guards, "above_threshold": self.card.positive}
+        optional = {"unfamiliar": self.guards, "above_threshold": self.target.threshold_columns}
         return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        answers = self.conclude(self.features(images), self.unfamiliar(images))
+        conclude = self.conclude_scan if self.card.level == "scan" else self.conclude
+        answers = conclude(self.features(images), self.unfamiliar(images))
         return tuple(getattr(answers, name) for name in self.output_names)
 
     def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
@@ -80,6 +85,20 @@ class Model(nn.Module):
         logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
         answers = self.answer(self.pool([one.double() for one in logits] if precise else logits))
         return answers._replace(unfamiliar=unfamiliar)
+
+    def conclude_scan(self, features: Sequence[Tensor], unfamiliar: Tensor | None) -> Answers:
+        """From those of one scan's slices. A model of single slices averages its probabilities."""
+        mostly = None if unfamiliar is None else unfamiliar.float().mean(dim=0, keepdim=True) > 0.5
+        pairs = list(zip(self.nodes, features, strict=True))
+        if self.card.level == "scan":
+            return self.conclude([cast(nn.Module, node.network.pooling)(one[None]) for node, one in pairs], mostly)
+        logits = [self.target.averaged(one[:, None]) for one in self.pool([node.decide(one) for node, one in pairs])]
+        return self.answer(logits)._replace(unfamiliar=mostly)
+
+    def slice_weights(self, features: Sequence[Tensor]) -> Tensor:
+        """Each slice's share in its scan's features, on average over the nodes."""
+        poolings = (node.network.pooling or ScanPooling("mean", 0) for node in self.nodes)
+        return torch.stack([pooling.weights(one) for pooling, one in zip(poolings, features, strict=True)]).mean(dim=0)
 
     def features(self, images: Tensor) -> list[Tensor]:
         """For each node. A shared network runs once."""
@@ -96,22 +115,16 @@ class Model(nn.Module):
     def pool(self, logits: Sequence[Tensor]) -> list[Tensor]:
         """From each node's logits to each decision's: those of the members' mean probabilities."""
         count = len(self.target.tree.decisions)
-        if (members := len(logits) // count) == 1:
+        if len(logits) == count:
             return list(logits)
-        by_decision = (torch.stack(list(logits[start::count])) for start in range(count))
-        return [one.log_softmax(dim=2).logsumexp(dim=0) - log(members) for one in by_decision]
+        return [self.target.averaged(torch.stack(list(logits[start::count]))) for start in range(count)]
 
     def answer(self, logits: Sequence[Tensor]) -> Answers:
         probabilities, predicted = self.hierarchy(logits)
-        if self.card.positive is None:
+        if not self.target.threshold_columns:
             return Answers(probabilities, predicted, None)
-        positive = self.card.classes.index(self.card.positive)
-        above = probabilities[:, positive] >= self.card.threshold
-        if self.card.rule == "threshold":
-            is_positive = torch.arange(probabilities.shape[1], device=above.device) == positive
-            runner_up = torch.where(is_positive, -1, probabilities).argmax(dim=1)
-            predicted = torch.where(above, positive, torch.where(predicted == positive, runner_up, predicted))
-        return Answers(probabilities, predicted, above)
+        by_threshold, above = self.target.at_threshold(probabilities, predicted, self.card.threshold)
+        return Answers(probabilities, by_threshold if self.card.rule == "threshold" else predicted, above)
 
     def unfamiliar(self, images: Tensor) -> Tensor | None:
         """An adapted model has a guard for each site, and knows what any of them knows."""
@@ -122,7 +135,7 @@ class Model(nn.Module):
 
     def use_rule(self, rule: Rule | None) -> Self:
         """None keeps the model's own."""
-        check_rule(rule, self.card.positive)
+        self.target.check_rule(rule)
         return self.amend(rule=rule or self.card.rule)
 
     def amend(self, **changes: object) -> Self:

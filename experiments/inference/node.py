@@ -32,7 +32,7 @@ class NodeModel(nn.Module):
             self.head.extend(nn.Sequential(nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()))
             inputs = outputs
         choices = inputs if card.head else network.num_classes
-        self.register_buffer("logit_scale", torch.tensor(1.0))
+        self.register_buffer("logit_scale", torch.ones((choices,) * card.scales_each))
         self.register_buffer("logit_shift", torch.zeros(choices))
         self.register_buffer("site_weights", torch.zeros(width, choices) if card.refitted else None)
         self._store_profile(SiteProfile.empty(choices, width) if card.has_profile else None)
@@ -70,10 +70,12 @@ class NodeModel(nn.Module):
 
     def correct(self, correction: LinearCorrection) -> None:
         """Fold a correction of this node's logits into it."""
-        self.logit_scale *= correction.scale
-        self.logit_shift = self.logit_shift * correction.scale + torch.tensor(correction.shift).float()
+        scale = torch.tensor(correction.scale).float()
+        self.logit_scale = self.logit_scale * scale
+        self.card = self.card.model_copy(update={"scales_each": bool(self.logit_scale.ndim)})
+        self.logit_shift = self.logit_shift * scale + torch.tensor(correction.shift).float()
         if correction.weights is not None or self.card.refitted:
-            before = self.site_weights * correction.scale if self.card.refitted else 0
+            before = self.site_weights * scale if self.card.refitted else 0
             self.site_weights = before + torch.tensor(0 if correction.weights is None else correction.weights).float()
             self.card = self.card.model_copy(update={"refitted": True})
 

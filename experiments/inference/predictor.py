@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice
+from contextlib import ExitStack
+from itertools import count, groupby, islice, repeat, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from chestlab.datamodules.readers import looks_like_image
+from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
-from chestlab.experiments.inference.model import NO_GUARD, Model
+from chestlab.experiments.inference.model import NO_GUARD, Answers, Model
+from chestlab.experiments.inference.scan_answers import answer_scan, whole_scans
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import to_csv
 from chestlab.experiments.training.cluster import choose_device
@@ -25,6 +28,8 @@ from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 
 Row = dict[str, Any]
+
+_SLICES_SHOWN = 3
 
 
 class Embeddings(NamedTuple):
@@ -36,13 +41,20 @@ class Predictor:
     """`Predictor("runs/tsrnet").predict("scans/")`, with the preprocessing that the run was trained with."""
 
     def __init__(
-        self, run: Location, accelerator: str = "auto", *, trust: bool = False, rule: Rule | None = None
+        self,
+        run: Location,
+        accelerator: str = "auto",
+        *,
+        trust: bool = False,
+        rule: Rule | None = None,
+        per_scan: bool = False,
     ) -> None:
         self.device = choose_device(accelerator)
         self.model = Model.load(Path(run), trust).use_rule(rule)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
         self.classes: list[str] = self.model.card.classes
+        self.per_scan = per_scan or self.model.card.level == "scan"  # a row is then a scan, and not a picture
         self.notices: list[str] = []  # what the latest prediction inferred or left out
 
     def predict(self, *inputs: Input) -> pd.DataFrame:
@@ -57,8 +69,16 @@ class Predictor:
         table.attrs.update(unreadable=failures, notices=self.notices)
         return table
 
+    def predict_slices(self, *inputs: Input) -> pd.DataFrame:
+        """`scan, path, score, p_<class>...` for each slice of each scan. A scan's scores add up to 1."""
+        failures, slices = list[str](), list[Row]()
+        for _ in self._of_scans(inputs, failures.append, None, slices.extend):
+            pass
+        _warn_of(failures)
+        return pd.DataFrame(slices)
+
     def embed(self, *inputs: Input) -> Embeddings:
-        """The features that the model decides on, for the inputs of `predict`."""
+        """The features that the model decides on, for the inputs of `predict`. Of a scan, they are each slice's."""
         failures, paths = list[str](), list[str]()
         vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
         for batch, images in self._batches(inputs, failures.append):
@@ -68,72 +88,134 @@ class Predictor:
         _warn_of(failures)
         return Embeddings(paths, np.concatenate(vectors))
 
-    def write_csv(self, paths: Sequence[Location], out: Path, gradcam: Path | None = None) -> tuple[int, list[str]]:
+    def write_csv(
+        self, paths: Sequence[Location], out: Path, gradcam: Path | None = None, slices: Path | None = None
+    ) -> tuple[int, list[str]]:
         """Stream the rows to `out`. Returns their number, and what could not be read."""
-        _check_outputs([*map(Path, paths), *self._run.data_places()], out, gradcam)
+        if slices and not self.per_scan:
+            raise ChestlabError("This model gives a row for each slice already. --slices goes with --per-scan.")
+        files = [out, *filter(None, [slices])]
+        _check_outputs([*map(Path, paths), *self._run.data_places()], files, gradcam)
         columns, count, failures = self._columns(gradcam is not None), 0, list[str]()
-        rows = iter(progress(self.rows(paths, failures.append, gradcam), "Predicting"))
-        with atomic_write(out) as file:
+        with ExitStack() as stack:
+            file, *slice_file = (stack.enter_context(atomic_write(one)) for one in files)
+
+            def write_slices(rows: list[Row]) -> None:
+                for one in slice_file:
+                    one.write(to_csv(pd.DataFrame(rows), header=not one.tell()).encode())
+
+            rows = iter(progress(self.rows(paths, failures.append, gradcam, write_slices), "Predicting"))
             while portion := list(islice(rows, 1000)):
                 file.write(to_csv(pd.DataFrame(portion, columns=columns), header=not count).encode())
                 count += len(portion)
             if not count:
                 raise ChestlabError(f"Nothing to predict on:{bullet_list(failures or self.notices)}")
-        remember(out, by="predict")
+        remember(*files, by="predict")
         return count, failures
 
     def rows(
-        self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None = None
+        self,
+        inputs: Sequence[Input],
+        on_failure: Callable[[str], None],
+        gradcam: Path | None = None,
+        on_slices: Callable[[list[Row]], None] | None = None,
     ) -> Iterator[Row]:
-        """One batch of pixels is held at a time. A DICOM series comes out in the order of its slices."""
-        results = self._results(self._batches(inputs, on_failure), gradcam)
-        for series, members in groupby(results, key=lambda result: result[0]):
-            yield from (row for _, _, row in (sorted(members, key=lambda result: result[1]) if series else members))
+        """The network sees one batch at a time. A DICOM series comes out in the order of its slices."""
+        count = marked = 0
+        rows = (
+            self._of_scans(inputs, on_failure, gradcam, on_slices)
+            if self.per_scan
+            else self._of_pictures(inputs, on_failure, gradcam)
+        )
+        for row in rows:
+            count, marked = count + 1, marked + row.get("unfamiliar", False)
+            yield row
+        if marked or not self.model.guards:
+            unlike = (
+                f"{marked} of {count} are unlike the training data and marked `unfamiliar`. Distrust their answers."
+            )
+            self.notices.append(unlike if marked else NO_GUARD)
+            notify(self.notices[-1])
 
     def _columns(self, gradcam: bool) -> list[str]:
-        optional = ["gradcam"] * gradcam + self.model.output_names[2:]
+        optional = (
+            ["gradcam"] * gradcam + ["unfamiliar"] * bool(self.model.guards) + self.model.target.threshold_columns
+        )
         return ["path", "predicted", *(f"p_{name}" for name in self.classes), *optional]
+
+    def _items(self, inputs: Sequence[Input], on_failure: Callable[[str], None], in_scans: bool) -> Iterator[Item]:
+        self.notices, preprocessing = [], self.model.card.preprocessing
+        yield from read_inputs(
+            inputs, with_all_slices(preprocessing) if in_scans else preprocessing, on_failure, self.notices, in_scans
+        )
+        for notice in self.notices:
+            notify(notice)
 
     def _batches(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
     ) -> Iterator[tuple[list[Item], Tensor]]:
-        self.notices = []
-        items = read_inputs(inputs, self.model.card.preprocessing, on_failure, self.notices)
+        items = self._items(inputs, on_failure, in_scans=False)
         while batch := list(islice(items, BATCH_SIZE)):
             yield batch, as_input(np.stack([item.pixels for item in batch]), self.device)
-        for notice in self.notices:
-            notify(notice)
 
-    def _results(
-        self, batches: Iterator[tuple[list[Item], Tensor]], gradcam: Path | None
-    ) -> Iterator[tuple[Any, float, Row]]:
-        count, marked, model = 0, 0, self.model
-        for batch, images in batches:
-            with torch.no_grad():
-                answers = [output.tolist() for output in model(images)]
-            for item, image, values, best, *flags in zip(batch, images, *answers, strict=True):
-                count += 1
-                cells = [item.path, self.classes[best], *values]
-                if gradcam:
-                    cells.append(self._write_overlay(item, image, self.classes[best], gradcam, count))
-                row = dict(zip(self._columns(bool(gradcam)), cells + flags, strict=True))
-                if model.guards:
-                    row["unfamiliar"] |= model.is_other_modality(item.modality)
-                    marked += row["unfamiliar"]
-                yield item.series, item.position, row
-        if marked or not model.guards:
-            unlike = f"{marked} of {count} images are unlike the training data, so do not trust their answers."
-            self.notices.append(f"{unlike} They are marked `unfamiliar`." if marked else NO_GUARD)
-            notify(self.notices[-1])
+    def _of_pictures(
+        self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None
+    ) -> Iterator[Row]:
+        def results() -> Iterator[tuple[Item, Row]]:
+            numbers = count(1)
+            for batch, images in self._batches(inputs, on_failure):
+                with torch.no_grad():
+                    answers = self.model.conclude(self.model.features(images), self.model.unfamiliar(images))
+                for item, answer in zip(batch, _each(answers), strict=True):
+                    yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
 
-    def _write_overlay(self, item: Item, image: Tensor, class_name: str, folder: Path, number: int) -> str:
-        from chestlab.experiments.inference.gradcam import grad_cam, overlay
+        for series, members in groupby(results(), key=lambda result: result[0].series):
+            yield from (row for _, row in (sorted(members, key=lambda one: one[0].position) if series else members))
 
-        path = folder / f"{number:05}-{Path(item.path).stem[:50]}.png"
+    def _of_scans(
+        self,
+        inputs: Sequence[Input],
+        on_failure: Callable[[str], None],
+        gradcam: Path | None,
+        on_slices: Callable[[list[Row]], None] | None,
+    ) -> Iterator[Row]:
+        for number, (name, items) in enumerate(whole_scans(self._items(inputs, on_failure, in_scans=True)), 1):
+            scan = answer_scan(self.model, np.stack([item.pixels for item in items]))
+            if on_slices:
+                table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
+                on_slices(
+                    table.join(pd.DataFrame(scan.probabilities, columns=self.classes).add_prefix("p_")).to_dict(
+                        "records"
+                    )
+                )
+            deciding = [items[place] for place in scan.deciding(_SLICES_SHOWN)]
+            yield self._row(name, next(_each(scan.answers)), deciding, gradcam, number)
+
+    def _row(self, path: str, answer: Answers, shown: list[Item], gradcam: Path | None, number: int) -> Row:
+        """`answer` has one sample's values."""
+        model, cells = self.model, [path, self.model.target.name(answer.predicted), *answer.probabilities]
+        if gradcam:
+            about = model.target.explained(answer.probabilities, answer.predicted)
+            cells.append(self._write_overlay(shown, about, gradcam / f"{number:05}-{Path(path).stem[:50]}.png"))
+        if model.guards:
+            cells.append(bool(answer.unfamiliar) or model.is_other_modality(shown[0].modality))
+        if answer.above_threshold is not None:
+            cells += np.ravel(answer.above_threshold).tolist()
+        return dict(zip(self._columns(bool(gradcam)), cells, strict=True))
+
+    def _write_overlay(self, items: list[Item], about: str, path: Path) -> str:
+        from chestlab.experiments.inference.gradcam import grad_cam, overlays
+
+        maps = (grad_cam(self.model, as_input(item.pixels[None], self.device)[0], about) for item in items)
         with atomic_write(path) as file:
-            overlay(item.pixels, grad_cam(self.model, image, class_name)).save(file, "PNG")
+            overlays([item.pixels for item in items], list(maps)).save(file, "PNG")
         remember(path)
         return str(path)
+
+
+def _each(answers: Answers) -> Iterator[Answers]:
+    columns = (repeat(None) if one is None else one.tolist() for one in answers)
+    return starmap(Answers, zip(*columns, strict=False))
 
 
 def _warn_of(failures: list[str]) -> None:
@@ -141,11 +223,12 @@ def _warn_of(failures: list[str]) -> None:
         warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=3)
 
 
-def _check_outputs(data: list[Path], out: Path, gradcam: Path | None) -> None:
-    if out.is_dir():
-        raise ChestlabError(f"{out} is a folder. --out takes the name of a CSV file.")
-    check_outside_data(out, data)
-    check_replaceable([out], by="predict")
+def _check_outputs(data: list[Path], files: list[Path], gradcam: Path | None) -> None:
+    for file, option in zip(files, ("--out", "--slices"), strict=False):
+        if file.is_dir() or (option == "--slices" and file.resolve() == files[0].resolve()):
+            raise ChestlabError(f"{file} is a folder or is named twice. {option} takes the name of a CSV file.")
+        check_outside_data(file, data, option)
+        check_replaceable([file], option, by="predict")
     if gradcam:
         check_outside_data(gradcam, data, "--gradcam")
         if others := foreign(file for file in gradcam.glob("[!.]*") if file.is_file() and looks_like_image(file)):

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.dealing import deal
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation.class_meanings import sounds_healthy
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.scoring import choose_threshold, features_of, node_logits, predictions_from
 from chestlab.experiments.inference.features import FeatureStore

@@ -46,7 +46,9 @@ def save_model(
         raise ChestlabError(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
         )
-    model = Model.assemble(Target.of(data.classes, positive=positive), data.split, [node], "a Trainer of your own")
+    model = Model.assemble(
+        Target.for_data(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
+    )
     store = FeatureStore(Cluster(choose_device()))
     calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
     seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]

@@ -29,7 +29,9 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
         table = find_samples(path, labelled=False, **options)
     check_outside_data(out, [*data_places(path, (sample.path for sample in table.samples)), against])
     other_table = against and find_samples(against, labelled=False)
-    images = load_images(table, PREVIEW, allow_unreadable=True)
+    images = load_images(table, PREVIEW, allow_unreadable=True).with_one_label()
+    if table.findings:
+        table.notices.append("The audit takes each image's rarest finding as its class.")
     others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None
     audit = audit_images(images, others)
 

@@ -52,6 +52,8 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
             axes.axhline(label.mean(), **_GUIDE)  # type: ignore[arg-type]
             axes.step(recall, precision, where="post")
             axes.set_ylim(-0.05, 1.05)
+    if not len((predictions := predictions.for_scoring()).label):
+        return charts
     with _chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
         outcomes = pd.DataFrame(
             {"confidence": predictions.confidence, "right": predictions.label == predictions.predicted}

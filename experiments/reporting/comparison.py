@@ -46,4 +46,4 @@ def _print_difference(first: Compared, other: Compared, paired: Paired) -> None:
         outcome = "The paired difference is on those alone." if shared else "There is no paired difference."
         notify(f"The test sets differ: of {before} and {after} images, {shared} are shared. {outcome}")
     for name, difference in paired.figures.items():
-        say(f"  {HEADINGS[name]:<12}{format_difference(name, difference)}")
+        say(f"  {HEADINGS.get(name, 'Avg. prec.'):<12}{format_difference(name, difference)}")

@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.gradcam import grad_cam, overlay
+from chestlab.experiments.inference.gradcam import grad_cam, overlays
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.inference.scan_answers import answer_scan
 from chestlab.experiments.reporting import summary
 from chestlab.experiments.reporting.charts import forest_plot, prediction_charts, training_charts
 from chestlab.experiments.reporting.rendering import image_url, write_page
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 
-_ERRORS_SHOWN, _HITS_SHOWN = 12, 6
+_ERRORS_SHOWN, _HITS_SHOWN, _SLICES_SHOWN = 12, 6, 2
 
 
 class Page(NamedTuple):
@@ -37,12 +37,20 @@ class Examples(NamedTuple):
     predictions: Predictions  # in the model's own classes
     models: Sequence[Model]  # one, or one for each fold
 
-    def picture(self, row: int) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
-        predictions = self.predictions
-        pixels = self.images.pixels(pd.Index(self.images.rows["id"]).get_indexer(predictions.column("id")[[row]]))
-        model = self.models[0 if predictions.fold is None else predictions.fold[row]]
-        image = as_input(pixels, next(model.parameters()).device)[0]
-        return pixels[0], grad_cam(model, image, predictions.classes[predictions.predicted[row]])
+    def picture(self, row: int) -> dict[str, Any]:
+        """`row` counts the predictions as they are scored. Of a scan, the slices that decided are shown."""
+        scored, pictures = self.predictions.for_scoring(), self.images
+        pictures = pictures.where(pictures.rows["id"] == scored.column("id")[row]).pictures()[0]
+        model = self.models[0 if scored.fold is None else scored.fold[row]]
+        about = scored.classes[scored.predicted[row]] if scored.finding is None else scored.finding[row]
+        pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
+        shown = answer_scan(model, pixels, about).deciding(_SLICES_SHOWN) if is_scan else np.zeros(1, int)
+        maps = [grad_cam(model, image, about) for image in as_input(pixels[shown], next(model.parameters()).device)]
+        return {
+            "picture": image_url(overlays(list(pixels[shown]), maps)),
+            "backbones": [name for name, _ in maps[0]],
+            "path": ", ".join(pictures.rows["path"][shown]),
+        }
 
 
 def run_page(plan: Plan, folder: RunFolder) -> Page:
@@ -59,17 +67,15 @@ def run_page(plan: Plan, folder: RunFolder) -> Page:
 
 
 def write_report(path: Path, page: Page, results: Results, predictions: Predictions, examples: Examples) -> None:
+    charts, predictions = prediction_charts(predictions), predictions.for_scoring()
     by_confidence = np.argsort(-predictions.confidence, kind="stable")
     wrong = (predictions.label != predictions.predicted)[by_confidence]
     is_positive = predictions.label[by_confidence] == predictions.positive_index if predictions.positive else True
 
     def example(row: int) -> dict[str, Any]:
-        pixels, maps = examples.picture(row)
-        return {
-            "picture": image_url(overlay(pixels, maps)),
-            "backbones": [name for name, _ in maps],
-            "path": predictions.column("path")[row],
-            "label": predictions.classes[predictions.label[row]],
+        finding = "" if predictions.finding is None else f"{predictions.finding[row]} "
+        return examples.picture(row) | {
+            "label": finding + predictions.classes[predictions.label[row]],
             "predicted": predictions.classes[predictions.predicted[row]],
             "confidence": predictions.confidence[row],
         }
@@ -80,7 +86,7 @@ def write_report(path: Path, page: Page, results: Results, predictions: Predicti
         page=page,
         results=results,
         summary=summary,
-        charts=prediction_charts(predictions),
+        charts=charts,
         subgroups={
             title: (rows, forest_plot(rows, results.test)) for title, rows in summary.subgroups(results).items()
         },

@@ -50,7 +50,8 @@ def subgroups(results: Results) -> dict[str, list[ResultRow]]:
     """By title. Folds that are sites are listed once."""
     tables = {f"By {column}": list(starmap(ResultRow, values.items())) for column, values in (results.by or {}).items()}
     folds = [ResultRow(one.name, one) for one in results.folds or [] if not one.name.endswith("left out")]
-    return tables | ({"By fold": folds} if folds else {})
+    findings = {"By finding": list(starmap(ResultRow, results.findings.items()))} if results.findings else {}
+    return findings | tables | ({"By fold": folds} if folds else {})
 
 
 def shortcut_rows(results: Results) -> list[ResultRow]:
@@ -60,7 +61,7 @@ def shortcut_rows(results: Results) -> list[ResultRow]:
 def format_figure(name: str, value: float | None) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.3f}" if name in ("auc", "ece", "brier") else f"{100 * value:.1f}%"
+    return f"{value:.3f}" if name in ("auc", "average_precision", "ece", "brier") else f"{100 * value:.1f}%"
 
 
 def format_interval(name: str, block: Figures) -> str:
@@ -71,12 +72,21 @@ def format_interval(name: str, block: Figures) -> str:
 def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
     if difference is None:
         return "undefined"
-    value, low, high = (f"{x:+z.3f}" if name == "auc" else f"{100 * x:+z.1f}" for x in difference)
+    value, low, high = (
+        f"{x:+z.3f}" if name in ("auc", "average_precision") else f"{100 * x:+z.1f}" for x in difference
+    )
     verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
     return f"{value} ({low} to {high}), {verdict}"
 
 
+def headings(results: Results) -> dict[str, str]:
+    """In the order to show them in."""
+    return HEADINGS if results.findings is None else {"auc": "AUC", "average_precision": "Avg. precision"} | HEADINGS
+
+
 def averaging_note(results: Results) -> str:
+    if results.findings is not None:
+        return "Figures are means over the scored findings. NPV is the negative predictive value."
     if len(results.classes) == 2 and results.positive:
         return (
             f"Precision, sensitivity, specificity, F1 and negative predictive value (NPV) are for {results.positive}."
@@ -103,7 +113,7 @@ def member_rows(results: Results) -> list[list[str]]:
     """Who is in each part of the split. The first row has the headings."""
     parts = results.members or {}
     rows = [
-        [name.capitalize(), *(getattr(one, name) for one in parts.values())]
+        [name.replace("image", results.level).capitalize(), *(getattr(one, name) for one in parts.values())]
         for name in ("images", "groups", "patients")
     ]
     for title, field in [("Class", "by_class"), ("Site", "by_site")]:
@@ -117,10 +127,11 @@ def print_results(results: Results) -> None:
     for number, sentence in enumerate(results.verdict):
         say(sentence, "" if number else "bold")
     synthetic = "SYNTHETIC DATA. " * results.synthetic
-    size = f"{results.test.n} images in {results.test.groups} groups"
+    size = f"{results.test.n} {results.level}s in {results.test.groups} groups"
     say(f"\n{synthetic}Test set: {size}; {results.split_description}", "bold")
-    for shown in _SIDE_BY_SIDE:
-        table = _table(["", *(HEADINGS[name] for name in shown)])
+    titles = headings(results)
+    for shown in [(*_SIDE_BY_SIDE[0], *titles.keys() - HEADINGS.keys()), _SIDE_BY_SIDE[1]]:
+        table = _table(["", *(titles[name] for name in shown)])
         for number, (title, block) in enumerate(result_rows(results)):
             table.add_row(
                 title, *(format_figure(name, getattr(block, name)) for name in shown), style="" if number else "bold"
@@ -131,12 +142,13 @@ def print_results(results: Results) -> None:
             table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
         say(table)
     for heading, rows in subgroups(results).items():
-        table = _table([heading, "Images", "Balanced", "95% interval", "AUC", "Sensitivity", "Specificity"])
+        first, *others = _IN_SUBGROUPS if results.findings is None else ("auc", "average_precision", *_IN_SUBGROUPS[2:])
+        table = _table(
+            [heading, f"{results.level.capitalize()}s", titles[first], "95% interval", *map(titles.__getitem__, others)]
+        )
         for title, block in rows[:_MOST_LISTED]:
-            figures = [format_figure(name, getattr(block, name)) for name in _IN_SUBGROUPS]
-            table.add_row(
-                title, str(getattr(block, "n", "")), figures[0], format_interval(_IN_SUBGROUPS[0], block), *figures[1:]
-            )
+            figure, *figures = (format_figure(name, getattr(block, name)) for name in (first, *others))
+            table.add_row(title, str(getattr(block, "n", "")), figure, format_interval(first, block), *figures)
         say(table)
     if members := member_rows(results):
         table = _table(members[0])
@@ -148,6 +160,8 @@ def print_results(results: Results) -> None:
 
 def _at_threshold(results: Results) -> str:
     point = results.operating_point
+    if point and isinstance(point.threshold, list):
+        return "Each finding at its threshold"
     is_pooled = results.before or (results.folds and not results.split_description.startswith("given"))
     return f"{results.positive} at " + (
         "each fold's threshold" if is_pooled or not point else f"p ≥ {point.threshold:.3g}"

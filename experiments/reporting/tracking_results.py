@@ -31,6 +31,7 @@ _BLOCKS = (
     "shortcuts",
     "by_class",
     "unfamiliar",
+    "findings",
 )
 _MOST_PICTURES = 64
 _CURVE_POINTS = 200
@@ -62,6 +63,7 @@ def _summary(results: Results) -> dict[str, float]:
         for end, bound in zip(("low", "high"), interval or (None, None), strict=True)
     }
     blocks = {"test": metrics["test"] | bounds | {"groups": metrics["groups"]}}
+    blocks["findings"] = {name: one | {"by": {}} for name, one in metrics.pop("findings", {}).items()}
     flat = flatten(blocks | {name: metrics[name] for name in _BLOCKS if name in metrics})
     # An undefined figure is NaN, so that every run has the same columns.
     figures = {key.replace(".", "/"): np.nan if value is None else value for key, value in flat.items()}
@@ -70,7 +72,8 @@ def _summary(results: Results) -> dict[str, float]:
 
 def _subgroup_tables(results: Results) -> dict[str, Any]:
     """A subgroup of a few patients is no aggregate, and its name may be theirs, so it stays on the machine."""
-    folds = {"folds": {str(one.fold): one for one in results.folds}} if results.folds else {}
+    folds: dict[str, dict[str, Any]] = {"folds": {str(one.fold): one for one in results.folds}} if results.folds else {}
+    folds |= {"findings": dict(results.findings)} if results.findings else {}
     by = {
         f"by/{column}": {name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP}
         for column, values in (results.by or {}).items()
@@ -84,25 +87,25 @@ def _subgroup_tables(results: Results) -> dict[str, Any]:
 
 def _with_bounds(name: str, scores: Scores) -> dict[str, Any]:
     row: dict[str, Any] = {"value": name, "n": scores.n, "groups": scores.groups}
-    for figure in METRICS:
-        values = [getattr(scores, figure), *(scores.intervals[figure] or (None, None))]
+    for figure in (*METRICS, "average_precision"):
+        values = [getattr(scores, figure), *(scores.intervals.get(figure) or (None, None))]
         row |= dict(zip((figure, f"{figure}_low", f"{figure}_high"), np.array(values, float), strict=True))
     return row
 
 
 def _panels(predictions: Predictions) -> dict[str, Any]:
-    panels = {
-        "test/confusion_matrix": wandb.plot.confusion_matrix(
+    panels, each = {}, predictions.each_against_the_rest()
+    if predictions.label.ndim == 1:
+        panels["test/confusion_matrix"] = wandb.plot.confusion_matrix(
             y_true=predictions.label.tolist(), preds=predictions.predicted.tolist(), class_names=predictions.classes
         )
-    }
-    by_class = {f"_{number}": one for number, one in enumerate(predictions.each_against_the_rest().values())}
+    by_class = {f"_{predictions.classes.index(name)}": one for name, one in each.items()}
     for suffix, binary in ({"": predictions.positive_vs_rest()} if predictions.positive else by_class).items():
         if len(set(binary.label)) < 2:
             continue
         false_alarms, hits, _ = roc_curve(binary.label, binary.probability[:, 1])
         precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
-        of_class = f" for {binary.positive}" * bool(suffix)
+        of_class = suffix and f" for {predictions.classes[int(suffix[1:])]}"
         panels[f"test/roc{suffix}"] = _curve(
             f"ROC{of_class}", {"False positive rate": false_alarms, "Sensitivity": hits}
         )
@@ -125,11 +128,13 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: P
     positions = pd.Index(images.rows["id"]).get_indexer(table["id"])
     model = Model.load(folder.path, trust=True) if "gradcam" in plan.config.wandb.upload else None
     examples = wandb.Table(columns=["id", "label", "predicted", "image"])
-    worst_first = np.argsort(predictions.probability[np.arange(len(table)), predictions.label])
+    truth = predictions.label if predictions.label.ndim == 2 else np.eye(len(predictions.classes))[predictions.label]
+    worst_first = np.argsort(-(np.abs(truth - predictions.probability) * (truth >= 0)).max(axis=1))
     for row in worst_first[positions[worst_first] >= 0][:_MOST_PICTURES]:
         pixels = images.pixels([positions[row]])
         identifier, label, predicted = table.loc[row, ["id", "label", "predicted"]]
-        maps = grad_cam(model, as_input(pixels, torch.device("cpu"))[0], predicted) if model else []
+        about = plan.target.explained(predictions.probability[row], predictions.predicted[row])
+        maps = grad_cam(model, as_input(pixels, torch.device("cpu"))[0], about) if model else []
         examples.add_data(identifier, label, predicted, wandb.Image(overlay(pixels[0], maps)))
     return examples
 

@@ -23,6 +23,7 @@ def identity_of(plan: Plan) -> dict[str, Any]:
         "samples": plan.data.samples,
         "kept_together": split.kept_together,
         "given": split.given,
+        "level": split.images.level,
         "scheme": split.scheme,
         "other_inputs": fingerprint([plan.data.other_sets, checkpoints]),
         "steps": {step.name: step.key for step in plan.steps},

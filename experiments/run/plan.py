@@ -8,7 +8,7 @@ from operator import or_
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.target import Target, check_rule
+from chestlab.experiments.evaluation.target import Target
 from chestlab.experiments.run.data import RunData, load_run_data
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import Seen
@@ -36,8 +36,8 @@ def make_plan(
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives)
     subgroups_of(data.split.images, config.evaluation.by)  # refuses an unknown column
-    target = Target.of(data.split.images.classes, config.tree, config.evaluation.positive)
-    check_rule(config.evaluation.rule, target.positive)
+    target = Target.for_data(data.split.images, config.tree, config.evaluation.positive)
+    target.check_rule(config.evaluation.rule)
     planner, last_steps = Planner(config, data, target, precision, own.done if own else {}), {}
     for name, stage in config.stages.items():
         stage.plan_once(name, planner)

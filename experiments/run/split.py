@@ -13,6 +13,7 @@ from chestlab.datamodules.groups import Groups, find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.datamodules.scans import load_at_level
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
@@ -36,7 +37,8 @@ def load_split(
     data = config.data
     try:
         table = choose_classes(find_samples(path, **dict(data.selection)), data.classes)
-        images = load_images(table, data.preprocessing, data.cache)
+        level = own.identity["level"] if own and config.level == "auto" else config.level
+        images = load_at_level(table, data.preprocessing, level, data.cache)
     except ChestlabError:
         if own and (kept := _as_it_was_read(own, path, None, config)):
             return kept
@@ -117,7 +119,7 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
         identity["given"],
         notices,
         identity["settings"]["split.nested"],
-        identity.get("scheme", ""),
+        identity["scheme"],
     )
     return RunSplit(split, identity["data"], _samples_as_in(stored, images))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.duplicates import find_matches
-from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError
 from chestlab.experiments.migrations import format_1_patients
@@ -31,7 +31,7 @@ class Seen:
 
     @classmethod
     def of(cls, sets: Iterable[ImageSet]) -> Self:
-        sets = list(sets)
+        sets = [images.pictures(KEY_SLICES)[0] for images in sets]
         rows = pd.concat(images.rows for images in sets)
         patients = set(map(patient_key, {*rows["patient"], *rows["header_patient"]}))
         return cls(np.concatenate([images.thumbnails for images in sets]), patients - {""}, set(rows["series"]) - {""})
@@ -64,7 +64,8 @@ class Seen:
 
     def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
         """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
-        found = find_matches(images.thumbnails, self.thumbnails) >= 0
+        pictures, owner = images.pictures(KEY_SLICES)
+        found = np.bincount(owner, find_matches(pictures.thumbnails, self.thumbnails) >= 0, len(images)) > 0
         if groups is None:
             return found
         return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)
@@ -77,7 +78,7 @@ class Seen:
 
 def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
     """Whether a finished run's thumbnails differ from those that the same files give now."""
-    if not Seen.is_in(folder) or not (folder / "splits.csv").is_file():
+    if not Seen.is_in(folder) or not (folder / "splits.csv").is_file() or images.level == "scan":
         return False
     rows = read_csv(folder / "splits.csv")
     now = pd.Index(images.rows["id"]).get_indexer(rows["id"][rows["split"].isin(["train", "val"])])

@@ -3,25 +3,30 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 from pydantic import Field
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.validation import has_fit_parameter
 
 from chestlab.datamodules.balance import classes_of, equalising_weights
+from chestlab.datamodules.batches import labels_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.features import Features, read_features
 from chestlab.experiments.stages.planning import NodePlanner
+from chestlab.experiments.stages.pooling import PoolingStage
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
-from chestlab.heads.pipeline import HeadSettings, Layer, as_layers, build_head, check_storable
+from chestlab.heads.pipeline import HeadSettings, Layer, as_layers, build_head, check_storable, side_by_side
 from chestlab.lightning_modules import Network
+from chestlab.lightning_modules.networks.pooling import learns
 from chestlab.settings import Listed
 from chestlab.storage import write_file
 from chestlab.terminal import say
 
 _FILE = "head.safetensors"
+_ByPart = dict[str, np.ndarray]
 
 
 class HeadStage(Stage, HeadSettings):
@@ -39,6 +44,12 @@ class HeadStage(Stage, HeadSettings):
             return
         if planner.last is None:  # layers that no stage trains would be random
             planner.network = planner.network.model_copy(update={"squeeze_excite": False, "hidden": [], "head": None})
+            if learns(planner.network.pooling):
+                planner.add("pooling", PoolingStage(mirror=planner.config.evaluation.mirror))
+        if planner.images.level == "scan":  # a recipe's number is meant for many pictures, and scans are few
+            stage = stage.model_copy(
+                update={"components": min(stage.components, max(1, len(planner.parts["train"]) // 2))}
+            )
         planner.add("features", Features(mirror=planner.config.evaluation.mirror))
         planner.add(name, stage)
 
@@ -64,15 +75,19 @@ class HeadStage(Stage, HeadSettings):
 
     def _fit(self, step: Step, context: Context) -> dict[str, Any]:
         features = {part: values.astype(np.float64) for part, values in read_features(step.inputs[0], context).items()}
-        target = {part: one.rows["label"].map(step.classes.index).to_numpy(int) for part, one in step.parts.items()}
-        head, options = build_head(self, step.seed), {}
-        if step.balances and not self.class_weight and has_fit_parameter(head[-1], "sample_weight"):
-            options[f"{head.steps[-1][0]}__sample_weight"] = equalising_weights(classes_of(step.parts["train"]))
-        head.fit(features["train"], target["train"], **options)
-        score = float(balanced_accuracy_score(target["val"], head.predict(features["val"])))
+        target = {part: labels_of(one, step.classes).numpy() for part, one in step.parts.items()}
+        if step.parts["train"].table.findings:
+            fitted = [
+                self._fit_finding(step, features, {p: t[:, n] for p, t in target.items()})
+                for n in range(len(step.classes))
+            ]
+            layers = side_by_side([one and one[0] for one in fitted])
+            score = float(np.mean([one[1] for one in fitted if one and not np.isnan(one[1])] or 0.5))
+        else:
+            classes = classes_of(step.parts["train"]) if step.balances else None
+            layers, score = self._fit_one(step, features, target, classes)
         say(f"  val/balanced_accuracy {score:.3f}")
 
-        layers = as_layers(head)
         arrays = {
             f"{number}.{name}": np.ascontiguousarray(getattr(layer, name))
             for number, layer in enumerate(layers)
@@ -80,3 +95,22 @@ class HeadStage(Stage, HeadSettings):
         }
         write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(arrays))
         return {"val/balanced_accuracy": score, "activations": [layer.activation for layer in layers]}
+
+    def _fit_finding(self, step: Step, features: _ByPart, target: _ByPart) -> tuple[list[Layer], float] | None:
+        """On the pictures whose truth is known. None if training has too few with the finding, or without."""
+        features, target = ({part: one[part][target[part] >= 0] for part in one} for one in (features, target))
+        if np.bincount(target["train"], minlength=2).min() < 2 or len(target["train"]) < self.components:
+            return None
+        return self._fit_one(step, features, target, pd.Series(target["train"]) if step.config.balance else None)
+
+    def _fit_one(
+        self, step: Step, features: _ByPart, target: _ByPart, equal: pd.Series | None
+    ) -> tuple[list[Layer], float]:
+        """`equal` has the classes that are to weigh the same."""
+        head, options = build_head(self, step.seed), {}
+        if equal is not None and not self.class_weight and has_fit_parameter(head[-1], "sample_weight"):
+            options[f"{head.steps[-1][0]}__sample_weight"] = equalising_weights(equal)
+        head.fit(features["train"], target["train"], **options)
+        can_score = len(set(target["val"])) > 1
+        score = balanced_accuracy_score(target["val"], head.predict(features["val"])) if can_score else np.nan
+        return as_layers(head), float(score)

@@ -1,5 +1,6 @@
 """The stage that pretrains one backbone by momentum contrast."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -31,7 +32,9 @@ class MoCoStage(TrainingStage, MoCoSettings):
 
     def plan_once(self, name: str, planner: Planner) -> None:
         split, whole = planner.data.split, override(planner.config.network, self.network, f"stages.{name}.network")
-        images = split.part("train") if self.images == "train" else planner.data.unlabeled
+        labelled = replace(split, images=split.images.with_one_label())
+        train, val = (labelled.part(part).pictures(planner.config.data.slices_per_scan)[0] for part in ("train", "val"))
+        images = train if self.images == "train" else planner.data.unlabeled
         if images is None:
             return
         backbone = self.backbone or whole.backbones[0]
@@ -39,7 +42,7 @@ class MoCoStage(TrainingStage, MoCoSettings):
         network = NetworkSettings(
             backbones=[backbone], pretrained=whole.pretrained, checkpoint=checkpoint, view=whole.view
         )
-        planner.pretrain(name, self, network, {"train": images, "val": split.part("val")}, split.images.classes)
+        planner.pretrain(name, self, network, {"train": images, "val": val}, labelled.images.classes)
 
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
         # The validation set is only watched. Left out here, it lets all folds share one unlabelled stage.

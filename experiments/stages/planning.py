@@ -56,13 +56,16 @@ class NodePlanner:
     def __init__(self, planner: Planner, node: Node) -> None:
         self._planner, self.node = planner, node
         self.config, self.network = planner.config, planner.config.network
+        self.images = planner.data.split.images
+        pooling = (self.network.pooling or "attention") if self.images.level == "scan" else None
+        self.network = self.network.model_copy(update={"pooling": pooling})
         self.last: Step | None = None
-        self._parts = {part: Target.beneath(node, planner.data.split.part(part)) for part in ("train", "val")}
+        self.parts = {part: planner.target.beneath(node, planner.data.split.part(part)) for part in ("train", "val")}
 
     def add(self, name: str, stage: Stage) -> None:
         is_flat = len(self._planner.target.tree.decisions) == 1
         name += "" if is_flat else "." + re.sub(r"[^\w-]", "_", self.node.name)
-        self.last = self._planner.add(name, stage, self.network, self._parts, self.node.choices, self.last)
+        self.last = self._planner.add(name, stage, self.network, self.parts, self.node.choices, self.last)
 
     def for_this_node(self, name: str, stage: S, changes: Mapping[str, Any], also_named: Sequence[str] = ()) -> S:
         """`changes` is by node."""

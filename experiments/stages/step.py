@@ -76,7 +76,8 @@ class Step:
         } | self.stage.key_parts(self, precision)
         own_classes = [*components_in(parts), *filter(None, map(users_class, self.network.backbones))]
         code = [component.source_hash() for component in own_classes]
-        balanced = self.balances and fingerprint(classes_of(self.parts["train"]).tolist())
+        weighs_findings = self.config.balance and self.stage.learns_labels and bool(self.parts["train"].table.findings)
+        balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
         return fingerprint(parts | _in_effect({"code": code, "balanced": balanced}))
 
 

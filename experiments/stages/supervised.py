@@ -5,12 +5,16 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from chestlab.datamodules.findings import truth_of
 from chestlab.experiments.config.validation import override
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import TrainingStage
 from chestlab.experiments.training.keeping import Keep, Keeper
 from chestlab.lightning_modules import Classifier, Network, Optimization, penalized_cross_entropy
+from chestlab.lightning_modules.losses import findings_cross_entropy
+
+_MOST_WEIGHT = 20  # of a rare finding's images
 
 
 class SupervisedStage(TrainingStage):
@@ -32,6 +36,13 @@ class SupervisedStage(TrainingStage):
     def module(self, step: Step, network: Network, optimization: Optimization) -> Classifier:
         if step.config.hardware.compile:
             network.compile()
+        if (train := step.parts["train"]).table.findings:
+            truth = truth_of(train.rows["label"], step.classes)
+            odds = ((truth == 0).sum(axis=0) / (truth == 1).sum(axis=0).clip(min=1)).clip(
+                1 / _MOST_WEIGHT, _MOST_WEIGHT
+            )
+            loss = partial(findings_cross_entropy, weights=odds.tolist() if step.config.balance else None)
+            return Classifier(network, optimization, loss)
         return Classifier(network, optimization, partial(penalized_cross_entropy, penalty=self.penalty))
 
 
@@ -46,7 +57,7 @@ class PretrainStage(SupervisedStage):
         network = override(planner.config.network, self.network, f"stages.{name}.network")
         if split := planner.data.pretrain:
             parts = {part: split.part(part) for part in ("train", "val")}
-            planner.pretrain(name, self, network, parts, split.images.classes)
+            planner.pretrain(name, self, network.model_copy(update={"pooling": None}), parts, split.images.classes)
 
 
 class ClassifierStage(SupervisedStage):
@@ -58,4 +69,6 @@ class ClassifierStage(SupervisedStage):
     def plan_node(self, name: str, planner: NodePlanner) -> None:
         stage = planner.for_this_node(name, self, self.nodes)
         planner.network = override(planner.network, stage.network, f"stages.{name}.network")
+        if planner.images.level == "scan":  # each brings many slices
+            stage = stage.model_copy(update={"batch_size": max(2, stage.batch_size // 4)})
         planner.add(name, stage)

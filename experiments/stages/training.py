@@ -13,7 +13,7 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from chestlab.component import Component
 from chestlab.datamodules import ImageDataModule, LunaDataModule
 from chestlab.datamodules.augment import Augmentation
-from chestlab.datamodules.batches import check_batch_fits
+from chestlab.datamodules.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
 from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS
 from chestlab.experiments.run.repair import can_resume
@@ -35,6 +35,11 @@ MAX_EPOCHS = 1_000_000
 class TrainingStage(Stage):
     epochs: PositiveInt = Field(default=50, le=MAX_EPOCHS, description="Passes over the training images")
     batch_size: int = Field(default=32, ge=2, description="For each device")
+    sampled_slices: PositiveInt | None = Field(
+        default=None,
+        le=1024,
+        description="Of each scan in a step; by default 16. A step takes a quarter as many scans as `batch_size`",
+    )
     optimizer: Optimization = Optimization()
     augment: Augmentation = Augmentation()
     network: dict[str, Any] = Field(default={}, description="Changes to `network` for this stage")
@@ -97,6 +102,7 @@ class TrainingStage(Stage):
             augmentation=self.augment,
             balance=step.balances,
             seed=step.seed,
+            sampled_slices=self.sampled_slices or SAMPLED_SLICES,
         )
         keeper, record = self.keeper(), EpochRecord(folder)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]

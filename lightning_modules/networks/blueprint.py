@@ -9,6 +9,7 @@ from torch import nn
 from chestlab.component import Component
 from chestlab.lightning_modules.networks.backbones import Backbone, RANet, create_backbone
 from chestlab.lightning_modules.networks.network import Network
+from chestlab.lightning_modules.networks.pooling import Pooling
 from chestlab.lightning_modules.networks.sources import Source
 from chestlab.lightning_modules.networks.view import View
 from chestlab.settings import Listed, Settings
@@ -29,6 +30,9 @@ class Shape(Settings):
     dropout: float = Field(default=0, ge=0, lt=1, description="Before each of those layers, and the output")
     frozen: bool = Field(default=False, description="Leave the backbones as they are, BatchNorm statistics included")
     head: Component | None = Field(default=None, description="Your own module in place of the output layer")
+    pooling: Pooling | None = Field(
+        default=None, description="Of a scan's slices: `attention` (the default), `mean`, `max` or `top_k`"
+    )
 
     def build(self, image_size: int, num_classes: int, pretrained: Collection[int] = ()) -> Network:
         """`pretrained` has the positions of the backbones whose published weights are downloaded."""
@@ -37,7 +41,7 @@ class Shape(Settings):
             for position, source in enumerate(self.backbones)
         ]
         options: dict[str, Any] = {
-            name: getattr(self, name) for name in ("squeeze_excite", "hidden", "dropout", "head")
+            name: getattr(self, name) for name in ("squeeze_excite", "hidden", "dropout", "head", "pooling")
         }
         return Network(backbones, num_classes, frozen=self.frozen, **options)
 

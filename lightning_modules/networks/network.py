@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from chestlab.component import Component
+from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.attention import SqueezeExcite
 from chestlab.lightning_modules.networks.backbones import Backbone
+from chestlab.lightning_modules.networks.pooling import Pooling, ScanPooling
 
 
 class Network(nn.Module):
@@ -17,7 +19,7 @@ class Network(nn.Module):
 
     Each backbone's map passes an optional SE block and is averaged. The results are concatenated and pass the `hidden`
     layers, whose output is what a classical head is fitted on. `head` names a module to use as the output layer; it is
-    built as `Head(num_features, num_classes, **init_args)`.
+    built as `Head(num_features, num_classes, **init_args)`. With `pooling`, it also takes scans (B, slices, 1, H, W).
     """
 
     def __init__(
@@ -30,11 +32,18 @@ class Network(nn.Module):
         dropout: float = 0.0,
         frozen: bool = False,
         head: Component | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         super().__init__()
         widths = [sum(backbone.num_features for backbone in backbones), *hidden]
         self.num_features, self.num_classes, self.frozen = widths[-1], num_classes, frozen
-        self.options = {"squeeze_excite": squeeze_excite, "hidden": list(hidden), "dropout": dropout, "head": head}
+        self.options: dict[str, Any] = {
+            "squeeze_excite": squeeze_excite,
+            "hidden": list(hidden),
+            "dropout": dropout,
+            "head": head,
+        }
+        self.options["pooling"] = pooling
         self.backbones = nn.ModuleList(backbones)
         self.attention = nn.ModuleList(
             SqueezeExcite(backbone.num_features) if squeeze_excite else nn.Identity() for backbone in backbones
@@ -48,6 +57,7 @@ class Network(nn.Module):
                 head.build(widths[-1], num_classes, must_be=nn.Module) if head else nn.Linear(widths[-1], num_classes)
             )
             self.output = nn.Sequential(nn.Dropout(dropout), layer)
+        self.pooling = ScanPooling(pooling, widths[-1]) if pooling else None
         if frozen:
             self.backbones.requires_grad_(False).eval()
 
@@ -70,4 +80,8 @@ class Network(nn.Module):
         return (features + self.features(images.flip(-1))) / 2 if mirror else features
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.output(self.features(images))
+        if images.ndim == 4:
+            return self.output(self.features(images))
+        if self.pooling is None:
+            raise ChestlabError("These are scans, so the Network needs a `pooling`, such as 'attention'.")
+        return self.output(self.pooling(self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])))

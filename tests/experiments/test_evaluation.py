@@ -10,8 +10,8 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 from chestlab.datamodules.blanking import blank_centre
+from chestlab.datamodules.class_meanings import positive_class
 from chestlab.datamodules.phantoms import write_xray_phantoms
-from chestlab.experiments.evaluation.class_meanings import positive_class
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import (
     calibration_figures,

@@ -1,0 +1,88 @@
+"""Reading several findings for an image: as `A|B`, as a column for each finding, or as a row for each."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from chestlab.datamodules.class_meanings import sounds_healthy
+from chestlab.datamodules.findings import as_label
+from chestlab.datamodules.layouts.columns import is_ticked
+from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank
+from chestlab.datamodules.layouts.labels import count_rows, findings_in, matching_classes
+from chestlab.datamodules.layouts.selection import Selection
+from chestlab.datamodules.layouts.vocabulary import is_placeholder, mostly
+from chestlab.datamodules.samples import class_key, class_names
+from chestlab.errors import ChestlabError, some_of
+
+MAX_FINDINGS = 200
+_FEWEST_REPEATED, _LEAST_SHARE = 3, 0.05  # fewer images with two labels are more likely mistakes
+_POLICIES = {
+    "unknown": "left out of the loss and the figures",
+    "present": "taken as present",
+    "absent": "taken as absent",
+}
+
+
+def has_several_findings(entries: Entries, rows: list[Entry], selection: Selection) -> bool:
+    if selection.findings is not None:
+        return selection.findings
+    if any(roles.findings for roles in entries.roles.values()):
+        return True
+    known, wanted = {class_key(row.label) for row in entries.rows}, selection.classes
+    if wanted and (len(wanted) < 2 or any(sounds_healthy(name, wanted) or "|" in name for name in wanted)):
+        return False  # these are classes, of which each chosen image has one
+    labels = defaultdict(set)
+    for row in rows:
+        labels[row.folder, row.path].update([row.label] if row.label else [])
+    repeated = [names for names in labels.values() if len(names) > 1]
+    contradict = mostly(any(sounds_healthy(name, list(names)) for name in names) for names in repeated)
+    by_rows = len(repeated) >= max(_FEWEST_REPEATED, _LEAST_SHARE * len(labels)) and not contradict
+    return by_rows or any(len(findings_in(label, known)) > 1 for label in {row.label for row in rows})
+
+
+def rows_with_findings(
+    manifest: Path, entries: Entries, rows: list[Entry], selection: Selection, notices: list[str]
+) -> tuple[list[Entry], list[str]]:
+    """The labelled rows, each with all of its image's findings as its label, and the names of the findings."""
+    known = {class_key(row.label) for row in entries.rows}
+    said = [_said_in(row, entries, known) for row in rows]
+    spelling = class_names(name for states in said for name in states)
+    if unlabelled := sum(not states for states in said):
+        notices.append(f"Left out {count_rows(unlabelled)} of the manifest without a label.")
+    seen = {spelling[name] for states in said for name, state in states.items() if state == "present"}
+    findings = {name for name in seen if not sounds_healthy(name, list(seen))}
+    findings = matching_classes(manifest, findings, selection.classes) if selection.classes else findings
+    if not 2 <= len(findings) <= MAX_FINDINGS:
+        raise ChestlabError(
+            f"Several findings for an image need from 2 to {MAX_FINDINGS} findings, and {manifest} gives "
+            f"{len(findings)}: {some_of(sorted(findings))}. --data.columns.label names one column of classes."
+        )
+
+    policy = {"uncertain": selection.uncertain, "blank": selection.unmentioned}
+    by_image: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for row, states in zip(rows, said, strict=True):
+        for name, state in states.items():
+            by_image[row.folder, row.path][policy.get(state, state)].add(spelling[name])
+    kept = [row for row, states in zip(rows, said, strict=True) if states]
+    for row in kept:
+        image = by_image[row.folder, row.path]
+        row.label = as_label(image["present"] & findings, image["unknown"] & findings - image["present"])
+    notices.append(f"An image can have several of {len(findings)} findings: {some_of(sorted(findings), 15)}.")
+    for state, option in [("uncertain", "uncertain"), ("blank", "unmentioned")]:
+        if count := sum(one == state and spelling[name] in findings for states in said for name, one in states.items()):
+            notices.append(f"{count} {state} values are {_POLICIES[policy[state]]}. --data.{option} decides otherwise.")
+    return kept, sorted(findings)
+
+
+def _said_in(row: Entry, entries: Entries, known: set[str]) -> dict[str, str]:
+    """For each finding that the row speaks of: present, absent, uncertain or blank."""
+    roles = entries.roles[row.sheet]
+    if columns := roles.findings or roles.one_hot:
+        return {row.sheet.header[place].replace("|", "/").rstrip("?"): _state(row.cells[place]) for place in columns}
+    names = [] if is_placeholder(row.label) else findings_in(row.label, known)
+    return {name.rstrip("? "): "uncertain" if name.endswith("?") else "present" for name in names if name.rstrip("? ")}
+
+
+def _state(cell: str) -> str:
+    if class_key(cell) == "-1" or cell.strip() == "?":
+        return "uncertain"
+    return "blank" if is_blank(cell) else "present" if is_ticked(cell) else "absent"

@@ -1,0 +1,60 @@
+"""Predictions of several findings for each sample."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.findings import UNKNOWN, as_label
+from chestlab.experiments.evaluation.predictions import Predictions
+
+FEWEST_TO_SCORE = 5  # patients or groups with the finding, and as many without
+
+
+class FindingPredictions(Predictions):
+    """`classes` are the findings, and `label`, `predicted`, `probability` and `threshold` are (n, findings)."""
+
+    @property
+    def scored_findings(self) -> list[str]:
+        enough = (
+            min(len(set(self.group[truth == side])) for side in (0, 1)) >= FEWEST_TO_SCORE for truth in self.label.T
+        )
+        return [name for name, is_enough in zip(self.classes, enough, strict=True) if is_enough]
+
+    def for_scoring(self) -> Predictions:
+        """A row for each sample and finding whose truth is known. Its figures are means over the findings."""
+        return self._stacked(self.scored_findings)
+
+    def each_against_the_rest(self) -> dict[str, Any]:
+        return {name: self._stacked([name]) for name in self.scored_findings}
+
+    def _stacked(self, findings: list[str]) -> Predictions:
+        rows, columns = np.nonzero((self.label != UNKNOWN) & np.isin(self.classes, findings))
+        own, score = self.at(rows), self.probability[rows, columns]
+        return Predictions(
+            ["absent", "present"],
+            "present",
+            self.label[rows, columns],
+            self.predicted[rows, columns].astype(int),
+            np.column_stack([1 - score, score]),
+            own.group,
+            own.repeat,
+            own.attributes,
+            threshold=None if self.threshold is None else self.threshold[rows, columns],
+            fold=own.fold,
+            finding=np.array(self.classes, object)[columns],
+        )
+
+    def _answers(self) -> dict[str, Any]:
+        names = np.array(self.classes, object)
+        columns: dict[str, Any] = {
+            "label": [as_label(names[row == 1], names[row == UNKNOWN]) for row in self.label],
+            "predicted": [as_label(names[row == 1]) for row in self.predicted],
+        }
+        columns |= {f"p_{name}": values for name, values in zip(names, self.probability.T, strict=True)}
+        columns["unfamiliar"] = self.unfamiliar
+        if self.threshold is not None:
+            above = (self.probability >= self.threshold).T
+            columns |= {f"above_threshold_{name}": values for name, values in zip(names, above, strict=True)}
+        truths = pd.DataFrame(self.label.astype(str)).replace(str(UNKNOWN), "").to_numpy().T
+        return columns | {f"y_{name}": values for name, values in zip(names, truths, strict=True)}

@@ -1,0 +1,60 @@
+"""One answer for a whole scan, and which of its slices decided."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
+from chestlab.experiments.inference.inputs import Item
+from chestlab.experiments.inference.model import Answers, Model
+
+
+class ScanAnswer(NamedTuple):
+    answers: Answers  # of one row
+    probabilities: np.ndarray  # (slices, classes): of each slice alone
+    scores: np.ndarray  # (slices,), adding up to 1
+
+    def deciding(self, count: int) -> np.ndarray:
+        return np.argsort(-self.scores, kind="stable")[:count]
+
+
+def answer_scan(model: Model, pixels: np.ndarray, about: str | None = None) -> ScanAnswer:
+    """`pixels` is uint8 (slices, size, size). The network sees one batch of them at a time.
+
+    A slice's score is its weight in the pooling, times how much it alone speaks for `about`: by default the answer.
+    """
+    device = next(model.parameters()).device
+    batches = (as_input(pixels[start : start + BATCH_SIZE], device) for start in range(0, len(pixels), BATCH_SIZE))
+    with torch.no_grad():
+        encoded = [(model.features(batch), model.unfamiliar(batch)) for batch in batches]
+        features = [torch.cat(parts) for parts in zip(*(one for one, _ in encoded), strict=True)]
+        marked = torch.cat([torch.as_tensor(one) for _, one in encoded]) if model.guards else None
+        answers, alone = (
+            model.conclude_scan(features, marked),
+            model.conclude(features, None, precise=True).probabilities,
+        )
+        chosen = model.card.classes.index(
+            about or model.target.explained(answers.probabilities[0], answers.predicted[0])
+        )
+        scores = model.slice_weights(features) * alone[:, chosen] + 1e-30
+    return ScanAnswer(answers, alone.cpu().numpy(), (scores / scores.sum()).cpu().numpy())
+
+
+def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
+    """Each scan's name and its slices in order. The files of several series may be mixed in one folder."""
+    open_scans: dict[tuple[Path, str], list[Item]] = {}
+
+    def close(keys: list[tuple[Path, str]]) -> Iterator[tuple[str, list[Item]]]:
+        for place, name in keys:
+            is_alone = sum(other == place for other, _ in keys) == 1
+            slices = sorted(open_scans.pop((place, name)), key=lambda item: item.position)
+            yield slices[0].path if len(slices) == 1 else str(place) if is_alone else f"{place}#{name[:24]}", slices
+
+    for item in items:
+        if item.scan not in open_scans:
+            yield from close([key for key in open_scans if not item.scan[0].is_relative_to(key[0])])
+        open_scans.setdefault(item.scan, []).append(item)
+    yield from close(list(open_scans))
