@@ -110,10 +110,10 @@ def _worst_subgroups(results: Results) -> Iterator[str]:
         }
         if len(large) > 1:
             name, worst = min(large.items(), key=lambda item: item[1].balanced_accuracy or 0)
-            low, high = _interval(worst)
+            (low, high), alone = _interval(worst), " of one class" * (worst.auc is None)
             yield (
                 f"By {column}, it does worst on {name}: a balanced accuracy of {worst.balanced_accuracy:.1%} "
-                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} {results.level}s{' of one class' * (worst.auc is None)}."
+                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} {results.level}s{alone}."
             )
 
 

@@ -1,6 +1,7 @@
 """From what a user hands to a model to its pixels, one picture at a time."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, groupby
@@ -108,7 +109,9 @@ def _patients(paths: Sequence[Location]) -> dict[Path, str]:
             patients |= {
                 folder / sample.path: sample.patient for sample in find_samples(folder, labelled=False).samples
             }
-    return patients
+    sizes = Counter((file.parent, patient) for file, patient in patients.items())
+    grouped = {folder for (folder, _), size in sizes.items() if size > 1}  # elsewhere the ids only number the slices
+    return {file: patient for file, patient in patients.items() if file.parent in grouped}
 
 
 def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:
