@@ -21,6 +21,7 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
         elif not pd.api.types.is_numeric_dtype(table[column]):
             guard = "./" if column == "path" else "'"
             safe[column] = [guard + cell if _is_formula(cell) else cell for cell in table[column]]
+    safe.columns = ["'" + name if _is_formula(name) else name for name in table.columns]
     text = safe.to_csv(index=False, header=header, lineterminator="\n", float_format="%.9g")
     return text.encode(errors="backslashreplace").decode()  # a file's name need not be valid Unicode
 

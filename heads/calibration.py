@@ -4,6 +4,7 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
+_ORDINARY_REACH = 50.0  # between a sample's highest and lowest logit
 _SHIFT_SPREAD = 2.0  # of a logit, before any sample is seen
 
 
@@ -12,7 +13,7 @@ def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray |
 
     One imagined sample of unknown class is mixed in, so that scores without a single error do not become certainty.
     """
-    weight = np.ones(len(target)) if weight is None else weight
+    scores, weight = _tamed(scores), np.ones(len(target)) if weight is None else weight
     doubt = 1 / (max(weight.sum(), np.count_nonzero(weight)) + 1)
     n_classes = scores.shape[1]
     soft_target = (1 - doubt) * np.eye(n_classes)[target] + doubt / n_classes
@@ -29,10 +30,12 @@ def fit_balanced_calibration(scores: np.ndarray, target: np.ndarray, weight: np.
     """A factor and a shift for each class. With `weight` even over the classes, it undoes a lean to the common ones.
 
     A rare class's few samples would set the shift by chance, so it is drawn towards the one that centres the classes'
-    mean scores. It is not drawn towards none: a network that has learnt a few images by heart leans very far.
+    median scores. It is not drawn towards none: a network that has learnt a few images by heart leans very far.
     """
-    n_classes, centre = scores.shape[1], np.average(scores.astype(np.float64), axis=0, weights=weight)
-    scores, doubt = scores - centre, 1 / (weight.sum() + 1)
+    n_classes, doubt = scores.shape[1], 1 / (weight.sum() + 1)
+    medians = np.array([np.median(scores[target == one], axis=0) for one in np.unique(target)], np.float64)
+    centre = np.average(medians, axis=0, weights=np.bincount(target, weight)[np.unique(target)])
+    scores = _tamed(scores - centre)
     soft_target = weight[:, None] * ((1 - doubt) * np.eye(n_classes)[target] + doubt / n_classes)
 
     def loss(values: np.ndarray) -> float:
@@ -42,3 +45,10 @@ def fit_balanced_calibration(scores: np.ndarray, target: np.ndarray, weight: np.
     start = np.r_[np.log(fit_logit_scale(scores, target, weight)), np.zeros(n_classes)]
     values = minimize(loss, start, bounds=[(-5, 5)] + [(None, None)] * n_classes).x.round(3)
     return float(np.exp(values[0])), values[1:] - np.exp(values[0]) * centre
+
+
+def _tamed(scores: np.ndarray) -> np.ndarray:
+    """One absurd score must not set the temperature of all the others."""
+    reach = np.ptp(scores, axis=1, keepdims=True)
+    limit = max(_ORDINARY_REACH, 10 * np.median(reach))
+    return scores * (limit / reach.clip(min=limit))

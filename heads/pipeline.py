@@ -43,6 +43,15 @@ class Layer(NamedTuple):
     activation: str = "identity"
 
 
+class FeatureScaler(StandardScaler):
+    """A unit that hardly fired in training would be scaled up without bound, and then decide alone when it does."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "FeatureScaler":
+        super().fit(X, y, sample_weight)
+        self.scale_: np.ndarray = self.scale_.clip(min=0.01 * np.sqrt(self.var_).mean())
+        return self
+
+
 def build_head(settings: HeadSettings, seed: int) -> Pipeline:
     reducers = {
         "none": [],
@@ -64,7 +73,7 @@ def build_head(settings: HeadSettings, seed: int) -> Pipeline:
             random_state=seed,
         )
     # A reducer gets the features as they are: standardising first would blow nearly dead units up into outliers.
-    return make_pipeline(*reducers, StandardScaler(), classifier)
+    return make_pipeline(*reducers, StandardScaler() if reducers else FeatureScaler(), classifier)
 
 
 def as_layers(head: Pipeline) -> list[Layer]:

@@ -1,9 +1,10 @@
 """The figures of a run or an evaluation. The terminal, the report, W&B and metrics.json all show this one object."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
 from chestlab.errors import ChestlabError
 from chestlab.storage import FORMAT, read_versioned_json, write_json
@@ -32,6 +33,11 @@ class Scores(Accuracy):
     auc: float | None
     npv: float | None = None  # format 1 has none
     average_precision: float | None = None  # of findings
+
+    @model_serializer(mode="wrap")
+    def _without_what_does_not_apply(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        applies = "average_precision" in self.intervals
+        return {key: value for key, value in serialize(self).items() if applies or key != "average_precision"}
 
 
 class NodeScores(Scores):

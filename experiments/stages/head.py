@@ -53,6 +53,9 @@ class HeadStage(Stage, HeadSettings):
         planner.add("features", Features(mirror=planner.config.evaluation.mirror))
         planner.add(name, stage)
 
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        return {"scaler": "floored"} if self.reducer == "none" else {}  # the other heads are as in format 1
+
     def check(self, step: Step, network: Network) -> None:
         images = len(step.parts["train"])
         if self.reducer != "none" and self.components > min(network.num_features, images):

@@ -20,7 +20,7 @@ from chestlab.lightning_modules.losses import findings_cross_entropy
 from chestlab.lightning_modules.networks.transfer import save_weights
 from chestlab.terminal import say
 
-_STEPS, _SCANS_A_STEP, _CHECKS = 600, 8, 20
+_MOST_STEPS, _SCANS_A_STEP, _CHECKS = 600, 8, 20
 
 
 class PoolingStage(Stage):
@@ -65,11 +65,12 @@ def _fit(network: Network, bags: dict[str, tuple[Tensor, ...]], step: Step) -> f
 
     random, best = np.random.default_rng(step.seed), (np.inf, layers.state_dict())
     chance = equalising_weights(step.parts["train"].rows["label"]) if step.balances else np.ones(len(bags["train"]))
-    for number in range(1, _STEPS + 1):
+    steps = min(_MOST_STEPS, 8 * len(chance))
+    for number in range(1, steps + 1):
         optimizer.zero_grad()
         loss_on("train", random.choice(len(chance), _SCANS_A_STEP, p=chance / chance.sum())).backward()
         optimizer.step()
-        if number % (_STEPS // _CHECKS) == 0:
+        if number % max(1, steps // _CHECKS) == 0:
             with torch.no_grad():
                 loss = loss_on("val", np.arange(len(bags["val"]))).item()
             best = (loss, deepcopy(layers.state_dict())) if loss < best[0] else best

@@ -87,6 +87,13 @@ def test_it_evaluates_exports_and_compares(stored):
     assert "+0.0" in succeed("compare", stored.run, "scored")
 
 
+def test_it_adapts(stored):
+    printed = succeed("adapt", stored.run, "--data", "images", "--out", "adapted", "--ignore-labels")
+    before, after = (Predictor(run).predict("images") for run in (stored.run, "adapted"))
+    pd.testing.assert_frame_equal(after.drop(columns="unfamiliar"), before)
+    assert "its answers stay as they are" in printed
+
+
 def test_its_config_trains_nothing_and_changes_nothing(stored):
     before = contents(stored.run)
     printed = succeed(*resume(stored.run))

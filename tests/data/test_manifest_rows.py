@@ -130,11 +130,13 @@ def test_spellings_of_one_label_are_one_class():
 
 
 @pytest.mark.parametrize("both", ["Effusion|Mass", "Effusion; Mass", "Mass, Effusion", "['Effusion', 'Mass']"])
-def test_several_findings_are_refused_with_advice_that_works(tmp_path, both):
+def test_several_findings_are_refused_as_classes_with_advice_that_works(tmp_path, both):
     path = with_labels(tmp_path, ["Effusion", both, "Mass"])
     with pytest.raises(ChestlabError, match="several findings") as error:
-        find_samples(path)
-    table = find_samples(path, classes=re.search(r'--data.classes "(.+)"', str(error.value))[1].split(","))
+        find_samples(path, findings=False)
+    table = find_samples(
+        path, findings=False, classes=re.search(r'--data.classes "(.+)"', str(error.value))[1].split(",")
+    )
     assert column(table, "path") == ["0.png", "2.png"]
     assert "1 row with several findings" in said(table)
 
@@ -150,10 +152,9 @@ def test_a_column_for_each_class(tmp_path):
     assert column(find_samples(save_csv(tmp_path / "m.csv", rows)), "label") == ["Typical", "Negative", "Negative"]
 
 
-@pytest.mark.parametrize(("header", "last"), [("path,Mass,Edema", 1), ("path,male,female", 0)])
-def test_other_yes_or_no_columns_need_a_choice(tmp_path, header, last):
+def test_columns_for_the_sexes_are_no_labels(tmp_path):
     with pytest.raises(ChestlabError, match=r"needs a label column.*--data.columns.label"):
-        find_samples(manifest(tmp_path, header, [["1.png", 0, 1], ["2.png", 1, last]]))
+        find_samples(manifest(tmp_path, "path,male,female", [["1.png", 0, 1], ["2.png", 1, 0]]))
 
 
 @pytest.mark.parametrize("role", Columns.model_fields)

@@ -90,7 +90,7 @@ def test_a_slice_model_pools_its_rows_on_request(small_run, ct):
     assert (scans["path"].tolist(), scans["p_covid"][0]) == ([str(patient)], pytest.approx(slices["p_covid"].mean()))
 
 
-@pytest.mark.parametrize("pooling", ["attention", "max"])
+@pytest.mark.parametrize("pooling", ["attention", pytest.param("max", marks=pytest.mark.slow)])
 def test_folders_of_slices_train_on_frozen_features_in_folds(ct, second_ct, tmp_path, pooling):
     options = {"level": "scan", "folds": 2, "settings": {"network.pooling": pooling}}
     run = chestlab.run("probe", data=ct, profile="smoke", out=tmp_path / "run", **options)

@@ -87,6 +87,7 @@ def test_every_seed_gets_every_fold(change, repeats):
     assert [(trial.config.seed, trial.config.split.fold) for trial in trials] == repeats
 
 
+@pytest.mark.slow
 def test_a_second_study_reuses_the_first_and_folds_pair_across_splits_and_studies(ct, tmp_path):
     options = ["--study.folds", 3, "--stages.moco_target", "null"]
     succeed(*study("split", ct, tmp_path / "first", *options, "--study.only", "Grouped"))
@@ -109,6 +110,7 @@ def test_a_network_that_stalls_early_has_not_converged_sooner():
     assert epochs_to_common_level(stalled, better) == [2, 1]
 
 
+@pytest.mark.slow
 def test_epochs_to_converge_come_from_each_nodes_validation_curve(xray, tmp_path):
     command = study("hierarchical-loss", xray, tmp_path, "--study.only", "Penalised,Plain", "--study.seeds", "0,1")
 

@@ -150,6 +150,11 @@ def test_any_text_comes_back_from_a_csv_unchanged(tmp_path_factory, cells):
     assert read_csv(path)["label"].tolist() == cells
 
 
+def test_a_manifests_heading_stays_text_too(tmp_path):
+    write_csv(tmp_path / "table.csv", pd.DataFrame({"=1+1": ["a"]}))
+    assert (tmp_path / "table.csv").read_text() == "'=1+1\na\n"
+
+
 def test_the_report_has_every_part(demo):
     page = (demo[0] / "tsrnet/report.html").read_text()
     parts = ["Synthetic data", "keeping together patients", "Image border alone", "Confusion", "ROC for covid"]

@@ -8,7 +8,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from chestlab.heads import ELMClassifier, ReliefFSelector, SNNClassifier
-from chestlab.heads.calibration import fit_logit_scale
+from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
 from chestlab.heads.elm import ACTIVATIONS
 from chestlab.heads.pipeline import HeadSettings, as_layers, build_head
 from chestlab.heads.ridge import ScoredRows, solve_ridge
@@ -148,3 +148,17 @@ def test_a_users_estimator_is_stored_as_layers_with_its_own_probabilities(path, 
         values = values @ layer.weights + layer.bias
         values = values.clip(0) if layer.activation == "relu" else values
     np.testing.assert_allclose(softmax(values, axis=1), head.predict_proba(features), atol=1e-6)
+
+
+def test_a_nearly_dead_feature_or_one_absurd_score_does_not_upset_the_rest():
+    random, target = np.random.default_rng(0), np.arange(100) % 2
+    features = random.normal(size=(100, 5)) + target[:, None]
+    features[:, 0] *= 1e-7
+    head = build_head(HeadSettings(reducer="none", classifier="linear"), 0).fit(features, target)
+    assert abs(head.decision_function([[0.01, 0, 0, 0, 0]])[0]) < 10
+
+    scores = np.c_[-features[:, 1], features[:, 1]]
+    usual = fit_balanced_calibration(scores, target, np.ones(100))
+    scores[1] = [-5e4, 5e4]
+    scale, shift = fit_balanced_calibration(scores, target, np.ones(100))
+    assert (scale, shift[1]) == pytest.approx((usual[0], usual[1][1]), abs=0.1)
