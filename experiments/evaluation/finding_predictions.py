@@ -8,7 +8,7 @@ import pandas as pd
 from chestlab.datamodules.findings import UNKNOWN, as_label
 from chestlab.experiments.evaluation.predictions import Predictions
 
-FEWEST_TO_SCORE = 5  # patients or groups with the finding, and as many without
+FEWEST_TO_SCORE = 3  # patients or groups with the finding, and as many without
 
 
 class FindingPredictions(Predictions):

@@ -33,7 +33,7 @@ def chart(tmp_path_factory):
         pixels[10:40, 12:15] |= np.uint8(255 * drain)
         pixels[10:20, 28:38] |= np.uint8(255 * pacemaker)
         Image.fromarray(pixels).save(file, compress_level=0)
-        rows.append([file, "FM"[number % 2], -1 if number % 10 == 0 else 1 * drain, pacemaker or "", number < 3 or ""])
+        rows.append([file, "FM"[number % 2], -1 if number % 10 == 0 else 1 * drain, pacemaker or "", number < 2 or ""])
     pd.DataFrame(rows, columns=["Path", "Sex", "Drain", "Pacemaker", "Hernia"]).to_csv(folder / "list.csv", index=False)
     return folder / "list.csv"
 
@@ -65,7 +65,7 @@ def test_each_finding_is_learnt_and_scored_as_scikit_learn_would(run):
     assert metrics["test"]["auc"] == pytest.approx(np.mean([one["auc"] for one in metrics["findings"].values()]))
     for words in (
         "its mean AUC over 2 findings",
-        "Too rare to score, with under 5 test patients: Hernia",
+        "Too rare to score, with under 3 test patients: Hernia",
         "By finding",
     ):
         assert words in printed
