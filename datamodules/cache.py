@@ -13,6 +13,7 @@ import pandas as pd
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from chestlab.cores import usable_cores
 from chestlab.datamodules.cache_packs import THUMBNAIL_SIZE, Entry, JoinedRows, Pack, Place, Stored
 from chestlab.datamodules.cache_shelf import Shelf, scale_key, settings_key
 from chestlab.datamodules.cache_space import cache_limit, cache_usage, clear_cache
@@ -151,7 +152,7 @@ def _joined(parts: list[np.ndarray], side: int) -> np.ndarray | JoinedRows:
 
 def _in_threads(work: Callable[[T], R], items: Sequence[T], description: str, most: int = 8) -> Iterator[R]:
     def results() -> Iterator[R]:
-        with ThreadPoolExecutor(min(most, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(most, usable_cores())) as pool:
             for start in range(0, len(items), 64):  # in portions, so that results cannot pile up
                 yield from pool.map(work, items[start : start + 64])
 

@@ -176,7 +176,10 @@ def _on_devices(
     launched = launched_processes()
     if launched is None and hardware.devices > 1:
         # Bad input is reported once, and the cache is built once, before any other process starts.
-        checked = check(Cluster(choose_device(hardware.accelerator, hardware.devices - 1)))
+        device = choose_device(hardware.accelerator, hardware.devices - 1, for_training=True)
+        if device.type == "cpu" and hardware.accelerator == "auto":
+            notify(f"No GPU was found, so the {hardware.devices} devices are processes on the CPU.")
+        checked = check(Cluster(device))
         relaunch(hardware.devices, command)
         return read(checked)
     if launched and hardware.devices not in (1, launched):

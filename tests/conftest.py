@@ -23,7 +23,6 @@ def _private_environment(tmp_path_factory):
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("WANDB_X_DISABLE_STATS", "true")
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 
 

@@ -8,6 +8,7 @@ from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments import api
 from chestlab.experiments.config.nesting import merge, nest
 from chestlab.experiments.config.options import SHORT_NAMES, parse_options, parse_value
+from chestlab.experiments.training.launch import adopt_launcher
 
 
 def demo(arguments: Namespace, words: list[str]) -> None:
@@ -99,8 +100,18 @@ def cache(arguments: Namespace, words: list[str]) -> None:
     print(f"{folder} holds {used / 1e6:,.1f} MB, of at most {cache_limit() / 1e6:,.0f} (CHESTLAB_CACHE_GB).{in_use}")
 
 
+def doctor(arguments: Namespace, words: list[str]) -> None:
+    adopt_launcher()
+    from chestlab.experiments.config.recipes import load_config
+    from chestlab.experiments.doctor import run_doctor
+
+    settings, named = _settings(arguments, words), [arguments.recipe] if arguments.recipe else []
+    config = load_config(arguments.recipe or "tsrnet", settings)
+    run_doctor(config, bool(named), ["doctor", f"--settings={json.dumps(settings)}", *named])
+
+
 def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
-    typed = {key: getattr(arguments, name) for name, key in SHORT_NAMES.items()}
+    typed = {key: getattr(arguments, name, None) for name, key in SHORT_NAMES.items()}
     options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}
     return merge(json.loads(arguments.settings), nest(options | parse_options(words)))
 

@@ -139,6 +139,13 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("--clear", action="store_true", help="delete all that no running job is using")
     cache.add_argument("--folder", type=Path, metavar="DIR", help="where a run's data.cache names another")
 
+    doctor = add("doctor", "Check devices, driver, ranks, cache, weights and W&B, under a launcher too.")
+    doctor.add_argument("recipe", nargs="?", metavar="RECIPE", help="whose weights must be there")
+    doctor.add_argument("--profile", metavar="full|cpu|smoke", help="of the recipe")
+    doctor.add_argument("--devices", metavar="N", help="by default all GPUs of this machine")
+    doctor.add_argument("--wandb", metavar="PROJECT", help="also check the login")
+    doctor.add_argument("--settings", default="{}", help=argparse.SUPPRESS)
+
     for loads in (predict, evaluate, export, adapt):
         loads.add_argument("--trust", action="store_true", help="import the user's classes that the model names")
     for decides in (predict, evaluate, export):

@@ -2,6 +2,9 @@
 
 import os
 import secrets
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -101,6 +104,25 @@ def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, fol
                 run.log({"study/results": wandb.Table(dataframe=table)})
 
 
+def is_offline(settings: WandbSettings) -> bool:
+    return settings.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+
+
+def check_login(seconds: float) -> str | None:
+    """Why W&B cannot be used online, if it cannot. In a process of its own, as the client retries without end."""
+    script = "import sys, wandb; sys.exit(0 if wandb.login(verify=True, prompt=False) else 'there is no login')"
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "text": True}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Path(scratch, "log").open("w+") as log:
+        env = {"WANDB_ERROR_REPORTING": "false", "WANDB_DIR": scratch, "WANDB_CACHE_DIR": scratch, **os.environ}
+        try:
+            if not subprocess.call([sys.executable, "-c", script], stderr=log, env=env, timeout=seconds, **options):
+                return None
+        except subprocess.TimeoutExpired:
+            return f"the server did not accept the login within {seconds:g} s"
+        log.seek(0)
+        return log.read().strip().rpartition("\n")[2]
+
+
 @contextmanager
 def _wandb_run(settings: WandbSettings, folder: Path, **options: Any) -> Iterator[Any]:
     """Yields None if W&B is off, or does not start even offline."""
@@ -126,7 +148,7 @@ def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> An
     }
     options = options | settings.model_dump(include={"project", "entity", "group"})
     options |= {"tags": settings.tags or None, "dir": folder, "settings": wandb.Settings(**_PRIVATE, **timeouts)}
-    if not settings.offline and os.environ.get("WANDB_MODE") not in ("offline", "dryrun"):
+    if not is_offline(settings):
         try:
             return wandb.init(**options, resume="allow")
         except Exception as error:

@@ -1,6 +1,8 @@
 """The processes of a run. The leader, rank 0, alone touches the run folder, so nodes need not share a disk."""
 
 import os
+import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +12,18 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from chestlab.errors import ChestlabError, ReportedByLeader
+from chestlab.cores import usable_cores
+from chestlab.environment import environment
+from chestlab.errors import ChestlabError, ReportedByLeader, some_of
+from chestlab.experiments.training.gpus import gpu_fault
 from chestlab.experiments.training.launch import launched_processes
+from chestlab.experiments.training.rendezvous import JOIN_SECONDS, meet, seconds_from
+from chestlab.terminal import notify
 
 T = TypeVar("T")
+
+_WAIT_SECONDS = 7200  # of the leader for the others, which may be filling their own caches
+_QUIET_SECONDS = 60
 
 
 @dataclass
@@ -23,6 +33,9 @@ class Cluster:
     size: int = 1
     control: Any = None  # a gloo group without NCCL's short timeout, on which ranks wait for the leader
     failed_together: bool = False
+    store: Any = None  # where each rank notes how many gatherings it has come to
+    interface: str | None = None
+    gatherings: int = 0
 
     @property
     def is_leader(self) -> bool:
@@ -31,7 +44,9 @@ class Cluster:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
+            with self._waiting() as limit:
+                dist.monitored_barrier(self.control, limit, wait_all_ranks=True)
+                dist.all_gather_object(values, value, group=self.control)
         return values
 
     def on_leader(self, work: Callable[[], T]) -> T:
@@ -68,9 +83,41 @@ class Cluster:
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         return "bf16-mixed" if all(self.gather(native)) else "32-true"
 
+    @contextmanager
+    def _waiting(self) -> Iterator[timedelta | None]:
+        """Yields the limit of the leader. The others wait for it as long as the group allows."""
+        self.gatherings += 1
+        limit = seconds_from("CHESTLAB_WAIT_SECONDS", _WAIT_SECONDS)
+        reminder = threading.Timer(min(_QUIET_SECONDS, limit / 3), self._name_the_late, [limit])
+        try:
+            self.store.set(f"gatherings/{self.rank}", str(self.gatherings))
+            if self.is_leader:
+                reminder.start()
+            yield timedelta(seconds=limit) if self.is_leader else None
+        except RuntimeError as error:
+            cause = re.sub(r"^\[.*?\]:? *", "", str(error).strip().splitlines()[0])
+            raise ChestlabError(
+                f"Rank {self.rank} has lost the others: {cause}. A rank has ended, and its output says why, or it "
+                "took longer than CHESTLAB_WAIT_SECONDS. The same command resumes."
+            ) from None
+        finally:
+            reminder.cancel()
 
-def choose_device(accelerator: str = "auto", index: int = 0) -> torch.device:
-    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+    def _name_the_late(self, limit: float) -> None:
+        reached = (self.store.add(f"gatherings/{rank}", 0) for rank in range(self.size))
+        if late := [str(rank) for rank, count in enumerate(reached) if count < self.gatherings]:
+            notify(f"Waiting for rank {some_of(late)} to catch up, for up to {limit:g} s.")
+
+
+def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bool = False) -> torch.device:
+    """A GPU that cannot be used is an error where the CPU would take days, and otherwise a notice."""
+    if accelerator == "cpu":
+        return torch.device("cpu")
+    if fault := gpu_fault():
+        if for_training or accelerator == "cuda":
+            raise ChestlabError(f"{fault}\nOr use the CPU, with --hardware.accelerator cpu.")
+        notify(f"The CPU is used. {fault}")
+    if fault or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()
     if count == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -81,17 +128,25 @@ def choose_device(accelerator: str = "auto", index: int = 0) -> torch.device:
 
 
 @contextmanager
-def join_cluster(accelerator: str) -> Iterator[Cluster]:
+def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[Cluster]:
     """Start the process group at once, if a launcher started several processes. Lightning then reuses it."""
     size = launched_processes() or 1
-    device = choose_device(accelerator, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0)
+    device = choose_device(accelerator, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, for_training=True)
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
     if size == 1:
         yield Cluster(device)
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    cluster = Cluster(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+    rank = int(os.environ["RANK"])
+    store, found = meet(rank, size, patience)
+    # Left to itself, gloo binds to whatever the host name resolves to, which is often loopback.
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or found
+    with environment({"GLOO_SOCKET_IFNAME": interface} if interface else {}):
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+        control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    cluster = Cluster(device, rank, size, control, store=store, interface=interface)
     try:
         yield cluster
     except Exception:

@@ -58,11 +58,11 @@ def free_port():
 class Job:
     """A command in a process of its own. Leaving the `with` block kills whatever it started."""
 
-    def __init__(self, words, *, launcher=("-m", "chestlab"), env=None, cwd=None):
+    def __init__(self, words, *, launcher=("-m", "chestlab"), env=None, cwd=None, wrapper=()):
         self.marker = f"job-{time.monotonic_ns()}"
         self.log = ""
         self.process = subprocess.Popen(
-            [sys.executable, *map(str, launcher), *map(str, words)],
+            [*wrapper, sys.executable, *map(str, launcher), *map(str, words)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

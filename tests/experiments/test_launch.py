@@ -89,7 +89,7 @@ def test_divergence_on_two_ranks_is_reported_once(ct, tmp_path):
 
 
 @pytest.mark.slow
-def test_signals_end_every_process_with_a_failure_and_the_run_resumes_bit_for_bit(two_ranks, ct, tmp_path):
+def test_signals_end_every_process_and_the_run_resumes_bit_for_bit_under_nohup(two_ranks, ct, tmp_path):
     words = smoke("tsrnet", ct, tmp_path, *LONG, "--devices", 2)
     for victim, sent, moment in [
         ("RANK=1", signal.SIGTERM, "epoch 2/6"),
@@ -102,7 +102,11 @@ def test_signals_end_every_process_with_a_failure_and_the_run_resumes_bit_for_bi
             os.kill(worker[0] if worker else job.process.pid, sent)
             assert job.finish(timeout=60) != 0
             assert_all_gone(job)
-    assert "resuming" in succeed_in_process(words)
+    with Job(words, wrapper=["nohup"]) as job:
+        job.wait_for("resuming")
+        for pid in job.processes():  # as when the terminal closes
+            os.kill(pid, signal.SIGHUP)
+        job.succeed()
     assert results(tmp_path) == results(two_ranks[0])
 
 
