@@ -110,6 +110,13 @@ def doctor(arguments: Namespace, words: list[str]) -> None:
     run_doctor(config, bool(named), ["doctor", f"--settings={json.dumps(settings)}", *named])
 
 
+def workspace(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
+    from chestlab.experiments.reporting.workspace import save_workspace
+
+    print(f"The workspace is at {save_workspace(arguments.runs, arguments.wandb, arguments.name)}")
+
+
 def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
     typed = {key: getattr(arguments, name, None) for name, key in SHORT_NAMES.items()}
     options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}

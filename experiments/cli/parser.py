@@ -146,6 +146,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--wandb", metavar="PROJECT", help="also check the login")
     doctor.add_argument("--settings", default="{}", help=argparse.SUPPRESS)
 
+    workspace = add("workspace", "Save a view for the team in a W&B project, with the stages of these runs.")
+    workspace.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run, a study, or a folder of them")
+    workspace.add_argument("--wandb", required=True, metavar="TEAM/PROJECT")
+    workspace.add_argument("--name", default="chestlab", help="of the view")
+
     for loads in (predict, evaluate, export, adapt):
         loads.add_argument("--trust", action="store_true", help="import the user's classes that the model names")
     for decides in (predict, evaluate, export):

@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 from pytorch_lightning.loggers import Logger, WandbLogger
 
+from chestlab.environment import environment
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
 from chestlab.experiments.run.folder import RunFolder
@@ -59,7 +60,7 @@ class Tracker:
         with _wandb_run(settings, self._folder.path, id=run_id, name=name, config=config) as self._run:
             for step in plan.steps if self._run else []:
                 with _shielded():
-                    self._run.define_metric(f"{step.name}/*", step_metric=f"{step.name}/step")
+                    self._run.define_metric(stage_key(step.name, "*"), step_metric=stage_key(step.name, "step"))
                 # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start tells it all.
                 if not self._run.resumed:
                     self.replay(step)
@@ -74,7 +75,7 @@ class Tracker:
     def log(self, stage: str, metrics: Mapping[str, float], step: int | None) -> None:
         if self._run:
             with _shielded():
-                self._run.log({f"{stage}/{name}": value for name, value in {**metrics, "step": step}.items()})
+                self._run.log({stage_key(stage, name): value for name, value in {**metrics, "step": step}.items()})
 
     def replay(self, step: Step) -> None:
         """Send the epochs that the stage's folder already holds."""
@@ -104,6 +105,11 @@ def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, fol
                 run.log({"study/results": wandb.Table(dataframe=table)})
 
 
+def stage_key(stage: str, name: str) -> str:
+    """A tree's `finetune.root` becomes `finetune/root`: wandb would take the dot for a step into a nested value."""
+    return f"{stage}/{name}".replace(".", "/")
+
+
 def is_offline(settings: WandbSettings) -> bool:
     return settings.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
 
@@ -126,17 +132,22 @@ def check_login(seconds: float) -> str | None:
 @contextmanager
 def _wandb_run(settings: WandbSettings, folder: Path, **options: Any) -> Iterator[Any]:
     """Yields None if W&B is off, or does not start even offline."""
-    run, exit_code = None, 1
-    if settings.project is not None:
+    if settings.project is None:
+        yield None
+        return
+    run, exit_code, own = None, 1, folder.absolute() / "wandb"
+    # By default tables and artifacts wait under the user's home, which may be read-only and is not copied with the run.
+    places = {"WANDB_DATA_DIR": str(own), "WANDB_CACHE_DIR": os.environ.get("WANDB_CACHE_DIR") or str(own / "cache")}
+    with environment(places):
         with _shielded():
             run = _start(settings, folder, options)
-    try:
-        yield run
-        exit_code = 0
-    finally:
-        if run:
-            with _shielded():
-                run.finish(exit_code)
+        try:
+            yield run
+            exit_code = 0
+        finally:
+            if run:
+                with _shielded():
+                    run.finish(exit_code)
 
 
 def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> Any:

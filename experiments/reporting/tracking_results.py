@@ -48,7 +48,7 @@ def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
     shown = table.drop(
         columns=["group", "unfamiliar"] + ["fold"] * (not plan.folds) + ["path"] * ("file_names" not in upload)
     )
-    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **_subgroup_tables(results)})
+    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **subgroup_tables(results)})
     if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
         run.log({"test/examples": _examples(plan, folder, table, predictions)})
     if "models" in upload:
@@ -70,12 +70,14 @@ def _summary(results: Results) -> dict[str, float]:
     return {key: value for key, value in figures.items() if isinstance(value, int | float) and "intervals/" not in key}
 
 
-def _subgroup_tables(results: Results) -> dict[str, Any]:
+def subgroup_tables(results: Results) -> dict[str, Any]:
     """A subgroup of a few patients is no aggregate, and its name may be theirs, so it stays on the machine."""
     folds: dict[str, dict[str, Any]] = {"folds": {str(one.fold): one for one in results.folds}} if results.folds else {}
     folds |= {"findings": dict(results.findings)} if results.findings else {}
     by = {
-        f"by/{column}": {name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP}
+        f"by/{column}".replace(".", "/"): {
+            name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP
+        }
         for column, values in (results.by or {}).items()
     }
     return {
@@ -153,5 +155,5 @@ def _log_artifacts(run: Any, plan: Plan, folder: RunFolder) -> None:
     for name, source, stage, inputs in contents:
         artifact = wandb.Artifact(name, type="model", metadata={"stage": stage, "inputs": inputs})
         for file in [*source.glob("*.safetensors"), *source.glob("model.json")]:
-            artifact.add_file(str(file))
+            artifact.add_file(str(file), skip_cache=True)
         run.log_artifact(artifact)

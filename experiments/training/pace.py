@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+PACE_FIGURES = ("train/images_per_second", "train/data_wait")
 _STEPS_BETWEEN_READINGS = 20  # a reading waits for the GPU
 
 

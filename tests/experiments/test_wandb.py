@@ -11,7 +11,10 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from matplotlib import get_cachedir
 
+from chestlab.experiments.reporting.workspace import build_workspace
+from chestlab.experiments.run.folder import find_runs
 from tests.experiments.running import (
     Job,
     chestlab,
@@ -59,7 +62,8 @@ def tracked(named_data, tmp_path_factory):
     home = tmp_path_factory.mktemp("tracked")
     options = ["--wandb", "lab", "--wandb.entity", "team", "--wandb.group", "ct", "--wandb.tags", "a,b"]
     # Sums depend on the number of threads in their last bits.
-    env = {"WANDB_DATA_DIR": str(home / "run/wandb"), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    env = {"HOME": str(home / "user"), "OMP_NUM_THREADS": str(torch.get_num_threads()), "MPLCONFIGDIR": get_cachedir()}
+    env |= {"WANDB_DATA_DIR": str(home / "user/data"), "WANDB_CACHE_DIR": "", "XDG_CACHE_HOME": ""}
     succeed_in_process(smoke("tsrnet", named_data, home / "run", *options), env=env)
     (records,) = wandb_records(home / "run")
     return home / "run", records
@@ -110,6 +114,89 @@ def test_a_patients_name_pictures_and_weights_stay_on_the_machine(tracked):
     assert of_kind(records, "run")[0]["host"] == "chestlab"
     assert {artifact["type"] for artifact in of_kind(records, "artifact")} == {"run_table"}
     assert not [path for path in files if path.read_bytes().startswith(b"\x89PNG")]
+
+
+def test_all_that_a_later_sync_needs_is_in_the_run_folder(tracked):
+    run, records = tracked
+    staged = [Path(file["local_path"]) for one in of_kind(records, "artifact") for file in one["manifest"]["contents"]]
+    assert len(staged) >= 4
+    assert [path for path in staged if not (path.is_file() and path.is_relative_to(run))] == []
+    assert [path for path in (run.parent / "user").rglob("*") if "wandb" in str(path.relative_to(run.parent))] == []
+
+
+@pytest.fixture(scope="module")
+def tree_by_site(xray, tmp_path_factory):
+    """Two folds of a tree, on data of two sites."""
+    home = tmp_path_factory.mktemp("tree_by_site")
+    files = sorted(xray.rglob("*.png"))
+    labels = [file.relative_to(xray).parts[0] for file in files]
+    sites = ["north", "south"] * (len(files) // 2)
+    pd.DataFrame({"path": files, "label": labels, "site": sites}).to_csv(home / "list.csv", index=False)
+    succeed(*smoke("hierarchical", home / "list.csv", home / "run", "--folds", 2, "--wandb", "lab"))
+    return home / "run", [wandb_records(home / folder)[0] for folder in ("run", "run/folds/0")]
+
+
+def test_a_trees_stages_have_step_axes_that_wandb_finds(tree_by_site):
+    run, (_, records) = tree_by_site
+    axes = {metric.get("glob_name"): metric.get("step_metric") for metric in of_kind(records, "metric")}
+    rows = [record["item"] for record in of_kind(records, "history")]
+    for node in ("root", "pneumonia"):
+        axis, loss = axes[f"finetune/{node}/*"], f"finetune/{node}/train/loss"
+        history = pd.read_csv(run / f"folds/0/stages/finetune.{node}/history.csv")
+        assert [row[axis] for row in rows if loss in row] == history["step"].tolist()
+    assert [axis for axis in axes.values() if "." in (axis or "")] == []
+
+
+def test_every_key_of_the_workspace_is_one_that_real_runs_log(tracked, tree_by_site):
+    workspace = build_workspace(find_runs([tracked[0], tree_by_site[0]]), "team", "lab", "view")
+    records = [*tracked[1], *tree_by_site[1][0], *tree_by_site[1][1]]
+    history = {key for record in of_kind(records, "history") for key in record["item"]}
+    tables = {key.removesuffix(".nrows") for key in summary(records) if key.endswith(".nrows")}
+    panels = {section.name: section.panels for section in workspace.sections}
+    assert {"Test figures", "Sites and folds", "moco_target", "finetune.root", "Throughput"} <= panels.keys()
+    for panel in (panel for some in panels.values() for panel in some):
+        if hasattr(panel, "table_name"):
+            assert panel.table_name in tables
+        elif hasattr(panel, "metrics"):
+            assert {metric.name for metric in panel.metrics} <= summary(records).keys()
+        else:
+            assert {panel.x, *panel.y} <= history
+    (run_set,) = workspace._to_model().spec.section.run_sets
+    assert [(key.section, key.name) for key in run_set.grouping] == [("config", "data.fingerprint.value")]
+    config = {f"config:{key}.value" for key in of_kind(records, "run")[0]["config"]["update"]}
+    columns = {"run:displayName", *config, *(f"summary:{key}" for key in summary(records))}
+    assert set(workspace.runset_settings.pinned_columns) <= columns
+
+
+class KeepsViews(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.views += [request["variables"]] if "upsertView" in request["query"] else []
+        viewer = {"id": "1", "entity": "team", "username": "someone", "flags": "{}", "teams": {"edges": []}}
+        data = {"viewer": viewer, "upsertView": {"view": {"id": "1", "name": "nw-abc-v"}, "inserted": True}}
+        body = json.dumps({"data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_the_workspace_command_saves_a_view(small_run, tmp_path):
+    assert "TEAM/PROJECT" in chestlab("workspace", small_run, "--wandb", "lab").err
+    with ThreadingHTTPServer(("127.0.0.1", 0), KeepsViews) as server:
+        server.views = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"WANDB_MODE": "online", "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}"}
+        env |= {"WANDB_API_KEY": "0" * 40, "NETRC": str(tmp_path / "netrc")}
+        log = succeed_in_process(["workspace", small_run, "--wandb", "team/lab"], env=env)
+        server.shutdown()
+    (view,) = server.views
+    assert (view["entityName"], view["projectName"], "finetune/val/loss" in view["spec"]) == ("team", "lab", True)
+    assert "/team/lab?nw=abc" in log
 
 
 def test_uploads_on_request_and_a_second_start_that_keeps_the_id_and_the_curves(tracked, named_data, tmp_path):
