@@ -14,6 +14,7 @@ from chestlab.datamodules.balance import BalancedSampler, classes_of, is_imbalan
 from chestlab.datamodules.batch import Batch
 from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.prefetch import PrefetchingLoader
 from chestlab.errors import ChestlabError
 
 SAMPLED_SLICES = 16
@@ -141,7 +142,7 @@ class BatchDataModule(LightningDataModule):
         if training and self.balance and not self._is_contrastive and is_imbalanced(self.parts[part]):
             sampler = BalancedSampler(classes_of(self.parts[part]), **options)
         dataset.draws_from = sampler if training else None
-        return DataLoader(
+        return PrefetchingLoader(
             dataset,
             batch_size=self.batch_size,
             sampler=sampler if padded else None,

@@ -55,8 +55,10 @@ class Classifier(RestorableModule):
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         logits = self(batch.image)
         loss = self._loss(logits, batch.label)
-        self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
-        self.log("train/step_loss", loss, prog_bar=True)
+        self.log(
+            "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(batch.image)
+        )
+        self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
         return {"loss": loss, **_for_callbacks(logits, batch)}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:

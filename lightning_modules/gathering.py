@@ -30,13 +30,16 @@ class SampleOutputs:
         self._batches: list[tuple[Tensor, ...]] = []
 
     def add(self, samples: Tensor, *outputs: Tensor) -> None:
-        self._batches.append(tuple(tensor.detach().cpu() for tensor in (samples, *outputs)))
+        self._batches.append(tuple(tensor.detach() for tensor in (samples, *outputs)))
 
     def collect(self) -> list[Tensor]:
         """All ranks must call this together. It empties the collection."""
-        by_rank: list[Any] = [self._batches] * world()[1]
+        own = [
+            tuple(tensor.cpu() for tensor in batch) for batch in self._batches
+        ]  # not earlier: a copy waits for the GPU
+        by_rank: list[Any] = [own] * world()[1]
         if len(by_rank) > 1:
-            dist.all_gather_object(by_rank, self._batches)
+            dist.all_gather_object(by_rank, own)
         self._batches = []
         batches = [batch for rank in by_rank for batch in rank]
         samples, *outputs = (torch.cat(column) for column in zip(*batches, strict=True))

@@ -92,8 +92,8 @@ class MoCo(RestorableModule):
             "train/chance_loss": is_negative.sum(dim=1).float().log1p().mean(),
             "train/spread": queries.detach().var(dim=0, correction=0).sum().sqrt(),
         }
-        self.log_dict(signs, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(queries))
-        self.log("train/step_loss", loss, prog_bar=True)
+        self.log_dict(signs, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(queries))
+        self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
         return {"loss": loss, "queries": queries.detach(), "sample": batch.sample}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:

@@ -84,7 +84,8 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
         folder = RunFolder(Path(scratch))
         step.stage.run(step, Context(folder, cluster, Tracker(plan, folder), FeatureStore(cluster)))
         epoch = cluster.on_leader(lambda: pd.read_csv(folder.stage(name) / HISTORY).iloc[-1])
-    return {figure: epoch[f"train/{figure}"] for figure in ("images_per_second", "data_wait")}
+    steps_alone = epoch["train/images_per_second"] / (1 - epoch["train/overhead"])  # as the peers are timed
+    return {"images_per_second": steps_alone, "data_wait": epoch["train/data_wait"]}
 
 
 def _draw(images: ImageSet, count: int) -> ImageSet:

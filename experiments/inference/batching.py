@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.prefetch import one_ahead
+from chestlab.experiments.inference.precision import full_float32
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.terminal import progress
 
@@ -29,9 +31,11 @@ def apply_to_images(
     module.to(cluster.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     starts = range(0, len(images), BATCH_SIZE)
     own = {}
-    with torch.no_grad():
-        for start in progress(starts[cluster.rank :: cluster.size], "  Running the network"):
-            batch = as_input(images.pixels(slice(start, start + BATCH_SIZE)), cluster.device)
+    share = starts[cluster.rank :: cluster.size]
+    batches = one_ahead((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in share)
+    with torch.no_grad(), full_float32():
+        for start, pixels in progress(batches, "  Running the network", len(share)):
+            batch = as_input(pixels, cluster.device)
             own[start] = [output.cpu().numpy() for output in compute(batch)]
-    by_start = {start: outputs for share in cluster.gather(own) for start, outputs in share.items()}
+    by_start = {start: outputs for done in cluster.gather(own) for start, outputs in done.items()}
     return [np.concatenate(column) for column in zip(*(by_start[start] for start in starts), strict=True)]

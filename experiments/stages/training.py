@@ -22,6 +22,7 @@ from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.training.callbacks import DieOnSigterm, EpochRecord, Reseed, StopOnNonFiniteLoss
+from chestlab.experiments.training.checkpoints import Checkpoints
 from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization
@@ -104,14 +105,16 @@ class TrainingStage(Stage):
             seed=step.seed,
             sampled_slices=self.sampled_slices or SAMPLED_SLICES,
         )
-        keeper, record = self.keeper(), EpochRecord(folder)
+        keeper, checkpoints = self.keeper(), Checkpoints(cluster)
+        record = EpochRecord(folder, checkpoints)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
-        with quiet_lightning():
+        with quiet_lightning(), checkpoints:
             trainer = create_trainer(
                 cluster,
                 folder,
                 callbacks=[*callbacks, *self._own_callbacks(step), record],
                 loggers=context.tracker.loggers(step.name),
+                checkpoints=checkpoints,
                 max_epochs=self.epochs,
                 precision=step.precision,
                 accumulate_grad_batches=accumulated,
@@ -122,9 +125,10 @@ class TrainingStage(Stage):
                 trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
             except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
                 raise SystemExit(143) from None
+            cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
+            cluster.on_leader(checkpoints.wait)
         if (last_epoch := len(record.rows)) < self.epochs:
             say(f"  Stopped early, in epoch {last_epoch} of {self.epochs}.")
-        cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
         facts = {"effective_batch_size": total_batch, "effective_lr": optimization.lr, "precision": step.precision}
         return facts | keeper.facts(last_epoch)
 

@@ -16,11 +16,13 @@ from torch import Tensor
 from chestlab.errors import ChestlabError
 from chestlab.experiments.run.folder import CHECKPOINT, HISTORY
 from chestlab.experiments.tables import write_csv
+from chestlab.experiments.training.checkpoints import Checkpoints
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.training.pace import PACE_FIGURES, is_logging_step
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
-_STEP_LOSS = "train/step_loss"  # of the last step alone, which says nothing about the epoch
+STEP_LOSS = "train/step_loss"  # of the last step alone, which says nothing about the epoch
 
 
 class Reseed(Callback):
@@ -52,7 +54,7 @@ class StopOnNonFiniteLoss(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, step: int
     ) -> None:
         self._sum = self._sum + outputs["loss"].detach().float()
-        if step % 20 == 19 or trainer.is_last_batch:
+        if is_logging_step(trainer) or trainer.is_last_batch:
             self._check(
                 trainer, f"loss by step {step + 1}", trainer.strategy.reduce(self._sum.clone(), reduce_op="sum")
             )
@@ -74,36 +76,36 @@ class StopOnNonFiniteLoss(Callback):
 
 
 class EpochRecord(Checkpoint):
-    """After each epoch: one checkpoint that replaces the last, a row in history.csv and a line in the terminal.
+    """After each epoch: a row in history.csv, a line in the terminal and, if it is due, a new checkpoint.
 
     The history and the best weights are inside the checkpoint, so a kill cannot leave them out of step with it.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, checkpoints: Checkpoints) -> None:
+        self._folder, self._checkpoints = folder, checkpoints
         self.rows: list[dict[str, float]] = []
         self._started, self._has_stopped = 0.0, False
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.should_stop = trainer.should_stop or self._has_stopped  # Lightning would train on after an early stop
-
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._started = time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        scores = {name: float(value) for name, value in sorted(trainer.callback_metrics.items()) if name != _STEP_LOSS}
-        seconds = time.perf_counter() - self._started
+        scores = {name: float(value) for name, value in sorted(trainer.callback_metrics.items()) if name != STEP_LOSS}
+        started, self._started = self._started, time.perf_counter()
+        seconds = self._started - started
         place = {"epoch": trainer.current_epoch + 1, "step": trainer.global_step, "seconds": seconds}
         self.rows.append(place | scores | place)
         self._has_stopped = trainer.should_stop
-        trainer.save_checkpoint(self._folder / CHECKPOINT, weights_only=False)  # that is, with the optimizer's state
+        self._checkpoints.save_if_due(trainer, self._folder / CHECKPOINT)
         self._write_history(trainer)
-        pace = f"{scores.pop('train/images_per_second'):.0f} images/s, {scores.pop('train/data_wait'):.0%} data wait"
+        rate, data_wait, _ = map(scores.pop, PACE_FIGURES)
+        pace = f"{rate:.0f} images/s, {data_wait:.0%} data wait"
         listed = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
         say(f"  epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {listed}  {seconds:.0f} s, {pace}")
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._write_history(trainer)  # a kill may have come between the last checkpoint and its row
+        self._write_history(trainer)  # a kill may have left it ahead of the checkpoint, or behind
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "has_stopped": self._has_stopped}

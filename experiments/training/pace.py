@@ -7,24 +7,32 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-PACE_FIGURES = ("train/images_per_second", "train/data_wait")
-_STEPS_BETWEEN_READINGS = 20  # a reading waits for the GPU
+PACE_FIGURES = ("train/images_per_second", "train/data_wait", "train/overhead")
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """Only at these may the host read a value, as that waits for the GPU."""
+    return (trainer.fit_loop.total_batch_idx + 1) % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
 
 
 class Pace(Callback):
-    """Logs `train/images_per_second` of all ranks, and `train/data_wait`, the share of time between steps.
+    """Logs the `PACE_FIGURES`. Images a second are those of all ranks, by the clock, from one epoch's end to the next.
 
-    That share covers reading, transfer and augmentation. On CUDA it is timed on the GPU, as the host runs ahead.
+    `data_wait` is the share of the steps' time spent on reading, transfer and augmentation. On CUDA it is timed on the
+    GPU, as the host runs ahead. `overhead` is the share of the clock's time outside the steps: validation, checkpoints.
     """
 
     def __init__(self) -> None:
         self._marks: list[Any] = []  # a step's end, the next one's start, its end, ...
         self._waiting = self._working = 0.0
-        self._images = 0
+        self._images, self._lap_begun = 0, 0.0
 
     @property
     def data_wait(self) -> float | None:
         return self._waiting / (self._waiting + self._working) if self._working else None
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._lap_begun = time.perf_counter()
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._marks, self._waiting, self._working, self._images = [_now(module.device)], 0.0, 0.0, 0
@@ -37,14 +45,16 @@ class Pace(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, step: int
     ) -> None:
         self._marks.append(_now(module.device))
-        if (step + 1) % _STEPS_BETWEEN_READINGS == 0 or trainer.is_last_batch:
+        if is_logging_step(trainer):
             self._read()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._read()  # a time limit can end an epoch at any step
+        self._read()
+        begun, self._lap_begun = self._lap_begun, time.perf_counter()
         if self.data_wait is not None:
-            rate = self._images / (self._waiting + self._working)
-            module.log_dict({"train/images_per_second": rate, "train/data_wait": self.data_wait}, sync_dist=True)
+            lap = self._lap_begun - begun
+            figures = self._images / lap, self.data_wait, max(0.0, 1 - (self._waiting + self._working) / lap)
+            module.log_dict(dict(zip(PACE_FIGURES, figures, strict=True)), sync_dist=True)
 
     def _read(self) -> None:
         spans = [_seconds(*pair) for pair in pairwise(self._marks)]

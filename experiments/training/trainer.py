@@ -1,6 +1,5 @@
 """A Lightning Trainer that runs on a `Cluster`."""
 
-import io
 import logging
 import os
 import sys
@@ -10,17 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from chestlab.experiments.training.callbacks import STEP_LOSS
+from chestlab.experiments.training.checkpoints import Checkpoints
 from chestlab.experiments.training.cluster import Cluster
-from chestlab.experiments.training.pace import Pace
-from chestlab.storage import write_file
+from chestlab.experiments.training.pace import Pace, is_logging_step
 
 # Lightning's advice that does not apply: batches need no workers, frozen layers are in eval mode on purpose, etc.
 _MOOT_WARNINGS = (
@@ -34,7 +34,12 @@ _MOOT_WARNINGS = (
 
 
 def create_trainer(
-    cluster: Cluster, folder: Path, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **options: Any
+    cluster: Cluster,
+    folder: Path,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
+    checkpoints: Checkpoints | None = None,
+    **options: Any,
 ) -> Trainer:
     """`options` are the Trainer's."""
     on_cuda, show_bar = cluster.device.type == "cuda", sys.stdout.isatty()
@@ -43,8 +48,8 @@ def create_trainer(
         accelerator=cluster.device.type,
         devices=[cluster.device.index] if on_cuda else 1,
         num_nodes=cluster.size,
-        strategy=DDPStrategy(gradient_as_bucket_view=True) if cluster.size > 1 else "auto",
-        plugins=[_Environment(cluster), _LeaderCheckpoints(cluster)],
+        strategy=_DDPOnOneStream() if cluster.size > 1 else "auto",
+        plugins=[_Environment(cluster), checkpoints or Checkpoints(cluster)],
         callbacks=[pace, *callbacks, *[_VanishingBar(pace)] * show_bar],
         logger=list(loggers) or False,
         log_every_n_steps=10,
@@ -80,11 +85,15 @@ class _VanishingBar(TQDMProgressBar):
 
     def __init__(self, pace: Pace) -> None:
         super().__init__()
-        self._pace = pace
+        self._pace, self._shown = pace, dict[str, Any]()
 
     def get_metrics(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
-        shown: dict[str, Any] = {"loss": trainer.progress_bar_metrics.get("train/step_loss")}
-        return shown if self._pace.data_wait is None else shown | {"data wait": f"{self._pace.data_wait:.0%}"}
+        if is_logging_step(trainer) and STEP_LOSS in trainer.callback_metrics:
+            self._shown = {
+                "loss": float(trainer.callback_metrics[STEP_LOSS]),
+                "data wait": f"{self._pace.data_wait or 0:.0%}",
+            }
+        return self._shown
 
     def init_train_tqdm(self) -> Any:
         bar = super().init_train_tqdm()
@@ -99,23 +108,11 @@ class _VanishingBar(TQDMProgressBar):
         self.train_progress_bar.clear()
 
 
-class _LeaderCheckpoints(CheckpointIO):
-    """Written atomically, and read by the leader alone."""
+class _DDPOnOneStream(DDPStrategy):
+    """Lightning wraps the model on a side stream, for CUDA graphs. Each backward pass then syncs with it, and warns."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        buffer = io.BytesIO()  # torch.save would report a full disk as a cryptic RuntimeError
-        torch.save(checkpoint, buffer)
-        write_file(Path(path), buffer.getvalue())
-
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        content = self._cluster.on_leader(Path(path).read_bytes)
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), gradient_as_bucket_view=True)
 
 
 class _Environment(ClusterEnvironment):

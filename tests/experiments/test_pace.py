@@ -29,3 +29,16 @@ def test_a_delay_is_booked_where_it_happens(ct, data, module):
     trainer.fit(module(Network([tiny()], 2)), small_batches(ct, 8, data))
     assert (trainer.callback_metrics["train/data_wait"] > 0.5) == (data is SlowData)
     assert 0 < trainer.callback_metrics["train/images_per_second"] < 8 / DELAY
+
+
+class SlowValidation(Classifier):
+    def on_validation_epoch_end(self):
+        time.sleep(2 * DELAY)
+        super().on_validation_epoch_end()
+
+
+def test_the_reported_speed_includes_validation(ct):
+    trainer = plain_trainer(callbacks=[Pace()], limit_train_batches=1, limit_val_batches=1, num_sanity_val_steps=0)
+    trainer.fit(SlowValidation(Network([tiny()], 2)), small_batches(ct))
+    rate, overhead = (float(trainer.callback_metrics[f"train/{name}"]) for name in ("images_per_second", "overhead"))
+    assert overhead * 8 / rate >= 2 * DELAY

@@ -1,0 +1,96 @@
+"""A stage's checkpoint: written in the background, whole or not at all, and only as often as is cheap."""
+
+import io
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from lightning_utilities import apply_to_collection
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins import CheckpointIO
+from torch import Tensor
+
+from chestlab.experiments.training.cluster import Cluster
+from chestlab.storage import atomic_write
+
+_TRAINING_PER_WRITING = 20
+_ALWAYS_CHEAP_BYTES = 20e6
+_ASSUMED_BYTES_PER_SECOND = 150e6  # until a write has been timed
+_IN_BACKGROUND = {"background": True}
+
+
+class Checkpoints(CheckpointIO):
+    """The leader alone writes and reads. Leaving the `with` block waits for the write that is under way."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._writer = cluster, ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[float] | None = None  # gives the seconds that it took
+        self._last_begun = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()
+
+    def save_if_due(self, trainer: Trainer, path: Path) -> None:
+        """All ranks call this at the end of an epoch. The last epoch is always saved."""
+        is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if self._cluster.on_leader(lambda: self._is_due(trainer, is_last)):
+            self._last_begun = time.perf_counter()
+            trainer.save_checkpoint(path, weights_only=False, storage_options=_IN_BACKGROUND)  # with the optimizer
+
+    def wait(self) -> None:
+        """Raises what the write raised."""
+        if self._writing:
+            self._writing.result()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options != _IN_BACKGROUND:  # a user's own callback expects its file at once
+            _write(checkpoint, Path(path))
+            return
+        begun, snapshot = self._last_begun, _snapshot(checkpoint)
+
+        def write() -> float:
+            _write(snapshot, Path(path))
+            return time.perf_counter() - begun
+
+        self._writing = self._writer.submit(write)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        content = self._cluster.on_leader(Path(path).read_bytes)
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def _is_due(self, trainer: Trainer, is_last: bool) -> bool:
+        """Once training has gone on for twenty times as long as a checkpoint takes."""
+        size = 4 * sum(one.nbytes for one in trainer.lightning_module.parameters())  # with moments and kept weights
+        if is_last or size < _ALWAYS_CHEAP_BYTES:
+            self.wait()
+            return True
+        if self._writing and not self._writing.done():
+            return False
+        cost = self._writing.result() if self._writing else size / _ASSUMED_BYTES_PER_SECOND
+        return time.perf_counter() - self._last_begun >= _TRAINING_PER_WRITING * cost
+
+
+def _snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU, which the steps that follow cannot change."""
+    tensors = list[Tensor]()
+    apply_to_collection(checkpoint, Tensor, tensors.append)
+    return deepcopy(checkpoint, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})
+
+
+def _write(checkpoint: dict[str, Any], path: Path) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch hides a full disk behind a failed check of its own
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
