@@ -51,7 +51,7 @@ def run(
     """Train and score a recipe, or resume it.
 
     `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `profile`, `split`, `folds`, `leave_out`,
-    `seed`, `devices` and `wandb`. `settings` has any others, by dotted keys or nested.
+    `seed`, `devices`, `workers` and `wandb`. `settings` has any others, by dotted keys or nested.
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
@@ -184,7 +184,7 @@ def _on_devices(
         return read(checked)
     if launched and hardware.devices not in (1, launched):
         notify(f"The launcher started {launched} processes, which replaces the setting of {hardware.devices} devices.")
-    with join_cluster(hardware.accelerator) as cluster:
+    with join_cluster(hardware.accelerator if hardware.slurm is None else "cpu") as cluster:  # a login node has no GPU
         done = work(cluster)
         return cluster.on_leader(lambda: read(done))
 

@@ -172,6 +172,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--leave-out", "COLUMN", "the same, with each site or other value of this column as a fold"),
         ("--seed", "N", "of the split and of training"),
         ("--devices", "N", "GPUs (or CPU processes) on this machine"),
+        ("--workers", "N", "train this many folds or runs of a study side by side, one on each device"),
         ("--wandb", "PROJECT", "also log to Weights & Biases"),
     ]:
         parser.add_argument(option, metavar=metavar, help=summary)

@@ -11,6 +11,7 @@ _TEXT_KEYS = (
     *("data.path", "data.unlabeled", "data.pretrain", "data.cache", "data.columns.", "network.checkpoint"),
     *("data.where.", "data.patient_pattern"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
+    *("hardware.slurm.partition", "hardware.slurm.account", "hardware.slurm.time"),
     *("leave_out", "split.leave_out"),
 )
 
@@ -25,6 +26,7 @@ SHORT_NAMES = {
     "leave_out": "leave_out",
     "seed": "seed",
     "devices": "hardware.devices",
+    "workers": "hardware.workers",
     "wandb": "wandb.project",
 }
 

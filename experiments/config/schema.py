@@ -79,6 +79,24 @@ class HardwareSettings(Settings):
     accelerator: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` takes CUDA if present")
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(default="auto", description="Of training")
     compile: bool = Field(default=False, description="Use `torch.compile`")
+    workers: PositiveInt = Field(
+        default=1,
+        le=1024,
+        description="Folds or a study's runs to train side by side, one on each device (`--workers`)",
+    )
+    slurm: dict[str, Any] | None = Field(
+        default=None, description="Submit each of them as a SLURM job, with these options of submitit"
+    )
+
+    @property
+    def has_workers(self) -> bool:
+        return self.workers > 1 or self.slurm is not None
+
+    @model_validator(mode="after")
+    def _one_device_for_a_worker(self) -> Self:
+        if self.has_workers and self.devices > 1:
+            raise ValueError("each worker trains on one device, so leave out --devices and any launcher")
+        return self
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -169,7 +187,7 @@ class RunConfig(Settings):
             mode="json",
             exclude={
                 "data": {"path", "unlabeled", "pretrain", "cache", "columns", "where", "patient_pattern"},
-                "hardware": {"accelerator", "compile"},
+                "hardware": {"accelerator", "compile", "workers", "slurm"},
                 "wandb": True,
                 "loggers": True,
             },

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -23,11 +23,13 @@ from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
+from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.tables import write_csv
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.training.cluster import Cluster, join_cluster
+from chestlab.experiments.training.workers import Workers, open_workers
 from chestlab.ownership import foreign, make_way, remember
 from chestlab.storage import fingerprint, write_file
 from chestlab.terminal import notify, say
@@ -42,8 +44,14 @@ def run(
 ) -> Prepared:
     """Start the run, or resume it. All ranks call this together."""
     config = config.model_copy(update={"hardware": config.hardware.model_copy(update={"devices": cluster.size})})
-    prepared = prepare(config, cluster, out, reuse, original)
-    _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"))
+    if config.hardware.has_workers and not (config.folds or config.leave_out):
+        raise ChestlabError(
+            "--workers and --hardware.slurm are for --folds, --leave-out and studies. A single run uses --devices."
+        )
+    with open_workers(config.hardware) as workers:
+        prepared = prepare(config, cluster, out, reuse, original)
+        run_folds = partial(_folds_side_by_side, workers, reuse, original) if workers else None
+        _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"), run_folds=run_folds)
 
     def conclude() -> None:
         print_results(prepared.folder.results())
@@ -53,7 +61,33 @@ def run(
     return prepared
 
 
-def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, is_fold: bool = False) -> None:
+def as_job(
+    name: str, one: Prepared, siblings: Sequence[Path], reuse: Sequence[Path], original: Path | None = None
+) -> Job:
+    """The run, for a worker. It may take over the stages that its `siblings` have finished by the time it starts."""
+    settings = one.plan.config.model_dump()
+    settings["hardware"] |= {"workers": 1, "slurm": None}
+    return Job.of(name, one, partial(_run_in_worker, settings, one.folder.path, siblings, reuse, original))
+
+
+def _run_in_worker(
+    settings: dict[str, Any], out: Path, siblings: Sequence[Path], reuse: Sequence[Path], original: Path | None
+) -> None:
+    os.environ.pop("WANDB_RUN_ID", None)  # it is the whole run's
+    config, begun = RunConfig.model_validate(settings), [path for path in siblings if (path / "run.json").is_file()]
+    with join_cluster(config.hardware.accelerator) as cluster:
+        prepared = prepare(config, cluster, out, [*begun, *reuse], original)
+        _carry_out(prepared, FeatureStore(cluster), None, is_fold=config.split.member)
+    print_results(prepared.folder.results())
+
+
+def _carry_out(
+    prepared: Prepared,
+    store: FeatureStore,
+    wandb_id: str | None,
+    is_fold: bool = False,
+    run_folds: Callable[[Sequence[Prepared], RunFolder], None] | None = None,
+) -> None:
     (plan, folder, donors, folds), cluster = prepared, store.cluster
     _check_ranks_agree(plan, cluster)
     with ExitStack() as held:
@@ -66,7 +100,7 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, is
 
         run_id = cluster.on_leader(begin)
         if folds:
-            plan = _run_folds(prepared, store, run_id)
+            plan = _run_folds(prepared, cluster, run_id, run_folds or partial(_folds_in_turn, store))
         tracker = Tracker(plan, folder)
         cluster.on_leader(lambda: held.enter_context(tracker.session()))
         context = Context(folder, cluster, tracker, store)
@@ -82,26 +116,52 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, is
         cluster.on_leader(tracker.log_results)
 
 
-def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str) -> Plan:
+def _run_folds(
+    prepared: Prepared, cluster: Cluster, run_id: str, run_all: Callable[[Sequence[Prepared], RunFolder], None]
+) -> Plan:
     """Each may reuse the stages of those before it. Returns the whole run's plan, in the folds' W&B group."""
     plan, folder, _, folds = prepared
-    cluster, wandb = store.cluster, plan.config.wandb
+    wandb = plan.config.wandb
     name = wandb.name or f"{plan.config.recipe}-{plan.data.split.kind}-{run_id[:6]}"
     wandb = wandb.model_copy(update={"group": wandb.group or name, "name": name})
 
     def in_wandb(one: Plan, **changes: object) -> Plan:
         return replace(one, config=one.config.model_copy(update={"wandb": wandb.model_copy(update=changes)}))
 
+    # In a sweep, wandb would put every fold into the trial's own run.
+    project = None if in_sweep() else wandb.project
+    named = [in_wandb(fold.plan, name=f"{name}, fold {number}", project=project) for number, fold in enumerate(folds)]
+    run_all([fold._replace(plan=own) for fold, own in zip(folds, named, strict=True)], folder)
+    return in_wandb(plan)
+
+
+def _folds_in_turn(store: FeatureStore, folds: Sequence[Prepared], whole: RunFolder) -> None:
     for number, fold in enumerate(folds):
         say(f"\nFold {number} ({number + 1} of {len(folds)})", "bold")
-        # In a sweep, wandb would put every fold into the trial's own run.
-        own = in_wandb(fold.plan, name=f"{name}, fold {number}", project=None if in_sweep() else wandb.project)
         earlier = [one.folder for one in folds[:number]]
-        before = cluster.on_leader(partial(output_hashes, fold.folder / "model"))
-        _carry_out(fold._replace(plan=own, donors=earlier + fold.donors), store, None, is_fold=True)
-        if before != cluster.on_leader(partial(output_hashes, fold.folder / "model")):
-            cluster.on_leader(lambda: make_way(result_files(folder), folder.path))
-    return in_wandb(plan)
+        before = store.cluster.on_leader(partial(_models_of, [fold]))
+        _carry_out(fold._replace(donors=earlier + fold.donors), store, None, is_fold=True)
+        if before != store.cluster.on_leader(partial(_models_of, [fold])):
+            store.cluster.on_leader(lambda: make_way(result_files(whole), whole.path))
+
+
+def _folds_side_by_side(
+    workers: Workers, reuse: Sequence[Path], original: Path | None, folds: Sequence[Prepared], whole: RunFolder
+) -> None:
+    jobs, before = [], _models_of(folds)
+    for number, fold in enumerate(folds):
+        repeated = original and RunFolder(original).fold(number).path
+        repeated = repeated if repeated and (repeated / "run.json").is_file() else None
+        jobs.append(as_job(f"fold {number}", fold, [one.folder.path for one in folds[:number]], reuse, repeated))
+    try:
+        run_side_by_side(jobs, workers, whole.path)
+    finally:
+        if before != _models_of(folds):
+            make_way(result_files(whole), whole.path)
+
+
+def _models_of(folds: Sequence[Prepared]) -> list[dict[str, str]]:
+    return [output_hashes(fold.folder / "model") for fold in folds]
 
 
 def _check_ranks_agree(plan: Plan, cluster: Cluster) -> None:

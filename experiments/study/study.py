@@ -23,15 +23,17 @@ from chestlab.experiments.migrations import is_format_1_study
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
-from chestlab.experiments.run.runner import run
+from chestlab.experiments.run.runner import as_job, run
+from chestlab.experiments.run.side_by_side import run_side_by_side
 from chestlab.experiments.study.table import TABLES, report_study
 from chestlab.experiments.tables import read_csv
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.training.workers import Workers, open_workers
 from chestlab.lightning_modules.networks.sources import RANET
 from chestlab.ownership import check_replaceable
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
-from chestlab.terminal import say
+from chestlab.terminal import progress, say
 
 _SMOKE_STAND_INS = {"resnet50": "tiny_resnet", "densenet169": "tiny_densenet", "densenet201": "tiny_densenet"}
 
@@ -107,22 +109,17 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
 
 def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
-    out = out or _default_folder(study)
-    if not is_format_1_study(out):
-        check_replaceable(out / name for name in TABLES)
+    out = _study_folder(study, out)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
         prepare(trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse])
     return out
 
 
 def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Sequence[Path] = ()) -> Path:
-    root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
-    finished: list[tuple[str, RunFolder]] = []
-    for number, trial in enumerate(study.trials, 1):
-        say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
-        siblings = cluster.on_leader(lambda: _runs_in(root))
-        finished.append((trial.variant, run(trial.config, cluster, root / trial.folder, [*siblings, *reuse]).folder))
     config = study.trials[0].config
+    with open_workers(config.hardware) as workers:
+        root = _side_by_side(study, cluster, out, reuse, workers) if workers else _in_turn(study, cluster, out, reuse)
+    finished = [(trial.variant, RunFolder(root / trial.folder)) for trial in study.trials]
     cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
 
@@ -137,6 +134,32 @@ def read_study(study: Study, root: Path) -> StudyResult:
         for table in tables
     )
     return StudyResult(root, runs, means, differences)
+
+
+def _in_turn(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
+    root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
+    for number, trial in enumerate(study.trials, 1):
+        say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
+        siblings = cluster.on_leader(lambda: _runs_in(root))
+        run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])
+    return root
+
+
+def _side_by_side(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path], workers: Workers) -> Path:
+    root, jobs = _study_folder(study, out), []
+    siblings = sorted({*_runs_in(root), *(root / trial.folder for trial in study.trials)})
+    for trial in progress(study.trials, "Planning"):
+        prepared = prepare(trial.config, cluster, root / trial.folder, [*_runs_in(root), *reuse])
+        jobs.append(as_job(trial.folder.as_posix(), prepared, siblings, reuse))
+    run_side_by_side(jobs, workers, root)
+    return root
+
+
+def _study_folder(study: Study, out: Path | None) -> Path:
+    out = out or _default_folder(study)
+    if not is_format_1_study(out):
+        check_replaceable(out / name for name in TABLES)
+    return out
 
 
 def _default_folder(study: Study) -> Path:

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
-from tests.experiments.running import chestlab, succeed, succeed_in_process
+from tests.experiments.running import chestlab, succeed
 from tests.experiments.test_launch import srun
 
 DOCTOR = ["doctor", "--profile", "smoke", "--hardware.accelerator", "cpu"]
@@ -70,8 +70,9 @@ def test_the_wandb_login(tmp_path, monkeypatch, key, status):
 
 
 @pytest.mark.slow
-def test_a_collective_on_two_devices():
-    log = succeed_in_process([*DOCTOR, "--devices", 2])
+def test_a_collective_on_two_devices(capfd):
+    succeed(*DOCTOR, "--devices", 2)
+    log = capfd.readouterr().out
     assert log.count("2 ranks summed 16 MB over gloo") == log.count("gloo uses lo") == 1
 
 

@@ -1,0 +1,138 @@
+"""Places where whole runs go on side by side: a process for each device of this machine, or jobs on SLURM."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+
+from chestlab.cores import threads_for_each
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.schema import HardwareSettings
+from chestlab.experiments.training.cluster import choose_device
+from chestlab.experiments.training.launch import end_with_parent
+
+Work = Callable[[], str | None]  # gives the cause, if it failed
+
+
+class Started(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> str | None: ...
+
+
+class Workers(Protocol):
+    count: int
+
+    def start(self, work: Work, place: int, folder: Path) -> Started:
+        """`place` is below `count`, and free. `folder` is for the records of the start itself."""
+
+    def close(self) -> None:
+        """End whatever still runs."""
+
+
+@contextmanager
+def open_workers(hardware: HardwareSettings) -> Iterator[Workers | None]:
+    """None where runs go one after another, in this process."""
+    if not hardware.has_workers:
+        yield None
+        return
+    workers = _LocalWorkers(hardware) if hardware.slurm is None else _SlurmWorkers(hardware)
+    try:
+        yield workers
+    finally:
+        workers.close()
+
+
+def worker_environments(count: int, accelerator: str) -> list[dict[str, str]]:
+    """Each worker sees one GPU, of those that this process sees, and has its share of the cores."""
+    threads = {"OMP_NUM_THREADS": threads_for_each(count)}
+    if choose_device(accelerator, count - 1, for_training=True).type == "cpu":
+        return [threads] * count
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+    return [threads | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus[:count]]
+
+
+class _LocalWorkers:
+    """A pool of one process for each place, so that a crash takes no other run with it.
+
+    loky's processes, unlike those of multiprocessing, do not run the user's script again.
+    """
+
+    def __init__(self, hardware: HardwareSettings) -> None:
+        self.count = hardware.workers
+        self._environments = worker_environments(self.count, hardware.accelerator)
+        self._pools = [self._pool(place) for place in range(self.count)]
+
+    def start(self, work: Work, place: int, folder: Path) -> Future[str | None]:
+        try:
+            return self._pools[place].submit(work)
+        except BrokenProcessPool:
+            self._pools[place] = self._pool(place)
+            return self._pools[place].submit(work)
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.shutdown(kill_workers=True)
+
+    def _pool(self, place: int) -> Any:
+        pool = ProcessPoolExecutor(1, initializer=_get_ready, initargs=(os.getpid(),), env=self._environments[place])
+        pool.submit(int)  # starts the process, which then does its imports while this one plans
+        return pool
+
+
+def _get_ready(parent: int) -> None:
+    end_with_parent(parent)
+    import_module("chestlab.experiments.run.runner")
+
+
+class _SlurmWorkers:
+    def __init__(self, hardware: HardwareSettings) -> None:
+        try:
+            import submitit
+        except ModuleNotFoundError:
+            raise ChestlabError("--hardware.slurm needs submitit: pip install 'chestlab[slurm]'") from None
+        if not shutil.which("sbatch"):
+            raise ChestlabError("--hardware.slurm submits jobs, but this machine has no sbatch. Use a login node.")
+        given = hardware.slurm or {}
+        wants_gpu = hardware.accelerator != "cpu" and not any(key.startswith(("gpus", "gres")) for key in given)
+        defaults = {"job_name": "chestlab", "time": 240, "cpus_per_task": 4}
+        defaults |= {"gpus_per_node": 1} if wants_gpu else {}
+        self.count, self._submitit, self._options = hardware.workers, submitit, defaults | given
+        self._jobs: list[Any] = []
+
+    def start(self, work: Work, place: int, folder: Path) -> Started:
+        executor = self._submitit.SlurmExecutor(folder / "slurm")
+        try:
+            executor.update_parameters(**self._options)
+            self._jobs.append(executor.submit(_Requeued(work)))
+        except (ValueError, self._submitit.core.utils.FailedJobError) as error:
+            raise ChestlabError(f"The job was not submitted. Check --hardware.slurm: {error}") from None
+        return self._jobs[-1]
+
+    def close(self) -> None:
+        for job in self._jobs:
+            if not job.done():
+                job.cancel(check=False)
+
+
+class _Requeued:
+    """submitit asks this what to submit when time runs out or the job is preempted. The same work resumes."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    def __call__(self) -> str | None:
+        return self._work()
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
