@@ -35,5 +35,6 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.bench $(if $(BENCH_DATA),--data "$(BENCH_DATA)") $(BENCH_OPTIONS)
 
 gpu-check: $(READY)
+	$(BIN)/chestlab doctor
 	$(BIN)/pytest -m device
-	$(BIN)/python -m benchmarks.bench --only input loop predict --rounds 1 --out runs/gpu-check
+	$(BIN)/python -m benchmarks.bench --only input loop predict epochs workers --rounds 1 --out runs/gpu-check

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.processes import PEERS, Contender, ContenderFailed, measure
+from benchmarks.processes import PEERS, RELEASED, Contender, ContenderFailed, measure
 from benchmarks.workload import Workload
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.training.cluster import Cluster, choose_device
@@ -39,7 +39,9 @@ CONTESTS = {
         "hpelm": Contender("elm.hpelm", "hpelm"),
         "hpelm_single": Contender("elm.hpelm_single", "hpelm"),
     },
-    "predict": {"ours": Contender("ours.predicting")},
+    "predict": {"ours": Contender("commands.predicting"), RELEASED: Contender("commands.predicting", RELEASED)},
+    "epochs": {"ours": Contender("commands.short_epochs"), RELEASED: Contender("commands.short_epochs", RELEASED)},
+    "workers": {"ours": Contender("commands.two_workers"), "one_worker": Contender("commands.one_worker")},
 }
 # Ours against the fastest of these that runs.
 RATIOS = {
@@ -48,6 +50,9 @@ RATIOS = {
     "moco_vs_lightly": ("moco", ["lightly"]),
     "loop_vs_bare": ("loop", ["bare"]),
     "elm_vs_peer": ("elm", ["pyrcn", "hpelm", "hpelm_single"]),
+    "predict_vs_released": ("predict", [RELEASED]),
+    "short_epochs_vs_released": ("epochs", [RELEASED]),
+    "two_workers_vs_one": ("workers", ["one_worker"]),
 }
 PARITY_TOLERANCE = 1e-4
 
@@ -57,6 +62,13 @@ Figures = dict[str, float]
 def hold_contest(name: str, workload: Workload, rounds: int, peers: Path) -> dict[str, dict[str, Any]]:
     devices = torch.cuda.device_count() if workload.accelerator == "cuda" else workload.cores
     contenders = {key: one for key, one in CONTESTS[name].items() if one.ranks <= devices}
+    if name == "workers" and devices < 2:
+        return {}
+    if name == "predict":
+        try:
+            measure(Contender("commands.make_model", RELEASED), workload, peers)
+        except ContenderFailed:  # a copy of the source without its history
+            measure(Contender("commands.make_model"), workload, peers)
     results: dict[str, dict[str, Any]] = {key: {"rounds": []} for key in contenders}
     for number in range(rounds):
         for key in list(contenders)[:: -1 if number % 2 else 1]:
@@ -78,7 +90,7 @@ def ratios(contests: dict[str, dict[str, dict[str, Any]]]) -> dict[str, float | 
     """None where no peer ran."""
     found = {}
     for name, (contest, peers) in RATIOS.items():
-        if contest in contests:
+        if contests.get(contest):
             rates = {key: one["median"]["images_per_second"] for key, one in contests[contest].items() if one["rounds"]}
             fastest = max((rates[peer] for peer in peers if peer in rates), default=None)
             found[name] = fastest and rates["ours"] / fastest

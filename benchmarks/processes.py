@@ -18,6 +18,7 @@ PEERS = {
     "pyrcn": ["pyrcn==0.1.0"],
     "hpelm": ["hpelm==1.0.10", "tables", "numexpr", "blosc2", "py-cpuinfo", "ndindex", "msgpack", "fasteners", "six"],
 }
+RELEASED, _RELEASED_COMMIT = "0.1.0", "a6cf756"  # the peer that is taken from this repository's history
 
 
 class Contender(NamedTuple):
@@ -31,6 +32,8 @@ class ContenderFailed(RuntimeError):
 
 
 def install(peer: str, folder: Path) -> Path:
+    if peer == RELEASED:
+        return _check_out(folder / peer) / "src"
     target, wanted = folder / peer, " ".join(PEERS[peer])
     marker = target / "installed.txt"
     if not marker.is_file() or marker.read_text() != wanted:
@@ -39,9 +42,19 @@ def install(peer: str, folder: Path) -> Path:
     return target
 
 
+def _check_out(target: Path) -> Path:
+    if not target.is_dir():
+        archive = subprocess.run(["git", "-C", str(ROOT), "archive", _RELEASED_COMMIT], capture_output=True)
+        if archive.returncode:
+            raise ContenderFailed(archive.stderr.decode())
+        target.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", str(target)], input=archive.stdout, check=True)
+    return target
+
+
 def measure(contender: Contender, workload: Workload, peers: Path) -> dict[str, float]:
     paths = [install(contender.peer, peers.resolve()), ROOT] if contender.peer else [ROOT]
-    env = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    env = {"PYTHONPATH": os.pathsep.join(map(str, [*paths, ROOT / "src"]))}
     launcher = []
     if contender.ranks > 1:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -20,20 +20,14 @@ from chestlab.datamodules.augment import ContrastiveAugmentation
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.inference.card import ModelCard
 from chestlab.experiments.inference.features import FeatureStore
-from chestlab.experiments.inference.model import Model, NodeModel
-from chestlab.experiments.inference.predictor import Predictor
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.folder import HISTORY, RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.training.cluster import join_cluster
 from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
-from chestlab.lightning_modules.networks.blueprint import Shape
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
-
-_PREDICTED_FILES = 200
 
 
 def loading(workload: Workload) -> dict[str, float]:
@@ -91,20 +85,6 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
 def _draw(images: ImageSet, count: int) -> ImageSet:
     positions = np.resize(np.random.default_rng(0).permutation(len(images)), count)
     return replace(images, rows=images.rows.iloc[positions].reset_index(drop=True))
-
-
-def predicting(workload: Workload) -> dict[str, float]:
-    """RANet on ResNet-50, from files to a table."""
-    size = workload.image_size
-    node = NodeModel.assemble(Shape(backbones=["ranet:resnet50"]).build(size, 2))
-    facts = {"classes": ["a", "b"], "positive": "b", "tree": ["a", "b"], "split": "none", "synthetic": True}
-    folder = Path(workload.scratch, "model")
-    Model(ModelCard(**facts, preprocessing=Preprocessing(image_size=size), nodes=[node.card]), [node]).save(folder)
-    predictor = Predictor(folder, workload.accelerator)
-    files = sorted(Path(workload.data).rglob("*.png"))[:_PREDICTED_FILES]
-    predictor.predict(*files[:32])
-    started = time.perf_counter()
-    return {"images_per_second": len(predictor.predict(*files)) / (time.perf_counter() - started)}
 
 
 def parity(workload: Workload) -> dict[str, float]:
