@@ -125,6 +125,7 @@ def evaluate(
     other_patients: bool = False,
     trust: bool = False,
     rule: "Rule | None" = None,
+    devices: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
@@ -134,7 +135,7 @@ def evaluate(
 
     others = deepcopy(nest(settings or {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
-    options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule)
+    options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule, devices)
     return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
 
 

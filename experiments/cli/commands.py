@@ -41,7 +41,13 @@ def predict(arguments: Namespace, words: list[str]) -> None:
     from chestlab.experiments.inference.predictor import Predictor
     from chestlab.terminal import notify, say
 
-    predictor = Predictor(arguments.run, trust=arguments.trust, rule=arguments.rule, per_scan=arguments.per_scan)
+    predictor = Predictor(
+        arguments.run,
+        trust=arguments.trust,
+        rule=arguments.rule,
+        per_scan=arguments.per_scan,
+        devices=arguments.devices,
+    )
     if predictor.model.card.synthetic:
         notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
     count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices)
@@ -52,6 +58,7 @@ def predict(arguments: Namespace, words: list[str]) -> None:
 
 def evaluate(arguments: Namespace, words: list[str]) -> None:
     options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust", "rule")}
+    options["devices"] = arguments.devices
     evaluated = api.evaluate(
         arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
     )

@@ -153,6 +153,8 @@ def _parser() -> argparse.ArgumentParser:
 
     for loads in (predict, evaluate, export, adapt):
         loads.add_argument("--trust", action="store_true", help="import the user's classes that the model names")
+    for scores in (predict, evaluate):
+        scores.add_argument("--devices", type=int, metavar="N", help="GPUs (or CPU threads) on this machine")
     for decides in (predict, evaluate, export):
         decides.add_argument(
             "--rule", choices=["most_probable", "threshold"], help="which fills `predicted`; by default the run's"

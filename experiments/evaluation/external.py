@@ -40,6 +40,7 @@ class Evaluation:
     other_patients: bool = False  # an id that the run also has is someone else
     trust: bool = False
     rule: Rule | None = None  # None: the model's own
+    devices: int | None = None
 
 
 def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
@@ -63,7 +64,7 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
         notify(notice)
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
-    raw = run_model(model, scored, FeatureStore(Cluster(choose_device()))).predictions
+    raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
     predictions = in_terms_of_data(raw, scored.rows["label"], meanings) if meanings else raw
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
     results = assess(

@@ -7,10 +7,12 @@ import pandas as pd
 import torch
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.inference.batching import BATCH_SIZE, apply_to_images
+from chestlab.experiments.inference.replicas import Replicas, choose_devices
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
+from chestlab.terminal import progress
 
 _MOST_BYTES = 2**31
 _SLICES_AT_ONCE = 10_000
@@ -19,8 +21,9 @@ _SLICES_AT_ONCE = 10_000
 class FeatureStore:
     """Folds that share a frozen network share its features, and scoring finds those that a head was fitted on."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
+        """With `devices`, this one process uses that many."""
+        self.cluster, self._devices = cluster, choose_devices(cluster.device, devices) if devices is not None else None
         self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the one used last comes last
 
     def on_this_rank(self) -> "FeatureStore":
@@ -44,13 +47,22 @@ class FeatureStore:
         key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
-            (added,) = apply_to_images(network, lambda batch: [network.features(batch, mirror)], new, self.cluster)
+            added = self._compute(network, mirror, new)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
             del self._known[next(iter(self._known))]
         if vectors.nbytes <= _MOST_BYTES:
             self._known[key] = ids, vectors
         return vectors[ids.get_indexer(images.rows["id"])]
+
+    def _compute(self, network: Network, mirror: bool, images: ImageSet) -> np.ndarray:
+        if self._devices is None:
+            return apply_to_images(network, lambda batch: [network.features(batch, mirror)], images, self.cluster)[0]
+        network.to(self.cluster.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        size, starts = images.preprocessing.image_size, range(0, len(images), BATCH_SIZE)
+        replicas = Replicas(network, lambda copy, batch: [copy.features(batch, mirror)], self._devices, size)
+        outputs = replicas.map((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
+        return np.concatenate([one.cpu() for _, (one,) in progress(outputs, "  Running the network", len(starts))])
 
 
 def network_digest(network: Network, leave_out: tuple[str, ...] = ()) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import count, groupby, islice, repeat, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
 from chestlab.experiments.inference.model import NO_GUARD, Answers, Model
+from chestlab.experiments.inference.replicas import Replicas, choose_devices
 from chestlab.experiments.inference.scan_answers import answer_scan, whole_scans
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import to_csv
@@ -48,8 +50,10 @@ class Predictor:
         trust: bool = False,
         rule: Rule | None = None,
         per_scan: bool = False,
+        devices: int | None = None,
     ) -> None:
         self.device = choose_device(accelerator)
+        self._devices = choose_devices(self.device, devices)
         self.model = Model.load(Path(run), trust).use_rule(rule)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
@@ -81,10 +85,9 @@ class Predictor:
         """The features that the model decides on, for the inputs of `predict`. Of a scan, they are each slice's."""
         failures, paths = list[str](), list[str]()
         vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
-        for batch, images in self._batches(inputs, failures.append):
+        for batch, features in self._batches(inputs, failures.append):
             paths += [item.path for item in batch]
-            with torch.no_grad():
-                vectors.append(torch.cat(self.model.features(images), dim=1).cpu().numpy())
+            vectors.append(torch.cat(features, dim=1).cpu().numpy())
         _warn_of(failures)
         return Embeddings(paths, np.concatenate(vectors))
 
@@ -120,7 +123,7 @@ class Predictor:
         gradcam: Path | None = None,
         on_slices: Callable[[list[Row]], None] | None = None,
     ) -> Iterator[Row]:
-        """The network sees one batch at a time. A DICOM series comes out in the order of its slices."""
+        """A few batches of pixels are held at a time. A DICOM series comes out in the order of its slices."""
         count = marked = 0
         rows = (
             self._of_scans(inputs, on_failure, gradcam, on_slices)
@@ -153,19 +156,25 @@ class Predictor:
 
     def _batches(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
-    ) -> Iterator[tuple[list[Item], Tensor]]:
+    ) -> Iterator[tuple[list[Item], list[Tensor]]]:
+        """Each with its features."""
         items = self._items(inputs, on_failure, in_scans=False)
-        while batch := list(islice(items, BATCH_SIZE)):
-            yield batch, as_input(np.stack([item.pixels for item in batch]), self.device)
+        batches = iter(lambda: list(islice(items, BATCH_SIZE)), [])
+        return self._replicas.map((batch, _pixels_of(batch)) for batch in batches)
+
+    @cached_property
+    def _replicas(self) -> Replicas[Model]:
+        return Replicas(self.model, Model.features, self._devices, self.model.card.preprocessing.image_size)
 
     def _of_pictures(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None
     ) -> Iterator[Row]:
         def results() -> Iterator[tuple[Item, Row]]:
             numbers = count(1)
-            for batch, images in self._batches(inputs, on_failure):
+            for batch, features in self._batches(inputs, on_failure):
                 with torch.no_grad():
-                    answers = self.model.conclude(self.model.features(images), self.model.unfamiliar(images))
+                    unfamiliar = self.model.unfamiliar(as_input(_pixels_of(batch), self.device))
+                    answers = self.model.conclude(features, unfamiliar)
                 for item, answer in zip(batch, _each(answers), strict=True):
                     yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
 
@@ -179,8 +188,10 @@ class Predictor:
         gradcam: Path | None,
         on_slices: Callable[[list[Row]], None] | None,
     ) -> Iterator[Row]:
-        for number, (name, items) in enumerate(whole_scans(self._items(inputs, on_failure, in_scans=True)), 1):
-            scan = answer_scan(self.model, np.stack([item.pixels for item in items]))
+        scans = whole_scans(self._items(inputs, on_failure, in_scans=True))
+        encoded = self._replicas.map(((name, items), _pixels_of(items)) for name, items in scans)
+        for number, ((name, items), features) in enumerate(encoded, 1):
+            scan = answer_scan(self.model, _pixels_of(items), features=features)
             if on_slices:
                 table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
                 on_slices(
@@ -211,6 +222,10 @@ class Predictor:
             overlays([item.pixels for item in items], list(maps)).save(file, "PNG")
         remember(path)
         return str(path)
+
+
+def _pixels_of(items: list[Item]) -> np.ndarray:
+    return np.stack([item.pixels for item in items])
 
 
 def _each(answers: Answers) -> Iterator[Answers]:

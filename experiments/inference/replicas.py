@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.folding import folded
 from chestlab.experiments.inference.precision import full_float32
 from chestlab.experiments.training.cluster import choose_device
@@ -30,7 +30,8 @@ def choose_devices(first: torch.device, count: int | None) -> list[torch.device]
         raise ChestlabError(f"--devices is a number from 1 on, and not {count}.")
     if first.type == "cpu":
         return [first] * (count or torch.get_num_threads())
-    return [choose_device("cuda", index) for index in reversed(range(count or 1))][::-1]
+    choose_device("cuda", (count or 1) - 1)  # refuses more than there are
+    return [torch.device("cuda", index) for index in range(count or 1)]
 
 
 class Replicas(Generic[M]):
@@ -39,9 +40,9 @@ class Replicas(Generic[M]):
     def __init__(
         self, module: M, compute: Callable[[M, Tensor], Sequence[Tensor]], devices: Sequence[torch.device], size: int
     ) -> None:
-        self._compute, self._devices, self._portion = compute, devices, None
+        self._compute, self._devices, self._portion = compute, devices, BATCH_SIZE
         if devices[0].type == "cpu":
-            self._portion = max(1, _PIXELS_FOR_A_CORE // size**2)
+            self._portion = min(BATCH_SIZE, max(1, _PIXELS_FOR_A_CORE // size**2))
             noise = torch.rand(1, 1, size, size, generator=torch.Generator().manual_seed(0))
             self._copies = [folded(module.eval(), lambda one: compute(one, noise))] * len(devices)
         else:
@@ -56,8 +57,7 @@ class Replicas(Generic[M]):
             threads = [stack.enter_context(ThreadPoolExecutor(1, "replica", _alone)) for _ in self._devices]
             turns = cycle(enumerate(threads))
             for tag, pixels in batches:
-                step = self._portion or len(pixels)
-                portions = (pixels[start : start + step] for start in range(0, len(pixels), step))
+                portions = (pixels[start : start + self._portion] for start in range(0, len(pixels), self._portion))
                 dealt = zip(portions, turns, strict=False)
                 under_way.append((tag, [thread.submit(self._run, place, one) for one, (place, thread) in dealt]))
                 while sum(len(parts) for _, parts in list(under_way)[1:]) >= len(threads):

@@ -10,6 +10,7 @@ import torch
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Item
 from chestlab.experiments.inference.model import Answers, Model
+from chestlab.experiments.inference.precision import full_float32
 
 
 class ScanAnswer(NamedTuple):
@@ -21,16 +22,18 @@ class ScanAnswer(NamedTuple):
         return np.argsort(-self.scores, kind="stable")[:count]
 
 
-def answer_scan(model: Model, pixels: np.ndarray, about: str | None = None) -> ScanAnswer:
-    """`pixels` is uint8 (slices, size, size). The network sees one batch of them at a time.
+def answer_scan(
+    model: Model, pixels: np.ndarray, about: str | None = None, features: list[torch.Tensor] | None = None
+) -> ScanAnswer:
+    """`pixels` is uint8 (slices, size, size). Without their `features`, the network sees one batch at a time.
 
     A slice's score is its weight in the pooling, times how much it alone speaks for `about`: by default the answer.
     """
     device = next(model.parameters()).device
     batches = (as_input(pixels[start : start + BATCH_SIZE], device) for start in range(0, len(pixels), BATCH_SIZE))
-    with torch.no_grad():
-        encoded = [(model.features(batch), model.unfamiliar(batch)) for batch in batches]
-        features = [torch.cat(parts) for parts in zip(*(one for one, _ in encoded), strict=True)]
+    with torch.no_grad(), full_float32():
+        encoded = [([] if features else model.features(batch), model.unfamiliar(batch)) for batch in batches]
+        features = features or [torch.cat(parts) for parts in zip(*(one for one, _ in encoded), strict=True)]
         marked = torch.cat([torch.as_tensor(one) for _, one in encoded]) if model.guards else None
         answers, alone = (
             model.conclude_scan(features, marked),

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import EarlyStopping
 from torch import Tensor, nn
@@ -42,7 +43,10 @@ class KeepBest(Callback):
         if epoch >= self._until:
             self.best = {}
         elif score >= self.best.get("score", -math.inf):
-            weights = {key: value.detach().to("cpu", copy=True) for key, value in module.state_dict().items()}
+            state = module.state_dict()
+            weights = self.best.get("weights") or {key: torch.empty_like(state[key], device="cpu") for key in state}
+            for key, value in state.items():
+                weights[key].copy_(value)  # new memory for every better epoch would cost more than the copy
             self.best = {"score": score, "epoch": epoch, "weights": weights}
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:

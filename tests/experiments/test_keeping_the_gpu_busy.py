@@ -9,6 +9,7 @@ import torch
 from pytorch_lightning import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from chestlab import Predictor
 from chestlab.datamodules.batches import CachedDataset
 from chestlab.experiments.inference.precision import full_float32
 from chestlab.experiments.training import checkpoints, trainer
@@ -127,12 +128,15 @@ def test_ddp_is_set_up_on_the_stream_that_trains(monkeypatch):
 def test_scoring_and_prediction_never_convolve_in_tf32(small_run, ct, second_ct, tmp_path):
     allowed = set()
 
-    def watch(module, _):
-        if isinstance(module, torch.nn.Conv2d) and not torch.is_grad_enabled() and len(_[0]) > 2:
+    def watch(module, inputs):
+        # The trials that set a network up have one or two pictures.
+        if isinstance(module, torch.nn.Conv2d) and not torch.is_grad_enabled() and len(inputs[0]) > 2:
             allowed.add(torch.backends.cudnn.allow_tf32)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(watch):
         succeed("evaluate", small_run, "--data", second_ct, "--out", tmp_path, "--other-patients")
+        assert allowed.pop() is False
+        Predictor(small_run).predict(ct)
     assert allowed == {False}
     assert torch.backends.cudnn.allow_tf32
 

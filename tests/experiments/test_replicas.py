@@ -1,0 +1,79 @@
+"""The fast ways to predict give the plain way's answers."""
+
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+from chestlab import Predictor
+from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.folding import folded
+from chestlab.experiments.inference.replicas import Replicas
+from chestlab.lightning_modules import Network
+from tests.experiments.running import chestlab, succeed
+from tests.modules.training import changed, snapshot, tiny
+
+CPU = torch.device("cpu")
+
+
+def with_statistics(module):
+    for norm in (layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)):
+        for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            nn.init.uniform_(values, 0.5, 1.5)
+    return module.eval()
+
+
+@pytest.mark.parametrize("name", ["ranet:tiny_resnet", "tiny_densenet", "mobilenetv3_small_050"])
+def test_a_folded_network_gives_the_same_features_and_leaves_the_original_alone(name):
+    network, images = with_statistics(Network([tiny(name)], 2)), torch.rand(5, 1, 32, 32)
+    before = snapshot(network)
+    copy = folded(network, lambda one: [one.features(images[:1])])
+    assert len(copy.state_dict()) < len(before)
+    with torch.no_grad():
+        torch.testing.assert_close(copy.features(images), network.features(images), rtol=1e-4, atol=1e-4)
+    assert changed(before, snapshot(network)) == []
+
+
+class UsesAMapTwice(nn.Sequential):
+    def forward(self, images):
+        maps = self[0](images)
+        return self[1](maps) + maps
+
+
+def test_a_network_that_folding_would_change_is_left_as_it_is():
+    network = with_statistics(UsesAMapTwice(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4)))
+    assert folded(network, lambda one: [one(torch.ones(1, 1, 8, 8))]) is network
+
+
+def test_devices_work_at_the_same_time_and_the_answers_keep_their_order():
+    both, threads = threading.Barrier(2, timeout=10), torch.get_num_threads()
+
+    def compute(module, images):
+        if len(images) > 1:
+            both.wait()
+        return [images.amax(dim=(1, 2, 3))]
+
+    batches = [(number, np.full((2, 8, 8), number, np.uint8)) for number in range(6)]
+    answers = Replicas(nn.Identity(), compute, [CPU, CPU], 8).map(batches)
+    assert [(tag, round(255 * float(one[0]))) for tag, (one,) in answers] == [(n, n) for n in range(6)]
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.device
+def test_predict_and_evaluate_on_several_devices_agree_with_the_plain_model(small_run, second_ct, tmp_path):
+    devices = torch.cuda.device_count() or 3
+    predictor = Predictor(small_run, devices=devices)
+    pixels = np.random.default_rng(0).integers(0, 256, (70, 32, 32), np.uint8)
+    with torch.no_grad():
+        plain = Predictor(small_run, "cpu").model(as_input(pixels, CPU))[0]
+    np.testing.assert_allclose(predictor.predict(pixels).filter(regex="^p_"), plain, atol=1e-3)
+
+    words = ["evaluate", small_run, "--data", second_ct, "--other-patients", "--out"]
+    succeed(*words, tmp_path / "one")
+    succeed(*words, tmp_path / "several", "--devices", devices)
+    one, several = (pd.read_csv(tmp_path / name / "predictions.csv") for name in ("one", "several"))
+    pd.testing.assert_frame_equal(one, several, atol=1e-3)
+    assert "from 1 on" in chestlab("predict", small_run, second_ct, "--out", tmp_path / "p.csv", "--devices", 0).err
