@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from pytorch_lightning import Callback, Trainer
+from safetensors.torch import load_file, save_file
 
 from benchmarks.contenders.timing import now
 from benchmarks.workload import INPUT_SIZE, Workload
@@ -19,7 +20,7 @@ from chestlab import Predictor
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.cli import main
 
-_PREDICTED_FILES = 192
+_PREDICTED_FILES = 160
 _SHORT_EPOCHS = 50  # a stage's default
 _FOLDS = 4
 
@@ -28,6 +29,12 @@ def make_model(workload: Workload) -> dict[str, float]:
     """RANet on ResNet-50 after a few steps. Version 0.1.0 makes it, since both versions read its format."""
     options = {"network.backbones": "ranet:resnet50", "data.image_size": INPUT_SIZE, "stages.finetune.epochs": 1}
     _finetune(workload, Path(workload.scratch, "trained"), patients=5, slices=2, options=options)
+    # So few steps leave the residual blocks shut and the calibration flat, and then any code gives equal probabilities.
+    weights = load_file(file := Path(workload.scratch, "trained/model/weights.safetensors"))
+    opened = {"bn3.weight": 0.2, "logit_scale": 1.0}
+    for name, tensor in weights.items():
+        weights[name] = next((torch.full_like(tensor, to) for end, to in opened.items() if name.endswith(end)), tensor)
+    save_file(weights, file)
     return {}
 
 
@@ -40,8 +47,11 @@ def predicting(workload: Workload) -> dict[str, float]:
     probabilities, reference = table.filter(regex="^p_").to_numpy(), Path(workload.scratch, "probabilities.npy")
     if not reference.exists():
         np.save(reference, probabilities)
-    difference = float(np.abs(probabilities - np.load(reference)).max())
-    return {name: len(table) / seconds for name, seconds in rates.items()} | {"probability_difference": difference}
+    agreement = {
+        "probability_difference": float(np.abs(probabilities - np.load(reference)).max()),
+        "probability_range": float(np.ptp(probabilities[:, 0])),
+    }
+    return {name: len(table) / seconds for name, seconds in rates.items()} | agreement
 
 
 class _StageClock(Callback):
@@ -84,10 +94,10 @@ def short_epochs(workload: Workload) -> dict[str, float]:
         fit(trainer, *args, **kwargs)
 
     Trainer.fit = fit_with_clock
-    size, slices = (INPUT_SIZE, 30) if workload.accelerator == "cuda" else (32, 3)
+    size, slices = (INPUT_SIZE, 10) if workload.accelerator == "cuda" else (32, 1)
     options = {"network.backbones": "resnet50", "data.image_size": size, "stages.finetune.epochs": _SHORT_EPOCHS}
     with tempfile.TemporaryDirectory(dir=workload.scratch) as out:
-        _finetune(workload, Path(out), patients=25, slices=slices, options=options | {"stages.finetune.batch_size": 20})
+        _finetune(workload, Path(out), patients=75, slices=slices, options=options | {"stages.finetune.batch_size": 20})
         seconds = Path(out, "stages/finetune/done.json").stat().st_mtime - clock.started_at
         size_mb = Path(out, "stages/finetune/last.ckpt").stat().st_size / 1e6
     return {

@@ -76,7 +76,9 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
         parts = {part: _draw(step.parts[part], count) for part, count in counts.items()}
         step = replace(step, parts=parts, precision=cluster.precision(workload.precision))
         folder = RunFolder(Path(scratch))
-        step.stage.run(step, Context(folder, cluster, Tracker(plan, folder), FeatureStore(cluster)))
+        step.stage.run(step, context := Context(folder, cluster, Tracker(plan, folder), FeatureStore(cluster)))
+        for wait in context.under_way:
+            wait()
         epoch = cluster.on_leader(lambda: pd.read_csv(folder.stage(name) / HISTORY).iloc[-1])
     steps_alone = epoch["train/images_per_second"] / (1 - epoch["train/overhead"])  # as the peers are timed
     return {"images_per_second": steps_alone, "data_wait": epoch["train/data_wait"]}

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.finish import finish
-from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.run.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
@@ -104,6 +104,7 @@ def _carry_out(
         tracker = Tracker(plan, folder)
         cluster.on_leader(lambda: held.enter_context(tracker.session()))
         context = Context(folder, cluster, tracker, store)
+        held.callback(_settle, context)
         needs_stages = bool(cluster.on_leader(lambda: lacking_results(folder)))
         for step in plan.steps:
             _run_step(step, plan, context, donors, needs_stages)
@@ -114,6 +115,14 @@ def _carry_out(
             else:
                 finish(plan, context, lacking)
         cluster.on_leader(tracker.log_results)
+        cluster.on_leader(lambda: [wait() for wait in context.under_way])
+
+
+def _settle(context: Context) -> None:
+    """Even a run that fails keeps its folder locked until nothing more is written there."""
+    for wait in context.under_way:
+        with suppress(OSError):
+            wait()
 
 
 def _run_folds(
@@ -217,6 +226,7 @@ def _run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder],
 
     def is_settled() -> bool:
         if folder.done(step.name).get("key") == step.key and (not is_needed or is_intact(folder, step.name)):
+            (folder.stage(step.name) / f".{CHECKPOINT}.partial").unlink(missing_ok=True)  # a kill cut it short
             is_as_new = step.key in (step.key_as_new, format_1_key(step))
             say(f"Stage {step.name}: already done{'' if is_as_new else ', though a new run would make it differently'}")
             return True

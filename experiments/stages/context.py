@@ -1,6 +1,7 @@
 """What a step may use while it runs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
@@ -14,3 +15,4 @@ class Context:
     cluster: Cluster
     tracker: Tracker
     features: FeatureStore
+    under_way: list[Callable[[], None]] = field(default_factory=list)  # waits for what a finished step still writes

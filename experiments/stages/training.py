@@ -126,7 +126,7 @@ class TrainingStage(Stage):
             except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
                 raise SystemExit(143) from None
             cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
-            cluster.on_leader(checkpoints.wait)
+        context.under_way.append(checkpoints.wait)
         if (last_epoch := len(record.rows)) < self.epochs:
             say(f"  Stopped early, in epoch {last_epoch} of {self.epochs}.")
         facts = {"effective_batch_size": total_batch, "effective_lr": optimization.lr, "precision": step.precision}

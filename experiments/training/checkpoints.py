@@ -23,7 +23,7 @@ _IN_BACKGROUND = {"background": True}
 
 
 class Checkpoints(CheckpointIO):
-    """The leader alone writes and reads. Leaving the `with` block waits for the write that is under way."""
+    """The leader alone writes and reads. A `with` block that fails waits for the write that is under way."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._writer = cluster, ThreadPoolExecutor(1, "checkpoint")
@@ -33,8 +33,8 @@ class Checkpoints(CheckpointIO):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._writer.shutdown()
+    def __exit__(self, error: object, *_: object) -> None:
+        self._writer.shutdown(wait=error is not None)
 
     def save_if_due(self, trainer: Trainer, path: Path) -> None:
         """All ranks call this at the end of an epoch. The last epoch is always saved."""

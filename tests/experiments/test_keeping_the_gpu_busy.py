@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -149,3 +150,14 @@ def test_a_users_own_choice_of_tf32_comes_back():
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_the_run_goes_on_while_a_stages_last_checkpoint_is_written_and_reports_its_failure(ct, tmp_path, monkeypatch):
+    def fail_late(checkpoint, path):
+        deadline = time.monotonic() + 30
+        while not path.with_name("done.json").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise OSError(f"done: {path.with_name('done.json').exists()}")
+
+    monkeypatch.setattr(checkpoints, "_write", fail_late)
+    assert chestlab(*smoke("finetune", ct, tmp_path, "--stages.finetune.epochs", 1)).err == "Error: done: True\n"
