@@ -94,10 +94,10 @@ def short_epochs(workload: Workload) -> dict[str, float]:
         fit(trainer, *args, **kwargs)
 
     Trainer.fit = fit_with_clock
-    size, slices = (INPUT_SIZE, 10) if workload.accelerator == "cuda" else (32, 1)
+    size, slices = (INPUT_SIZE, 30) if workload.accelerator == "cuda" else (32, 3)
     options = {"network.backbones": "resnet50", "data.image_size": size, "stages.finetune.epochs": _SHORT_EPOCHS}
     with tempfile.TemporaryDirectory(dir=workload.scratch) as out:
-        _finetune(workload, Path(out), patients=75, slices=slices, options=options | {"stages.finetune.batch_size": 20})
+        _finetune(workload, Path(out), patients=25, slices=slices, options=options | {"stages.finetune.batch_size": 20})
         seconds = Path(out, "stages/finetune/done.json").stat().st_mtime - clock.started_at
         size_mb = Path(out, "stages/finetune/last.ckpt").stat().st_size / 1e6
     return {
