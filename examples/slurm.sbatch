@@ -11,7 +11,7 @@
 #SBATCH --signal=B:USR1@120
 
 # SLURM requeues a preempted job by itself; this does the same before the time limit.
-# The requeued job runs the same command, and so resumes from the last epoch.
+# The requeued job runs the same command, and so resumes from the last checkpoint.
 trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
 
 # In the background, because bash runs a trap only between commands.

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 7200  # of the leader for the others, which may be filling their own caches
 _QUIET_SECONDS = 60
+_FOR_THE_LEADER = timedelta(days=7)
 
 
 @dataclass
@@ -84,8 +85,8 @@ class Cluster:
         return "bf16-mixed" if all(self.gather(native)) else "32-true"
 
     @contextmanager
-    def _waiting(self) -> Iterator[timedelta | None]:
-        """Yields the limit of the leader. The others wait for it as long as the group allows."""
+    def _waiting(self) -> Iterator[timedelta]:
+        """Yields how long to wait. The leader speaks for all."""
         self.gatherings += 1
         limit = seconds_from("CHESTLAB_WAIT_SECONDS", _WAIT_SECONDS)
         reminder = threading.Timer(min(_QUIET_SECONDS, limit / 3), self._name_the_late, [limit])
@@ -93,7 +94,7 @@ class Cluster:
             self.store.set(f"gatherings/{self.rank}", str(self.gatherings))
             if self.is_leader:
                 reminder.start()
-            yield timedelta(seconds=limit) if self.is_leader else None
+            yield timedelta(seconds=limit) if self.is_leader else _FOR_THE_LEADER
         except RuntimeError as error:
             cause = re.sub(r"^\[.*?\]:? *", "", str(error).strip().splitlines()[0])
             raise ChestlabError(
@@ -145,7 +146,7 @@ def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[C
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or found
     with environment({"GLOO_SOCKET_IFNAME": interface} if interface else {}):
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-        control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        control = dist.new_group(backend="gloo", timeout=_FOR_THE_LEADER)
     cluster = Cluster(device, rank, size, control, store=store, interface=interface)
     try:
         yield cluster

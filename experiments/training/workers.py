@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+from tqdm import tqdm
 
 from chestlab.cores import threads_for_each
 from chestlab.errors import ChestlabError
@@ -90,6 +92,7 @@ class _LocalWorkers:
 
 def _get_ready(parent: int) -> None:
     end_with_parent(parent)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leave behind
     import_module("chestlab.experiments.run.runner")
 
 

@@ -62,7 +62,7 @@ def test_bad_input_is_reported_before_any_process_starts(ct, tmp_path):
 @pytest.mark.slow
 def test_devices_2_speaks_once_and_records_the_effective_values(two_ranks, ct):
     out, log = two_ranks
-    assert log.count("Stage finetune") == log.count("Network + head") == 1
+    assert log.count("Stage finetune") == log.count("Report: ") == 1
     assert "effective batch size 16, learning rate 0.00212" in log
     assert "Warning" not in log
     assert read_json(out / "stages/finetune/done.json")["effective_batch_size"] == 16

@@ -90,6 +90,7 @@ def test_folds_equal_the_serial_ones_though_a_worker_is_killed_and_share_their_p
         assert job.finish() == 1
         assert_all_gone(job)
     assert "1 of 3 runs failed" in job.log
+    assert "Warning" not in job.log
     assert [RunFolder(tmp_path / "parallel").fold(number).is_finished for number in range(3)] == [True, False, True]
     succeed(*words("parallel"))  # the number of workers is no part of the run
     assert results(tmp_path / "parallel") == results(tmp_path / "serial")
