@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+TEST_WORKERS ?= 2
 BENCH_DATA ?= $(wildcard $(or $(CHESTLAB_TEST_DATA),../shared/data)/sarscov2-ct)
 
 .PHONY: install demo test test-all lint settings bench gpu-check
@@ -17,7 +18,7 @@ demo: $(READY)
 	$(BIN)/chestlab demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" -n $(TEST_WORKERS) --dist worksteal
 
 test-all: $(READY)
 	$(BIN)/pytest

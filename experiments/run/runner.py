@@ -211,7 +211,7 @@ def _introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
     if not is_fold:
         say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
         classes = ", ".join(split.images.classes)
-        say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} images of {classes}")
+        say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
     if not plan.folds:
         sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
         say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")

@@ -89,7 +89,7 @@ class TrainingStage(Stage):
         optimization = self.optimizer.scaled_to(total_batch)
         resumes = cluster.on_leader(lambda: can_resume(folder))
         say(
-            f"  {len(step.parts['train'])} images, effective batch size {total_batch}, "
+            f"  {len(step.parts['train'])} {step.parts['train'].level}s, effective batch size {total_batch}, "
             f"learning rate {optimization.lr:.3g}, {step.precision} on {cluster.size} x {cluster.device.type}"
             f"{', resuming' if resumes else ''}"
         )
