@@ -18,7 +18,7 @@ try:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as views
 except ModuleNotFoundError as missing:
-    raise ChestlabError(f"A workspace needs {missing.name}: pip install 'chestlab[workspace]'") from None
+    raise ChestlabError(f"A workspace needs {missing.name}: pip install '.[workspace]'") from None
 
 _HEADLINE = ("balanced_accuracy", "auc")
 

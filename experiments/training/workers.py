@@ -101,7 +101,7 @@ class _SlurmWorkers:
         try:
             import submitit
         except ModuleNotFoundError:
-            raise ChestlabError("--hardware.slurm needs submitit: pip install 'chestlab[slurm]'") from None
+            raise ChestlabError("--hardware.slurm needs submitit: pip install '.[slurm]'") from None
         if not shutil.which("sbatch"):
             raise ChestlabError("--hardware.slurm submits jobs, but this machine has no sbatch. Use a login node.")
         given = hardware.slurm or {}

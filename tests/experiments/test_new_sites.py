@@ -6,12 +6,18 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import chestlab
 from chestlab.datamodules import read_image
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.guard_fitting import fit_guard
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, smoke, succeed
 from tests.experiments.test_using_a_model import model_input
@@ -103,3 +109,16 @@ def test_without_labels_a_site_of_one_class_is_not_harmed(demo, second_ct, tmp_p
 def test_adapting_to_another_kind_of_image_does_not_silence_the_guard(small_run, xray, tmp_path):
     assert "stay marked" in succeed("adapt", small_run, "--data", xray, "--out", tmp_path, "--ignore-labels")
     assert marked(chestlab.Predictor(tmp_path), [xray]) > 0.9
+
+
+@pytest.mark.slow
+def test_a_guard_from_one_hospital_passes_another_and_marks_ct(real_data):
+    def load(path, **options):
+        return load_images(find_samples(real_data / path, **options), Preprocessing(image_size=32))
+
+    home, away = (load("tuberculosis/manifest.csv", where={"site": site}) for site in ("shenzhen", "montgomery"))
+    guard = fit_guard(home.where(home.rows.index % 5 > 0), home.where(home.rows.index % 5 == 0))
+    films, slices = (as_input(one.pixels(slice(None)), torch.device("cpu")) for one in (away, load("covid-ct")))
+    assert (guard(films) > 0).float().mean() < 0.15
+    for others in (slices, 1 - films, films.flip(2, 3)):
+        assert (guard(others) > 0).float().mean() > 0.95
