@@ -15,7 +15,6 @@ from chestlab.storage import read_versioned_json
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from chestlab.experiments.config.schema import RunConfig
     from chestlab.experiments.run.folder import RunFolder
     from chestlab.experiments.stages.step import Step
 
@@ -57,10 +56,10 @@ def current_weights(weights: dict[str, Any], model: "Module", stored_format: int
     return weights | shifts if stored_format == 1 else weights
 
 
-def as_it_ran(config: "RunConfig", run: "RunFolder") -> "RunConfig":
+def settings_it_ran_with(run: "RunFolder") -> dict[str, Any]:
     """Format 1 did not balance classes, so its runs go on without."""
     is_format_1 = (run / "run.json").is_file() and run.record()["format"] == 1
-    return config.model_copy(update={"balance": False}) if is_format_1 else config
+    return {"balance": False} if is_format_1 else {}
 
 
 def is_format_1_study(folder: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import as_it_ran, format_1_stage
+from chestlab.experiments.migrations import format_1_stage, settings_it_ran_with
 from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.folds import count_folds, fold_config, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
@@ -74,7 +74,7 @@ def _single(
     name = _name(config)
     out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
     for resumed in filter(None, [out, original]):
-        config = cluster.on_leader(partial(as_it_ran, config, RunFolder(resumed)))
+        config = config.model_copy(update=cluster.on_leader(partial(settings_it_ran_with, RunFolder(resumed))))
     donors = cluster.on_leader(lambda: find_runs(reuse))
     own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
     related = [RunFolder(original), *donors] if original else donors
@@ -124,7 +124,11 @@ def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
         with suppress(ChestlabError):
             stored = folder.record()["chestlab"] != __version__ and _with_these_settings(folder, config)
             is_likely = stored and (root / stored.rows["file"][0]).exists()
-            if stored and is_likely and not differences(folder, make_plan(as_it_ran(config, folder), stored)):
+            if (
+                stored
+                and is_likely
+                and not differences(folder, make_plan(config.model_copy(update=settings_it_ran_with(folder)), stored))
+            ):
                 return folder.path
     return None
 
