@@ -61,6 +61,8 @@ class Job:
     def __init__(self, words, *, launcher=("-m", "chestlab"), env=None, cwd=None, wrapper=()):
         self.marker = f"job-{time.monotonic_ns()}"
         self.log = ""
+        # This process's wandb service would outlive a killed job, and keep its run's id taken.
+        inherited = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
         self.process = subprocess.Popen(
             [*wrapper, sys.executable, *map(str, launcher), *map(str, words)],
             stdin=subprocess.DEVNULL,
@@ -68,7 +70,7 @@ class Job:
             stderr=subprocess.STDOUT,
             text=True,
             cwd=cwd,
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "TEST_JOB": self.marker} | (env or {}),
+            env=inherited | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "TEST_JOB": self.marker} | (env or {}),
         )
 
     def __enter__(self):
