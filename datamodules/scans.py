@@ -37,9 +37,7 @@ def load_at_level(
     series = slices.rows.groupby("series")
     if (slices.rows["series"] != "").all() and series.size().median() >= _FEWEST_SLICES:
         with suppress(ChestlabError):  # its slices have labels of their own
-            scans = as_scans(slices)
-            notice = f"Each of the {len(scans)} scans is one sample. To classify single slices: --level image"
-            return replace(scans, notices=[*scans.notices, notice])
+            return as_scans(slices)
     return load_images(table, preprocessing, cache)
 
 

@@ -47,6 +47,8 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
 
     split, fingerprint, samples = load_split(data.path, config, own, () if earlier else relatives, earlier)
     notices += split.images.table.notices + split.images.notices + split.notices
+    if config.level == "auto" and split.images.level == "scan":
+        notices.append(f"Each of the {len(split.images)} scans is one sample. To classify single slices: --level image")
     unlabeled, pretrain, other_sets = None, None, []
     if unlabeled_table:
         images = load_images(unlabeled_table, data.preprocessing, data.cache)
