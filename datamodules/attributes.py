@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts.spreadsheet import heading_key
-from chestlab.datamodules.samples import natural_order, whole_number
+from chestlab.datamodules.samples import class_key, natural_order
 from chestlab.errors import ChestlabError, some_of
 
 SITE = "site"
@@ -78,5 +78,5 @@ def _named(cells: pd.Series) -> pd.Categorical:
 
 def _one_spelling(cells: pd.Series) -> pd.Series:
     first: dict[str, str] = {}
-    keys = {cell: whole_number(" ".join(cell.casefold().split())) for cell in cells.value_counts().index}
+    keys = {cell: class_key(cell) for cell in cells.value_counts().index}
     return cells.map({cell: first.setdefault(key, cell) for cell, key in keys.items()})

@@ -50,7 +50,12 @@ _HEADINGS = {
     "folder": ["folder|directory|dir"],
 }
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
-_UNCERTAIN = "-1"
+_STATES = {
+    **dict.fromkeys(_YES, "present"),
+    **dict.fromkeys(_NO, "absent"),
+    **dict.fromkeys(["-1", "?"], "uncertain"),
+    **dict.fromkeys(["", "nan", "na", "n/a", "-"], "blank"),
+}
 _FULL_HEADER = 2
 
 
@@ -80,6 +85,11 @@ class Roles(NamedTuple):
 
 def is_ticked(cell: str) -> bool:
     return class_key(cell) in _YES
+
+
+def state_of(cell: str) -> str:
+    """What a finding's cell says: present, absent, uncertain or blank. Empty for any other text."""
+    return _STATES.get(class_key(cell.replace("\u2212", "-").replace("\u2013", "-")), "")
 
 
 def rate_header(cells: list[str], columns: Columns) -> int:
@@ -114,7 +124,7 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
             found["split"], flags = by_content[0], {}
     free = [] if "label" in found else [position for position in free if position not in flags]
     one_hot, findings = _one_hot(sheet, free), _finding_columns(sheet, free)
-    if one_hot and not any(_UNCERTAIN in map(class_key, sheet.values(position)) for position in findings):
+    if one_hot and not any("uncertain" in map(state_of, sheet.values(position)) for position in findings):
         findings = []
     if labelled and "label" not in found and not one_hot and not findings:
         raise missing_column(manifest, sheet, "label")
@@ -184,9 +194,16 @@ def _may_be_labels(sheet: Sheet, free: list[int]) -> list[int]:
 
 
 def _finding_columns(sheet: Sheet, free: list[int]) -> list[int]:
-    """Yes-or-no columns, which may also say -1, if at least two are ever ticked."""
-    allowed = _YES | _NO | {_UNCERTAIN, "?", "nan", "na", "n/a"}
-    columns = [p for p in _may_be_labels(sheet, free) if {class_key(value) for value in sheet.values(p)} <= allowed]
+    """Yes-or-no columns, which may also say -1, if at least two are ever ticked.
+
+    A few other values do not hide a column, so that they are named and the finding is not lost.
+    """
+
+    def is_one(position: int) -> bool:
+        states = Counter(state_of(cells[position]) for _, cells in sheet.rows)
+        return not states[""] or (states["present"] > 0 and states[""] <= max(1, len(sheet.rows) // 100))
+
+    columns = list(filter(is_one, _may_be_labels(sheet, free)))
     return columns if sum(any(map(is_ticked, sheet.values(position))) for position in columns) > 1 else []
 
 

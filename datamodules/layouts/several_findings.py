@@ -5,8 +5,8 @@ from pathlib import Path
 
 from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.findings import as_label
-from chestlab.datamodules.layouts.columns import is_ticked
-from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank
+from chestlab.datamodules.layouts.columns import state_of
+from chestlab.datamodules.layouts.entries import Entries, Entry
 from chestlab.datamodules.layouts.labels import count_rows, findings_in, matching_classes
 from chestlab.datamodules.layouts.selection import Selection
 from chestlab.datamodules.layouts.vocabulary import is_placeholder, mostly
@@ -77,12 +77,11 @@ def _said_in(row: Entry, entries: Entries, known: set[str]) -> dict[str, str]:
     """For each finding that the row speaks of: present, absent, uncertain or blank."""
     roles = entries.roles[row.sheet]
     if columns := roles.findings or roles.one_hot:
-        return {row.sheet.header[place].replace("|", "/").rstrip("?"): _state(row.cells[place]) for place in columns}
+        for place in (place for place in columns if not state_of(row.cells[place])):
+            raise ChestlabError(
+                f"Line {entries.place(row)} of the manifest has '{row.cells[place]}' for {row.sheet.header[place]}. "
+                "A finding is 1, 0, -1 or blank."
+            )
+        return {row.sheet.header[p].replace("|", "/").rstrip("?"): state_of(row.cells[p]) for p in columns}
     names = [] if is_placeholder(row.label) else findings_in(row.label, known)
     return {name.rstrip("? "): "uncertain" if name.endswith("?") else "present" for name in names if name.rstrip("? ")}
-
-
-def _state(cell: str) -> str:
-    if class_key(cell) == "-1" or cell.strip() == "?":
-        return "uncertain"
-    return "blank" if is_blank(cell) else "present" if is_ticked(cell) else "absent"

@@ -25,7 +25,7 @@ from tests.experiments.running import chestlab, read_json, smoke, succeed
 from tests.files import write_pictures
 
 OWN = Path(__file__).with_name("format1")
-FLOAT32 = ["--hardware.precision", "32-true"]
+AS_TRAINED = ["--hardware.precision", "32-true", "--stages.finetune.epochs", 30, "--stages.head.components", 2]
 
 
 class Stored(NamedTuple):
@@ -108,17 +108,17 @@ def test_an_unfinished_run_goes_on_with_its_own_split(stored):
         (stored.run / name).unlink()
     assert f"Stage {last}\n" in succeed(*resume(stored.run))
     pd.testing.assert_frame_equal(read_csv(stored.run / "splits.csv"), splits)
-    pd.testing.assert_frame_equal(read_csv(stored.run / "predictions.csv")[predictions.columns], predictions, atol=5e-3)
+    pd.testing.assert_frame_equal(read_csv(stored.run / "predictions.csv")[predictions.columns], predictions, atol=1e-3)
 
 
 def test_its_first_command_finds_it_under_its_old_default_name(run):
     old = shutil.copytree(run, "runs/tsrnet-0123abcd")
-    assert f"-> {old}" in succeed("run", "tsrnet", "--profile", "smoke", "--data", "images", *FLOAT32)
+    assert f"-> {old}" in succeed("run", "tsrnet", "--profile", "smoke", "--data", "images", *AS_TRAINED)
     assert len(list(Path("runs").iterdir())) == 1
 
 
 def test_a_run_that_reuses_it_gets_its_split_and_stages(run):
-    words = smoke("tsrnet", "images", "snn", *FLOAT32, "--stages.head.classifier", "snn")
+    words = smoke("tsrnet", "images", "snn", *AS_TRAINED, "--stages.head.classifier", "snn")
     assert succeed(*words, "--reuse", run).count("reused from") == 3
     assert Path("snn/splits.csv").read_text() == (run / "splits.csv").read_text()
     assert succeed(*words).count("already done") == 4
@@ -140,7 +140,7 @@ def test_its_config_repeats_it_in_another_folder(run):
 
 def test_nothing_is_reused_from_a_run_that_saw_other_pixels(run):
     np.save(run / "trained_on.npy", np.load(run / "trained_on.npy") // 4)
-    printed = succeed(*smoke("tsrnet", "images", "new", *FLOAT32, "--reuse", run))
+    printed = succeed(*smoke("tsrnet", "images", "new", *AS_TRAINED, "--reuse", run))
     assert "it read these files as other pictures" in printed
     assert ": reused" not in printed
 
