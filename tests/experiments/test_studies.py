@@ -15,7 +15,9 @@ def study(name, data, out, *options):
     return ["study", name, "--profile", "smoke", "--data", data, "--out", out, "--stages.finetune.epochs", 1, *options]
 
 
-@pytest.mark.parametrize("name", shipped("study"))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "split" else pytest.mark.slow) for name in shipped("study")]
+)
 def test_every_shipped_study_runs(name, ct, second_ct, xray, tmp_path):
     data = [xray] if "hierarchical" in name else [ct, "--pretrain-data", second_ct, "--unlabeled", second_ct]
     one_fold = ["--study.only_folds", 0] * (name == "tsrnet-tuning")

@@ -71,6 +71,7 @@ def test_predict_does_not_overwrite_other_files(small_run, ct):
     assert "not an earlier output" in chestlab("predict", small_run, ct, "--out", small_run / "predictions.csv").err
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_input(small_run, ct, tmp_path):
     predictor, peaks = package.Predictor(small_run), []
     for repeats in (1, 24, 48):
