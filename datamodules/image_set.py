@@ -60,7 +60,7 @@ class ImageSet:
         if self.slices is None:
             return self, np.arange(len(self))
         first, count = (self.rows[column].to_numpy() for column in ("first", "count"))
-        taken = count.clip(max=most)
+        taken = np.minimum(count, most or count)
         owner = np.arange(len(self)).repeat(taken)
         place = np.arange(len(owner)) - (taken.cumsum() - taken)[owner]
         rows = self.slices.rows.iloc[first[owner] + (2 * place + 1) * count[owner] // (2 * taken[owner])]
