@@ -60,7 +60,8 @@ class NodeModel(nn.Module):
         return self.network.features(images, self.card.mirror)
 
     def decide(self, features: Tensor) -> Tensor:
-        return self._corrected((self.head if self.card.head else self.network.output)(features), features)
+        logits = self.logit_scale * (self.head if self.card.head else self.network.output)(features) + self.logit_shift
+        return logits + features @ self.site_weights if self.card.refitted else logits
 
     def decide_without_head(self, features: Tensor) -> Tensor:
         """The network's own logits, where it has any and they were not refitted."""
@@ -92,7 +93,3 @@ class NodeModel(nn.Module):
     def _store_profile(self, profile: SiteProfile | None) -> None:
         for name in SiteProfile._fields:
             self.register_buffer(f"profile_{name}", profile and torch.tensor(np.float32(getattr(profile, name))))
-
-    def _corrected(self, logits: Tensor, features: Tensor) -> Tensor:
-        logits = self.logit_scale * logits + self.logit_shift
-        return logits + features @ self.site_weights if self.card.refitted else logits

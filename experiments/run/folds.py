@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.stored import split_fingerprint
 
@@ -15,6 +17,12 @@ def fold_config(config: RunConfig, fold: int) -> RunConfig:
     split = config.split.model_dump() | {"folds": config.folds, "leave_out": config.leave_out, "fold": fold}
     member = config.split.model_validate(split | {"member": True})
     return config.model_copy(update={"folds": None, "leave_out": None, "split": member})
+
+
+def repeated_fold(original: Path | None, number: int) -> Path | None:
+    """That fold of the run whose config.yaml is being repeated, if it was begun."""
+    fold = original and RunFolder(original).fold(number).path
+    return fold if fold and (fold / "run.json").is_file() else None
 
 
 def count_folds(config: RunConfig, first: Plan) -> int:

@@ -12,7 +12,7 @@ from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import format_1_stage, settings_it_ran_with
 from chestlab.experiments.run.folder import RunFolder, find_runs
-from chestlab.experiments.run.folds import count_folds, fold_config, whole_plan
+from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
@@ -55,11 +55,8 @@ def _with_folds(
     cluster.on_leader(lambda: _check_is_free(folder, lambda: setting_changes(folder, config)))
 
     def prepare_fold(number: int) -> Prepared:
-        repeated = original and RunFolder(original).fold(number).path
-        is_there = cluster.on_leader(lambda: repeated and (repeated / "run.json").is_file())
-        return _single(
-            fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated if is_there else None
-        )
+        repeated = cluster.on_leader(lambda: repeated_fold(original, number))
+        return _single(fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated)
 
     folds = [prepare_fold(0)]
     folds += map(prepare_fold, range(1, count_folds(config, folds[0].plan)))

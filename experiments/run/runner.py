@@ -19,6 +19,7 @@ from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.finish import finish
 from chestlab.experiments.run.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.run.folds import repeated_fold
 from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
@@ -159,8 +160,7 @@ def _folds_side_by_side(
 ) -> None:
     jobs, before = [], _models_of(folds)
     for number, fold in enumerate(folds):
-        repeated = original and RunFolder(original).fold(number).path
-        repeated = repeated if repeated and (repeated / "run.json").is_file() else None
+        repeated = repeated_fold(original, number)
         jobs.append(as_job(f"fold {number}", fold, [one.folder.path for one in folds[:number]], reuse, repeated))
     try:
         run_side_by_side(jobs, workers, whole.path)
