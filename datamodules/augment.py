@@ -23,6 +23,10 @@ class Augmentation(Settings):
     contrast: Probability = Field(default=0, description="The largest relative change")
     gamma: float = Field(default=1, ge=1, le=4, description="The largest exponent; the least is its inverse")
     blur: Probability = Field(default=0, description="The chance of a Gaussian blur")
+    sharpen: float = Field(
+        default=0, ge=0, le=4, description="How much fine and coarse detail may be boosted, as X-ray machines do"
+    )
+    jpeg: Probability = Field(default=0, description="The chance of the loss that JPEG compression brings")
     noise: Probability = Field(default=0, description="The largest standard deviation")
     erase: Probability = Field(default=0, description="The chance of a grey box")
 
@@ -31,40 +35,44 @@ class Augmentation(Settings):
         if self.brightness or self.contrast:
             images = self._jitter(images)
         if self.gamma > 1:
-            images = images.pow(self.gamma ** _uniform(images, -1, 1).view(-1, 1, 1, 1))
+            images = images.pow(self.gamma ** uniform(images, -1, 1).view(-1, 1, 1, 1))
         if self.blur:
             images = self._blur(images)
+        if self.sharpen:
+            images = self._sharpen(images)
         if self.noise:
-            strength = _uniform(images, 0, self.noise).view(-1, 1, 1, 1)
+            strength = uniform(images, 0, self.noise).view(-1, 1, 1, 1)
             images = torch.addcmul(images, strength, torch.randn_like(images)).clamp_(0, 1)
+        if self.jpeg:
+            images = self._compress(images)
         return self._erase(images) if self.erase else images
 
     def _move(self, images: Tensor) -> Tensor:
         """Crop, flip and rotate in one resampling."""
-        area = _uniform(images, self.min_crop_area, 1)
+        area = uniform(images, self.min_crop_area, 1)
         # The aspect ratio lies between 3:4 and 4:3, and is held back as far as the crop needs to fit.
-        aspect = (_uniform(images, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()
+        aspect = (uniform(images, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()
         width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
-        shift_x, shift_y = _uniform(images, -1, 1) * (1 - width), _uniform(images, -1, 1) * (1 - height)
-        width = torch.where(_uniform(images, 0, 1) < self.horizontal_flip, -width, width)
-        height = torch.where(_uniform(images, 0, 1) < self.vertical_flip, -height, height)
-        angle = _uniform(images, -1, 1) * math.radians(self.rotation)
+        shift_x, shift_y = uniform(images, -1, 1) * (1 - width), uniform(images, -1, 1) * (1 - height)
+        width = torch.where(uniform(images, 0, 1) < self.horizontal_flip, -width, width)
+        height = torch.where(uniform(images, 0, 1) < self.vertical_flip, -height, height)
+        angle = uniform(images, -1, 1) * math.radians(self.rotation)
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([width * cos, -height * sin, shift_x, width * sin, height * cos, shift_y], dim=1)
         grid = affine_grid(matrix.view(-1, 2, 3), *images.shape[2:])
         return F.grid_sample(images, grid, padding_mode="zeros" if self.rotation else "border", align_corners=False)
 
     def _jitter(self, images: Tensor) -> Tensor:
-        brightness = _uniform(images, 1 - self.brightness, 1 + self.brightness).view(-1, 1, 1, 1)
-        contrast = _uniform(images, 1 - self.contrast, 1 + self.contrast).view(-1, 1, 1, 1)
+        brightness = uniform(images, 1 - self.brightness, 1 + self.brightness).view(-1, 1, 1, 1)
+        contrast = uniform(images, 1 - self.contrast, 1 + self.contrast).view(-1, 1, 1, 1)
         mean = images.mean(dim=(1, 2, 3), keepdim=True)
         return torch.addcmul(mean * (1 - contrast) * brightness, images, contrast * brightness).clamp_(0, 1)
 
     def _blur(self, images: Tensor) -> Tensor:
         count, size = len(images), images.shape[-1]
         radius = math.ceil(4 * size / 224)
-        sigma = _uniform(images, 0.1, 2) * size / 224  # MoCo v2's range, which is for 224 pixels
-        sigma = torch.where(_uniform(images, 0, 1) < self.blur, sigma, 1e-3)
+        sigma = uniform(images, 0.1, 2) * size / 224  # MoCo v2's range, which is for 224 pixels
+        sigma = torch.where(uniform(images, 0, 1) < self.blur, sigma, 1e-3)
         offsets = torch.arange(-radius, radius + 1, device=images.device)
         kernels = (-0.5 * (offsets / sigma[:, None]) ** 2).softmax(dim=1)
         # With the samples as channels, one grouped convolution gives each its own kernel.
@@ -72,16 +80,37 @@ class Augmentation(Settings):
         stack = F.conv2d(stack, kernels.view(count, 1, 1, -1), groups=count)
         return F.conv2d(stack, kernels.view(count, 1, -1, 1), groups=count).transpose(0, 1).clamp_(0, 1)
 
+    def _sharpen(self, images: Tensor) -> Tensor:
+        """Unsharp masks at two scales. Detail may be flattened too, by up to a third as much."""
+        size = images.shape[2:]
+        for scale in (2, 8):
+            coarse = F.interpolate(F.avg_pool2d(images, scale), size, mode="bilinear")
+            amount = uniform(images, -self.sharpen / 3, self.sharpen).view(-1, 1, 1, 1) / math.log2(2 * scale) * 2
+            images = torch.addcmul(images, amount, images - coarse)
+        return images.clamp_(0, 1)
+
+    def _compress(self, images: Tensor) -> Tensor:
+        """The cosine transform of each 8x8 block is rounded, the more coarsely the finer the pattern."""
+        height, width = images.shape[2:]
+        order = torch.arange(8, device=images.device)
+        basis = F.normalize(((2 * order + 1) * order[:, None] * (math.pi / 16)).cos(), dim=1)
+        padded = F.pad(images, [0, -width % 8, 0, -height % 8], mode="replicate")
+        spectrum = basis @ padded.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4) @ basis.T
+        step = uniform(images, 0.1, 0.7).view(-1, 1, 1, 1, 1, 1) * (10 + 8 * (order + order[:, None])) / 255
+        rounded = (basis.T @ ((spectrum / step).round() * step) @ basis).transpose(3, 4).reshape(padded.shape)
+        chosen = (uniform(images, 0, 1) < self.jpeg).view(-1, 1, 1, 1)
+        return torch.where(chosen, rounded[..., :height, :width].clamp(0, 1), images)
+
     def _erase(self, images: Tensor) -> Tensor:
         """Paint a box of 10 to 40% of each side in one grey, as a label or a marker would."""
 
         def stretch(size: int) -> Tensor:
-            centre, reach = _uniform(images, 0, size)[:, None], _uniform(images, 0.05 * size, 0.2 * size)[:, None]
+            centre, reach = uniform(images, 0, size)[:, None], uniform(images, 0.05 * size, 0.2 * size)[:, None]
             return (torch.arange(size, device=images.device) - centre).abs() < reach
 
-        chosen = (_uniform(images, 0, 1) < self.erase).view(-1, 1, 1)
+        chosen = (uniform(images, 0, 1) < self.erase).view(-1, 1, 1)
         box = chosen & stretch(images.shape[2])[:, :, None] & stretch(images.shape[3])[:, None, :]
-        return torch.where(box[:, None], _uniform(images, 0, 1).view(-1, 1, 1, 1), images)
+        return torch.where(box[:, None], uniform(images, 0, 1).view(-1, 1, 1, 1), images)
 
 
 class ContrastiveAugmentation(Augmentation):
@@ -101,5 +130,5 @@ def affine_grid(matrix: Tensor, height: int, width: int) -> Tensor:
     return torch.addcmul(middle_row, down, slope).view(-1, height, width, 2)
 
 
-def _uniform(images: Tensor, low: float, high: float) -> Tensor:
+def uniform(images: Tensor, low: float, high: float) -> Tensor:
     return torch.empty(len(images), device=images.device).uniform_(low, high)

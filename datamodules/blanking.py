@@ -11,7 +11,8 @@ from chestlab.datamodules.image_set import ImageSet
 def with_centre_blanked(images: ImageSet, share: float) -> ImageSet:
     pixels, thumbnails = (_Blanked(rows, share) for rows in (images.cached_pixels, images.cached_thumbnails))
     slices = None if images.slices is None else with_centre_blanked(images.slices, share)
-    return replace(images, cached_pixels=pixels, cached_thumbnails=thumbnails, slices=slices)  # type: ignore[arg-type]
+    altered = f"{images.altered} blanked {share}"
+    return replace(images, cached_pixels=pixels, cached_thumbnails=thumbnails, slices=slices, altered=altered)  # type: ignore[arg-type]
 
 
 def blank_centre(pictures: np.ndarray, share: float) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,6 +33,7 @@ _COLUMNS += ["header_patient", "series", "position", "modality"]
 
 T = TypeVar("T")
 R = TypeVar("R")
+Rows = np.ndarray | JoinedRows
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Decoded:
 
     digests: list[str]  # of each file's content
     pictures: pd.DataFrame  # a row per picture, in the files' order; `cache_row` indexes the two arrays
-    pixels: np.ndarray | JoinedRows  # uint8 (rows, size, size)
-    thumbnails: np.ndarray | JoinedRows  # uint8 (rows, 32, 32), the same for every image size
+    pixels: Rows  # uint8 (rows, size, size)
+    thumbnails: Rows  # uint8 (rows, 32, 32), the same for every image size
     unreadable: dict[int, str]
     notes: dict[int, list[str]]  # for `Notes`
     preprocessing: Preprocessing  # with the grey scale that was inferred
@@ -54,27 +56,45 @@ def cache_folder(chosen: Path | None = None) -> Path:
 
 def decode_once(files: Sequence[Path], preprocessing: Preprocessing, cache: Path) -> Decoded:
     """Decode the files that the cache lacks. Of processes that share a disk and a set, one does it."""
-    try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _explaining_faults(cache):
         digests = list(_in_threads(lambda file: file_digest(file, cache), files, "Checking files"))
-        with _in_turn(cache / f"chestlab-{fingerprint([settings_key(preprocessing), digests])}.lock"):
-            return _fill(Shelf(cache, preprocessing, set(digests)), files, digests, preprocessing)
-    except OSError as error:
-        raise ChestlabError(
-            f"The cache {cache} cannot be written: {error.strerror or error}. "
-            "Set CHESTLAB_CACHE (or data.cache, which overrides it) to a folder with room that you may write to."
-        ) from error
+    with writing_in_turn(cache, [settings_key(preprocessing), digests]):
+        return _fill(Shelf(cache, preprocessing, set(digests)), files, digests, preprocessing)
 
 
 @contextmanager
-def _in_turn(lock: Path) -> Iterator[None]:
-    """This only saves work: packs are safe without it, so its file need not stay."""
-    with FileLock(lock):
+def writing_in_turn(cache: Path, work: object) -> Iterator[None]:
+    """This only saves doing `work` twice: packs are safe without the lock, so its file need not stay."""
+    lock = cache / f"chestlab-{fingerprint(work)}.lock"
+    with _explaining_faults(cache), FileLock(lock):
         try:
             yield
         finally:
             with suppress(OSError):
                 lock.unlink()
+
+
+def joined_packs(places: Sequence[Place], size: int) -> tuple[Rows, Rows, dict[Pack, int]]:
+    """The pixels and the thumbnails of the packs that hold `places`, and at which row each pack starts."""
+    packs = list(dict.fromkeys(place.pack for place in places))
+    for pack in packs:
+        with suppress(OSError):
+            os.utime(pack.folder)  # eviction goes by this
+    starts = dict(zip(packs, accumulate((len(pack.pixels) for pack in packs), initial=0), strict=False))
+    pixels, thumbnails = [pack.pixels for pack in packs], [pack.thumbnails for pack in packs]
+    return _joined(pixels, size), _joined(thumbnails, THUMBNAIL_SIZE), starts
+
+
+@contextmanager
+def _explaining_faults(cache: Path) -> Iterator[None]:
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ChestlabError(
+            f"The cache {cache} cannot be written: {error.strerror or error}. "
+            "Set CHESTLAB_CACHE (or data.cache, which overrides it) to a folder with room that you may write to."
+        ) from error
 
 
 def _fill(shelf: Shelf, files: Sequence[Path], digests: list[str], given: Preprocessing) -> Decoded:
@@ -130,23 +150,17 @@ def _assemble(
     preprocessing: Preprocessing,
     scale_notices: list[str],
 ) -> Decoded:
-    first_rows: dict[Pack, int] = {}
-    total, rows, notes = 0, [], {}
+    pixels, thumbnails, first_rows = joined_packs(list(filter(None, places)), preprocessing.image_size)
+    rows, notes = [], {}
     for number, (entry, pack, row) in ((number, place) for number, place in enumerate(places) if place):
-        if pack not in first_rows:
-            first_rows[pack], total = total, total + len(pack.pixels)
-            with suppress(OSError):
-                os.utime(pack.folder)  # eviction goes by this
         rows += [(number, at, *facts) for at, facts in enumerate(entry.pictures, first_rows[pack] + row)]
         if said := list(filter(None, [*entry.notes, choose_scale(entry.evidence, preprocessing).note])):
             notes[number] = said
     pictures = pd.DataFrame(rows, columns=_COLUMNS).astype({"file": int, "cache_row": int, "slice": int})
-    pixels = _joined([pack.pixels for pack in first_rows], preprocessing.image_size)
-    thumbnails = _joined([pack.thumbnails for pack in first_rows], THUMBNAIL_SIZE)
     return Decoded(digests, pictures, pixels, thumbnails, unreadable, notes, preprocessing, scale_notices)
 
 
-def _joined(parts: list[np.ndarray], side: int) -> np.ndarray | JoinedRows:
+def _joined(parts: list[np.ndarray], side: int) -> Rows:
     return parts[0] if len(parts) == 1 else JoinedRows(parts, side)
 
 

@@ -29,9 +29,10 @@ def scale_key(evidence: Evidence | None, preprocessing: Preprocessing) -> str:
 
 
 class Shelf:
-    def __init__(self, cache: Path, preprocessing: Preprocessing, digests: set[str]) -> None:
+    def __init__(self, cache: Path, preprocessing: Preprocessing, digests: set[str], key: str = "") -> None:
+        """`key` is for pictures that are not as they were decoded."""
         self._cache, self._limit, self._digests = cache, cache_limit(), digests
-        self._settings_key, self._size = settings_key(preprocessing), preprocessing.image_size
+        self._settings_key, self._size = key or settings_key(preprocessing), preprocessing.image_size
         self._places: dict[str, Place] = {}
         self._folders: set[Path] = set()
         self.evidence: dict[str, Evidence | None] = {}  # by digest

@@ -34,7 +34,9 @@ class ImageSet:
     unreadable: dict[str, str]
     preprocessing: Preprocessing  # with whatever was inferred from the set filled in
     notices: list[str]  # of the readers
+    cache: Path
     slices: "ImageSet | None" = None
+    altered: str = ""  # how the pixels differ from the decoded ones
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -128,6 +130,7 @@ def load_images(
         unreadable,
         decoded.preprocessing,
         notices,
+        cache,
     )
 
 

@@ -112,6 +112,11 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
         raise ChestlabError(
             f"{images.table.root} has only one class, {some_of(images.classes)}. Training needs at least two."
         )
+    return divide_images(images, settings, seed, groups)
+
+
+def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
+    """They may all have one label."""
     random = np.random.default_rng(seed if settings.seed is None else settings.seed)
     groups = groups or find_groups(images)
     rows = images.with_one_label().rows.assign(group=groups.names)
@@ -135,7 +140,7 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
     divided = np.ones(len(rows), bool)
     if settings.nested:
         whole = SplitSettings(**settings.model_dump(include={"kind", "val", "test", "use_given", "seed"}))
-        divided = make_split(images, whole, seed, groups).images.rows["split"].isin(["train", "val"]).to_numpy()
+        divided = divide_images(images, whole, seed, groups).images.rows["split"].isin(["train", "val"]).to_numpy()
 
     def divide(shares: list[float], among: np.ndarray | None = None) -> np.ndarray:
         chosen = rows.index[divided] if among is None else rows.index[divided][among]

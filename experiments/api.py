@@ -13,6 +13,8 @@ from chestlab.experiments.config.options import by_dotted_key
 from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from chestlab.datamodules.audit.result import AuditResult
     from chestlab.datamodules.layouts import Selection
     from chestlab.experiments.adaptation import AdaptResult
@@ -21,11 +23,12 @@ if TYPE_CHECKING:
     from chestlab.experiments.evaluation.predictions import Predictions
     from chestlab.experiments.evaluation.results import Results
     from chestlab.experiments.evaluation.target import Rule
+    from chestlab.experiments.lungs.results import SegmenterResults
     from chestlab.experiments.run.preparation import Prepared
     from chestlab.experiments.study.study import StudyResult
     from chestlab.experiments.training.cluster import Cluster
 
-    Stored: TypeAlias = "Location | RunResult | AdaptResult"
+    Stored: TypeAlias = "Location | RunResult | SegmenterResult | AdaptResult"
 
 Location = str | os.PathLike[str]
 T = TypeVar("T")
@@ -40,6 +43,14 @@ class RunResult(NamedTuple):
     predictions: "Predictions"
 
 
+class SegmenterResult(NamedTuple):
+    """In place of a `RunResult`, where the model is a lung segmenter alone."""
+
+    path: Path
+    results: "SegmenterResults"
+    predictions: "DataFrame"  # predictions.csv
+
+
 def run(
     recipe: Location,
     *,
@@ -47,15 +58,16 @@ def run(
     reuse: Location | Sequence[Location] = (),
     settings: Mapping[str, Any] | None = None,
     **options: Any,
-) -> RunResult:
+) -> RunResult | SegmenterResult:
     """Train and score a recipe, or resume it.
 
-    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `profile`, `split`, `folds`, `leave_out`,
-    `seed`, `devices`, `workers` and `wandb`. `settings` has any others, by dotted keys or nested.
+    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `lungs`, `mask_data`, `profile`, `split`,
+    `folds`, `leave_out`, `seed`, `devices`, `workers` and `wandb`. `settings` has any others, by dotted keys or nested.
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
     from chestlab.experiments.evaluation.pooling import stored_predictions
+    from chestlab.experiments.lungs.results import read_scores
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
 
@@ -64,7 +76,9 @@ def run(
     repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
 
-    def read(done: "Prepared") -> RunResult:
+    def read(done: "Prepared") -> RunResult | SegmenterResult:
+        if config.only_segments:
+            return SegmenterResult(done.folder.path, *read_scores(done.folder.path))
         predictions = stored_predictions(done.folder, done.plan.data.split.images, done.plan.target.tree)
         return RunResult(done.folder.path, done.folder.results(), predictions)
 
@@ -127,15 +141,19 @@ def evaluate(
     rule: "Rule | None" = None,
     devices: int | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> RunResult:
+) -> RunResult | SegmenterResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
     from chestlab.experiments.config.schema import EvaluationSettings
     from chestlab.experiments.config.validation import validate
     from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
+    from chestlab.experiments.inference.card import holds_segmenter
+    from chestlab.experiments.lungs.outputs import evaluate_segmenter
 
     others = deepcopy(nest(settings or {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
     options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule, devices)
+    if holds_segmenter(_folder(run)):
+        return SegmenterResult(Path(out), *evaluate_segmenter(_folder(run), Path(data), Path(out), options))
     return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
 
 

@@ -13,6 +13,7 @@ from chestlab.datamodules.image_set import ImageSet
 Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
 
 _BORDER_PIXELS = 3
+_TRACE_OF_LUNG = 13  # of 255
 _FOLDS = 5
 _MOST_FITTED = 1500  # images a class
 _MOST_SCORED = 500  # images a class and fold
@@ -53,6 +54,22 @@ def site(train: ImageSet, test: ImageSet) -> np.ndarray:
     """The class that has the largest share of its images at that source."""
     shares = pd.crosstab(train.rows["source"], train.rows["label"], normalize="columns")
     return test.rows["source"].map(shares.idxmax(axis=1)).fillna(shares.columns[0]).to_numpy(str)
+
+
+def with_lung_masks(masks_of: Callable[[ImageSet], np.ndarray]) -> dict[str, Baseline]:
+    """Random forests on the thumbnail with its lungs blanked, and on the mask. `masks_of` has a thumbnail's size."""
+
+    def outside(images: ImageSet) -> np.ndarray:
+        return images.thumbnails * (masks_of(images) < _TRACE_OF_LUNG)
+
+    def forest_on(pictures_of: Callable[[ImageSet], np.ndarray]) -> Baseline:
+        def guess(train: ImageSet, test: ImageSet) -> np.ndarray:
+            train = _at_most(train, _MOST_FITTED)
+            return _ask_forest(train, *(pictures_of(one).reshape(len(one), -1) for one in (train, test)))
+
+        return guess
+
+    return {"outside_lungs": forest_on(outside), "lung_shape": forest_on(masks_of)}
 
 
 BASELINES: dict[str, Baseline] = {

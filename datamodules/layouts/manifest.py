@@ -48,7 +48,9 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         samples = _with_patients_from_paths(samples, any(roles.by_case for roles in entries.roles.values()), notices)
     notices += mixed_views(entries, rows)
     filters = set(map(heading_key, selection.where))
-    if unused := [heading for key, heading in entries.unused_headings.items() if key not in filters]:
+    if unused := [
+        heading for key, heading in entries.unused_headings.items() if key not in filters and "mask" not in key
+    ]:
         advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
         notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
     sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)

@@ -1,6 +1,8 @@
 """One reader for training and prediction. A picture's content decides its format, not its extension."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from PIL import UnidentifiedImageError
 
 from chestlab.datamodules.readers.picture import NotAChestPicture, Picture, Preprocessing
 from chestlab.datamodules.readers.raster import read_raster
-from chestlab.datamodules.readers.volume import is_volume, read_volume
+from chestlab.datamodules.readers.volume import VOLUME_SUFFIXES, is_volume, read_volume
 from chestlab.errors import ChestlabError
 
 __all__ = [
@@ -17,9 +19,11 @@ __all__ = [
     "Picture",
     "Preprocessing",
     "UnreadableError",
+    "explaining_faults",
     "looks_like_image",
     "read_image",
     "read_pictures",
+    "without_image_suffix",
 ]
 
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom", ".ima"}
@@ -56,7 +60,7 @@ def read_image(path: str | PathLike[str], preprocessing: Preprocessing | None = 
 
 def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     """One picture, or a volume's chosen slices."""
-    try:
+    with explaining_faults(path):
         start = _first_bytes(path)
         if not start:
             raise ChestlabError("is empty")
@@ -67,6 +71,12 @@ def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
         if is_volume(path):
             return read_volume(path, preprocessing)
         return [read_raster(path, preprocessing)]
+
+
+@contextmanager
+def explaining_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
     except NotAChestPicture as error:
         raise LeftOutError(path, f"is {error}") from error
     except ChestlabError as error:
@@ -86,6 +96,12 @@ def looks_like_image(path: Path) -> bool:
     except OSError:
         return True  # so that it is reported as unreadable, and not passed over
     return bool(_DICOM_START.match(start) or _RASTER_START.match(start))
+
+
+def without_image_suffix(name: str) -> str:
+    """Any other ending stays, as a DICOM file's name may be numbers with dots between them."""
+    suffix = next((one for one in (*VOLUME_SUFFIXES, *_IMAGE_SUFFIXES) if name.lower().endswith(one)), "")
+    return name[: len(name) - len(suffix)]
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -11,6 +11,7 @@ from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.errors import ChestlabError
 from chestlab.settings import Listed, Settings
 
+MAX_IMAGE_SIZE = 2048
 MAX_PIXELS = 80_000_000
 MAX_SLICES = 5_000
 MAX_VOXELS = 1_500_000_000
@@ -19,7 +20,7 @@ MAX_VOXELS = 1_500_000_000
 class Preprocessing(Settings):
     """From a file to the pixels that a network sees."""
 
-    image_size: int = Field(default=224, ge=32, le=2048, description="Pictures are stretched to this square")
+    image_size: int = Field(default=224, ge=32, le=MAX_IMAGE_SIZE, description="Pictures are stretched to this square")
     window_level: float = Field(default=-600, description="The centre of the CT window, in Hounsfield units")
     window_width: PositiveFloat = Field(default=1500, description="Its width")
     slices_per_scan: PositiveInt = Field(default=8, description="Slices taken from a volume")

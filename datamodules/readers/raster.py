@@ -26,7 +26,7 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
             white_is_zero = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
             values = np.asarray(ImageOps.exif_transpose(image))
         else:
-            grey = _grey_on_black(ImageOps.exif_transpose(image))
+            grey = grey_on_black(ImageOps.exif_transpose(image))
             return Picture(np.asarray(grey, np.float32) / 255, file_format, mode)
     evidence = examine(values)
     pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)
@@ -34,7 +34,7 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
     return Picture(1 - pixels if white_is_zero else pixels, file_format, mode, evidence=evidence)
 
 
-def _grey_on_black(image: Image.Image) -> Image.Image:
+def grey_on_black(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.getchannel("L") if image.mode == "LAB" else image.convert("L")

@@ -39,8 +39,7 @@ def voxel_file(path: Path) -> Path:
 def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     import SimpleITK
 
-    file_format = "MetaImage" if path.suffix.lower() in (".mhd", ".mha") else "NIfTI"
-    image = _upright(_read_grey_volume(path, file_format))
+    file_format, image = _format_of(path), _upright(_read_grey_volume(path))
     voxels = SimpleITK.GetArrayViewFromImage(image)
     evidence = examine(voxels)
     scale = choose_scale(evidence, preprocessing)
@@ -56,7 +55,18 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     return [picture.within_scan(preprocessing) for picture in pictures]
 
 
-def _read_grey_volume(path: Path, file_format: str) -> Any:
+def read_voxels(path: Path) -> np.ndarray:
+    """The stored values, turned as `read_volume` turns them."""
+    import SimpleITK
+
+    return SimpleITK.GetArrayFromImage(_upright(_read_grey_volume(path)))
+
+
+def _format_of(path: Path) -> str:
+    return "MetaImage" if path.suffix.lower() in (".mhd", ".mha") else "NIfTI"
+
+
+def _read_grey_volume(path: Path) -> Any:
     """An ITK image with three axes."""
     import SimpleITK
 
@@ -64,7 +74,7 @@ def _read_grey_volume(path: Path, file_format: str) -> Any:
     os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     voxel_file(path)
-    reader = SimpleITK.ImageFileReader()
+    reader, file_format = SimpleITK.ImageFileReader(), _format_of(path)
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()

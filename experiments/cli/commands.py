@@ -38,22 +38,34 @@ def audit(arguments: Namespace, words: list[str]) -> None:
 
 def predict(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.inference.predictor import Predictor
-    from chestlab.terminal import notify, say
+    from chestlab.experiments.inference.card import holds_segmenter
+    from chestlab.terminal import say
 
-    predictor = Predictor(
-        arguments.run,
-        trust=arguments.trust,
-        rule=arguments.rule,
-        per_scan=arguments.per_scan,
-        devices=arguments.devices,
-    )
-    if predictor.model.card.synthetic:
-        notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
-    count, failures = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices)
+    count, failures = (_predict_masks if holds_segmenter(arguments.run) else _predict_classes)(arguments)
     say(f"{count} predictions in {arguments.out}")
     if failures:
         raise ChestlabError(f"No prediction for:{bullet_list(failures)}")
+
+
+def _predict_classes(arguments: Namespace) -> tuple[int, list[str]]:
+    from chestlab.experiments.inference.predictor import Predictor
+    from chestlab.terminal import notify
+
+    options = {name: getattr(arguments, name) for name in ("trust", "rule", "per_scan", "devices")}
+    predictor = Predictor(arguments.run, **options)
+    if predictor.model.card.synthetic:
+        notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
+    return predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices, arguments.masks)
+
+
+def _predict_masks(arguments: Namespace) -> tuple[int, list[str]]:
+    from chestlab.experiments.lungs.predictor import predict_masks
+
+    if arguments.gradcam or arguments.slices or arguments.per_scan or arguments.rule:
+        raise ChestlabError(
+            f"{arguments.run} is a lung segmenter. --gradcam, --slices, --per-scan and --rule are for classifiers."
+        )
+    return predict_masks(arguments.run, arguments.paths, arguments.out, arguments.masks)
 
 
 def evaluate(arguments: Namespace, words: list[str]) -> None:

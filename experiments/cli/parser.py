@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("paths", type=Path, nargs="+", metavar="PATH")
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
-
+    predict.add_argument("--masks", type=Path, metavar="DIR", help="write each picture's lung mask here")
     predict.add_argument(
         "--per-scan", action="store_true", help="pool a slice model's answers into a row for each scan"
     )
@@ -167,6 +167,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--data", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
         ("--unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
         ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
+        ("--lungs", "off|crop|mask", "cut each picture to its lungs, and with `mask` black out all around them"),
+        ("--mask-data", "PATH", "for --lungs: images with masks, or a run with a segmenter; by default the data's own"),
         ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
         ("--split", "grouped|random", "random is the papers' protocol, and leaks patients"),
         ("--level", "image|scan", "what one sample is; by default a scan for volumes and CT series"),

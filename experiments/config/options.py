@@ -8,7 +8,15 @@ from chestlab.experiments.config.documents import parse_yaml
 
 # Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
 _TEXT_KEYS = (
-    *("data.path", "data.unlabeled", "data.pretrain", "data.cache", "data.columns.", "network.checkpoint"),
+    *(
+        "data.path",
+        "data.unlabeled",
+        "data.pretrain",
+        "data.masks",
+        "data.cache",
+        "data.columns.",
+        "network.checkpoint",
+    ),
     *("data.where.", "data.patient_pattern"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
     *("hardware.slurm.partition", "hardware.slurm.account", "hardware.slurm.time"),
@@ -19,6 +27,8 @@ SHORT_NAMES = {
     "data": "data.path",
     "unlabeled": "data.unlabeled",
     "pretrain_data": "data.pretrain",
+    "mask_data": "data.masks",
+    "lungs": "lungs",
     "profile": "profile",
     "split": "split.kind",
     "level": "level",

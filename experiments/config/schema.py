@@ -17,6 +17,7 @@ from pydantic_core import PydanticCustomError
 from chestlab.component import Component
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.readers.picture import MAX_IMAGE_SIZE
 from chestlab.datamodules.scans import Level
 from chestlab.datamodules.splits import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
@@ -26,6 +27,9 @@ from chestlab.experiments.stages.stage import Stage, known_kinds, stage_class
 from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings
 
+OTHER_DATA = ("unlabeled", "pretrain", "masks")  # the keys of `data` that name further sets
+_LUNG_ZOOM, _LEAST_FOR_LUNGS = 1.5, 128
+
 Overrides = dict[str, Any]
 Names = Annotated[list[str], Listed]
 
@@ -34,6 +38,9 @@ class DataSettings(Selection, Preprocessing):
     path: Path | None = Field(default=None, description="The labelled images (`--data`)")
     unlabeled: Path | None = Field(default=None, description="Images for MoCo (`--unlabeled`)")
     pretrain: Path | None = Field(default=None, description="A second labelled set to pretrain on (`--pretrain-data`)")
+    masks: Path | None = Field(
+        default=None, description="Images with lung masks, or a run with a segmenter, for `lungs` (`--mask-data`)"
+    )
     cache: Path | None = Field(default=None, description="The folder of decoded pictures; by default `CHESTLAB_CACHE`")
 
     @property
@@ -129,6 +136,9 @@ class RunConfig(Settings):
     leave_out: str | None = Field(
         default=None, description="The same with a fold for each value of this column, such as `site` (`--leave-out`)"
     )
+    lungs: Literal["off", "crop", "mask"] = Field(
+        default="off", description="Cut each picture to its lungs' box, and with `mask` black out the rest (`--lungs`)"
+    )
     tree: list[Any] | dict[Any, Any] | None = Field(
         default=None, description="The hierarchy of classes; by default flat"
     )
@@ -145,6 +155,25 @@ class RunConfig(Settings):
     hardware: HardwareSettings = HardwareSettings()
     wandb: WandbSettings = WandbSettings()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_segmenter_for_lungs(cls, values: Any) -> Any:
+        """It comes first, and a recipe's settings for it are dropped while `lungs` is off."""
+        if not isinstance(values, dict) or not isinstance(stages := values.get("stages"), dict):
+            return values
+        is_off = values.get("lungs", "off") in ("off", False, None)  # YAML reads `off` as false
+        kinds = {
+            name: one.get("kind") if isinstance(one, dict) else getattr(one, "kind", None)
+            for name, one in stages.items()
+        }
+        free_name = "segmenter" if kinds.get("lungs") else "lungs"
+        name = next((name for name, kind in kinds.items() if kind == "segmenter"), None if is_off else free_name)
+        others = {other: one for other, one in stages.items() if other != name}
+        if is_off:
+            return values | {"lungs": "off", "stages": others}
+        own = stages.get(name) or {}
+        return values | {"stages": {name: own | {"kind": "segmenter"} if isinstance(own, dict) else own} | others}
+
     @field_validator("stages", mode="before")
     @classmethod
     def _drop_switched_off(cls, stages: Any) -> Any:
@@ -154,6 +183,10 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _ends_in_a_model(self) -> Self:
+        if self.only_segments:
+            if self.folds or self.leave_out or self.data.masks:
+                raise ValueError("a segmenter alone takes no --folds, --leave-out or --mask-data")
+            return self
         kinds = [stage.kind for stage in self.stages.values() if stage.decides]
         if not kinds or len(set(kinds)) < len(kinds):
             raise ValueError("stages needs one of kind classifier, one of kind head, or one of each")
@@ -169,8 +202,20 @@ class RunConfig(Settings):
         return self
 
     @property
+    def only_segments(self) -> bool:
+        return self.lungs != "off" and len(self.stages) == 1
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The lungs are cut from a larger picture, so that the network's own has full detail."""
+        if self.lungs == "off":
+            return self.data.preprocessing
+        size = max(round(self.data.image_size * (1 if self.only_segments else _LUNG_ZOOM)), _LEAST_FOR_LUNGS)
+        return self.data.preprocessing.model_copy(update={"image_size": min(size, MAX_IMAGE_SIZE)})
+
+    @property
     def readable_data(self) -> set[str]:
-        """Which of `data.unlabeled` and `data.pretrain` some stage would read."""
+        """Which of `OTHER_DATA` some stage would read."""
         return {name for stage in self.stages.values() for name in stage.reads}
 
     @property
@@ -186,7 +231,7 @@ class RunConfig(Settings):
         settings = self.model_dump(
             mode="json",
             exclude={
-                "data": {"path", "unlabeled", "pretrain", "cache", "columns", "where", "patient_pattern"},
+                "data": {"path", *OTHER_DATA, "cache", "columns", "where", "patient_pattern"},
                 "hardware": {"accelerator", "compile", "workers", "slurm"},
                 "wandb": True,
                 "loggers": True,

@@ -13,14 +13,16 @@ from chestlab.experiments.evaluation.finding_predictions import FindingPredictio
 from chestlab.experiments.evaluation.predictions import Predictions
 
 
-def shortcut_predictions(folds: Sequence[tuple[ImageSet, ImageSet]], model: Predictions) -> dict[str, Predictions]:
+def shortcut_predictions(
+    folds: Sequence[tuple[ImageSet, ImageSet]], model: Predictions, others: dict[str, Baseline] | None = None
+) -> dict[str, Predictions]:
     """Each fold is a training and a test set. Together, the test sets are the pictures of `model`."""
     knows_sites = all(
         train.rows["source"].nunique() > 1 and test.rows["source"].isin(train.rows["source"]).any()
         for train, test in folds
     )
     order = pd.Index(pd.concat(test.rows["id"] for _, test in folds)).get_indexer(model.column("id"))
-    baselines = BASELINES | ({"site": site} if knows_sites else {})
+    baselines = BASELINES | ({"site": site} if knows_sites else {}) | (others or {})
     if isinstance(model, FindingPredictions):
         guesses = {name: _guess_findings(baseline, folds, model)[order] for name, baseline in baselines.items()}
         return {
@@ -47,10 +49,14 @@ def _guess_findings(
     return np.concatenate([np.column_stack([guess(*fold, name) for name in model.classes]) for fold in folds])
 
 
-def shortcuts_within(images: ImageSet, model: Predictions) -> dict[str, Predictions]:
+def shortcuts_within(
+    images: ImageSet, model: Predictions, others: dict[str, Baseline] | None = None
+) -> dict[str, Predictions]:
     """For a set that the model did not train on, by grouped folds of that set. Empty if it is too small."""
     if not isinstance(model, FindingPredictions):
         images = images.assign(label=np.array(model.classes, object)[model.label])
     if (fold := make_folds(images.with_one_label(), images.rows["group"])) is None:
         return {}
-    return shortcut_predictions([(images.where(fold != n), images.where(fold == n)) for n in np.unique(fold)], model)
+    return shortcut_predictions(
+        [(images.where(fold != n), images.where(fold == n)) for n in np.unique(fold)], model, others
+    )

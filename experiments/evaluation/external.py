@@ -12,6 +12,7 @@ from chestlab.datamodules.samples import SampleTable
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
+from chestlab.experiments.evaluation.evidence import lung_evidence
 from chestlab.experiments.evaluation.other_set import in_terms_of_data, meanings_of, read_other_set, with_findings_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
@@ -67,11 +68,12 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
     raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
     predictions = in_terms_of_data(raw, scored.rows["label"], meanings) if meanings else raw
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
+    evidence = lung_evidence(scored, raw, [model])
     results = assess(
         predictions,
         other.images,
         model.card,
-        shortcuts_within(scored, predictions),
+        shortcuts_within(scored, predictions, evidence.baselines),
         options.by,
         recipe=model.card.recipe or folder.results().recipe,
         split="external",
@@ -80,7 +82,8 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
         synthetic=model.card.synthetic or table.synthetic,
         blanked=blank,
         left_out_as_trained_on=other.trained_on,
-        notices=notices,
+        notices=notices + evidence.notices,
+        **evidence.blocks,
     )
     write_outputs(out, other.images, results, predictions, Examples(scored, raw, [model]))
     return results, predictions

@@ -34,11 +34,18 @@ def read_other_set(
     table: SampleTable, card: ModelCard, trained_on: Seen | None, only_split: str | None, other_patients: bool
 ) -> OtherSet:
     images = load_at_level(table, card.preprocessing, card.level)
-    groups = find_groups(images)
+    return without_seen(images, find_groups(images), trained_on, card.split, only_split, other_patients)
+
+
+def without_seen(
+    images: ImageSet, groups: Groups, trained_on: Seen | None, split: str, only_split: str | None, other_patients: bool
+) -> OtherSet:
+    """`split` describes the model's own."""
+    table = images.table
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
         raise ChestlabError(f"{table.root} comes with no {only_split} split.")
-    pictures, patients = _was_trained_on(images, groups, trained_on, card.split, other_patients)
+    pictures, patients = _was_trained_on(images, groups, trained_on, split, other_patients)
     seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
     notices = table.notices + images.notices + groups.notices
     if seen.any():

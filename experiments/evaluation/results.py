@@ -70,6 +70,18 @@ class Calibration(Figures):
     brier: float | None
 
 
+class Attention(Figures):
+    n: int
+    in_lungs: float  # the share of Grad-CAM
+    lung_area: float
+
+
+class Lesions(Figures):
+    n: int
+    peak_in_lesion: float
+    chance: float
+
+
 class Members(BaseModel):
     """Who is in one part of a split."""
 
@@ -114,6 +126,8 @@ class Results(BaseModel):
     unfamiliar: float | None = None
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
+    attention: Attention | None = None
+    lesions: Lesions | None = None
     members: dict[str, Members] | None = None  # by split
     verdict: list[str] = []
     notices: list[str]
@@ -121,6 +135,8 @@ class Results(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         content = read_versioned_json(path)
+        if "masks" in content:
+            raise ChestlabError(f"{path} has the figures of a lung segmenter, and not of a classifier.")
         try:
             return cls(**content | {"test": content["test"] | {key: content[key] for key in ("groups", "intervals")}})
         except (ValidationError, KeyError, TypeError) as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -19,9 +19,11 @@ from chestlab.experiments.inference.batching import apply_to_images
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.guard_fitting import fit_guard, modalities_of
 from chestlab.experiments.inference.model import Answers, Model
+from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.heads.adaptation import LinearCorrection, SiteProfile
 from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
+from chestlab.lightning_modules.networks.lung_view import LungView
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,11 @@ def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
 
 def features_of(model: Model, images: ImageSet, store: FeatureStore) -> list[np.ndarray]:
     """For each node."""
-    nodes = model.nodes
-    own = {n: store.features(nodes[n].network, nodes[n].card.mirror, images) for n in dict.fromkeys(model.owners)}
-    return [own[owner] for owner in model.owners]
+    own = {}
+    for source in dict.fromkeys(model.sources):
+        node = model.nodes[source]
+        own[source] = store.features(node.network, node.card.mirror, images, model.view_of(source))
+    return [own[source] for source in model.sources]
 
 
 def node_logits(model: Model, features: Sequence[np.ndarray], way: str = "decide") -> list[np.ndarray]:
@@ -120,6 +124,8 @@ def unfamiliar_in(model: Model, images: ImageSet, cluster: Cluster) -> np.ndarra
         return None
     pictures, owner = images.pictures()
     (marked,) = apply_to_images(model.guards, lambda one: [torch.as_tensor(model.unfamiliar(one))], pictures, cluster)
+    if votes := [framed(cast(LungView, view), pictures, cluster).flags.of(pictures) for view in model.views]:
+        marked |= np.mean(votes, axis=0) > 0.5
     marked |= pictures.rows["modality"].map(model.is_other_modality).to_numpy(bool)
     return np.bincount(owner, marked) > np.bincount(owner) / 2
 

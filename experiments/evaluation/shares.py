@@ -50,6 +50,16 @@ def share_of(values: np.ndarray, rows: np.ndarray, group: np.ndarray, binomial: 
     return Share(mean, float(max(size, fewest)))
 
 
+def mean_interval(values: np.ndarray, group: np.ndarray) -> tuple[float, float]:
+    """Student's, for the mean of measurements in [0, 1] of which only the groups are independent."""
+    number, mean = np.unique(group, return_inverse=True)[1], values.mean()
+    if (groups := number.max() + 1) < 2:
+        return 0, 1
+    residual = np.bincount(number, values - mean) / len(values)
+    margin = student_quantile(groups - 1) * (residual @ residual * groups / (groups - 1)) ** 0.5
+    return float(max(mean - margin, 0)), float(min(mean + margin, 1))
+
+
 def student_quantile(freedom: float) -> float:
     return float(stdtrit(max(freedom, 1), 0.975))
 

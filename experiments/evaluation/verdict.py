@@ -19,6 +19,8 @@ _SHORTCUTS = {
     "border": "the image border",
     "file_properties": "file size and format",
     "site": "the site",
+    "outside_lungs": "what lies outside the lungs",
+    "lung_shape": "the lungs' outline",
 }
 
 
@@ -46,6 +48,7 @@ def with_verdict(
     chance = 0.5 if are_findings else 1 / len(set(model.label))
     verdict = _of_findings(results) if are_findings else [_against_chance(results, chance)]
     verdict += _against_shortcuts(results, model, shortcuts if results.test.accuracy is not None else {}, chance)
+    verdict += _where_it_looks(results)
     verdict += _worst_subgroups(results)
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
         verdict.append(f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data.")
@@ -98,7 +101,20 @@ def _against_shortcuts(
         if names := outcomes.get(outcome):
             yield f"It {outcome} the shortcut baseline{'s' * (len(names) > 1)} of {', '.join(names)}."
     if telling := [_SHORTCUTS[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
-        yield f"A model can beat chance here without looking at the lungs, from {', '.join(telling)} alone."
+        yield f"A model can beat chance here without looking into the lungs, from {', '.join(telling)} alone."
+
+
+def _where_it_looks(results: Results) -> Iterator[str]:
+    if attention := results.attention:
+        yield (
+            f"{attention.in_lungs:.0%} of its Grad-CAM lies inside the lungs, which fill {attention.lung_area:.0%} of "
+            "what it is shown."
+        )
+    if lesions := results.lesions:
+        yield (
+            f"The map's peak lies in a lesion in {lesions.peak_in_lesion:.0%} of {lesions.n} images, where chance is "
+            f"{lesions.chance:.0%}."
+        )
 
 
 def _worst_subgroups(results: Results) -> Iterator[str]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.prefetch import one_ahead
 from chestlab.experiments.inference.precision import full_float32
+from chestlab.experiments.inference.token_products import TokenProducts
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.terminal import progress
 
@@ -33,7 +34,7 @@ def apply_to_images(
     own = {}
     share = starts[cluster.rank :: cluster.size]
     batches = one_ahead((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in share)
-    with torch.no_grad(), full_float32():
+    with torch.no_grad(), full_float32(), TokenProducts():
         for start, pixels in progress(batches, "  Running the network", len(share)):
             batch = as_input(pixels, cluster.device)
             own[start] = [output.cpu().numpy() for output in compute(batch)]

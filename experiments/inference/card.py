@@ -1,20 +1,30 @@
 """model.json: all that a stored model says of itself."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.errors import ChestlabError
 from chestlab.experiments.config.validation import validate
 from chestlab.experiments.evaluation.target import Findings, Rule, Target
 from chestlab.experiments.migrations import current_card
 from chestlab.lightning_modules.class_tree import build_tree
 from chestlab.lightning_modules.networks.blueprint import Shape
+from chestlab.lightning_modules.networks.lung_view import Framing
+from chestlab.lightning_modules.networks.unet import SIZE_STEP
 from chestlab.settings import Settings
 from chestlab.storage import FORMAT, read_versioned_json
 
 CARD = "model.json"
+
+SegmenterSize = Annotated[int, Field(ge=SIZE_STEP, le=1024, multiple_of=SIZE_STEP)]
+
+
+class LungsCard(Settings):
+    segmenter: SegmenterSize
+    framing: Framing
 
 
 class NodeCard(Settings):
@@ -23,6 +33,7 @@ class NodeCard(Settings):
     has_output: bool  # False where no classifier stage trained the network
     head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
     network_of: NonNegativeInt | None = None  # an earlier node, whose network this one shares
+    lungs: NonNegativeInt | None = None  # which of the model's views frames its pictures
     scales_each: bool = False  # each logit has a temperature of its own
     refitted: bool = False  # on a new site's labels
     has_profile: bool = False  # of its site, against which `adapt` sets a new one
@@ -44,6 +55,7 @@ class ModelCard(Settings):
     synthetic: bool
     guards: int = Field(default=0, ge=0, le=1000)
     modalities: list[str] = []  # of the training files, if they all said
+    lungs: list[LungsCard] = Field(default=[], max_length=1000)
     nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
 
     @property
@@ -53,5 +65,23 @@ class ModelCard(Settings):
         )
 
 
+def has_card(path: Path) -> bool:
+    return (path / CARD).is_file() or (path / "model" / CARD).is_file()
+
+
+def find_card(path: Path) -> Path:
+    """In a run folder, or in its `model` folder alone."""
+    if not has_card(path):
+        raise ChestlabError(f"{path} holds no model. Expected the folder of a finished run.")
+    return path / CARD if (path / CARD).is_file() else path / "model" / CARD
+
+
+def holds_segmenter(path: Path) -> bool:
+    """And no classifier."""
+    return has_card(path) and "segmenter" in read_versioned_json(find_card(path))
+
+
 def read_card(folder: Path) -> ModelCard:
+    if holds_segmenter(folder):
+        raise ChestlabError(f"{folder} holds a lung segmenter, and no classifier. A run takes it as --mask-data.")
     return validate(ModelCard, current_card(read_versioned_json(folder / CARD)), CARD)

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.target import Rule
+from chestlab.experiments.inference.card import holds_segmenter
 from chestlab.experiments.inference.model import NO_GUARD, Model
+from chestlab.experiments.lungs.model import SegmenterModel
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.ownership import check_outside_data, check_replaceable, remember
 from chestlab.storage import write_file
@@ -27,8 +29,8 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
     check_outside_data(out, RunFolder(run).data_places())
     check_replaceable([out])
-    model = Model.load(run, trust).use_rule(rule)
-    if not model.guards:
+    model = SegmenterModel.load(run) if holds_segmenter(run) else Model.load(run, trust).use_rule(rule)
+    if "unfamiliar" not in model.output_names:
         notify(NO_GUARD)
     size = model.card.preprocessing.image_size
     coarse = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))

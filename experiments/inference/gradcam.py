@@ -1,5 +1,7 @@
 """Grad-CAM (Selvaraju et al. 2017): where the evidence for a class lies."""
 
+from collections.abc import Callable
+
 import matplotlib
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.inference.node import NodeModel
+from chestlab.experiments.inference.token_products import TokenProducts
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
@@ -19,25 +21,45 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     """
     decisions = model.target.tree.decisions
     place = next(place for place, decision in enumerate(decisions) if class_name in decision.choices)
-    nodes = model.nodes[place :: len(decisions)]
-    heats = np.mean([_maps(model, node, image, decisions[place].choices.index(class_name)) for node in nodes], axis=0)
-    names = map(str, nodes[0].card.network.backbones)
+    places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
+    heats = np.mean([_maps(model, one, image, choice) for one in places], axis=0)
+    names = map(str, model.nodes[place].card.network.backbones)
     return [(name, heat / max(heat.max(), 1e-20)) for name, heat in zip(names, heats, strict=True)]
 
 
-def _maps(model: Model, node: NodeModel, image: Tensor, choice: int) -> list[np.ndarray]:
-    with torch.no_grad():
-        maps = node.network.feature_maps(image[None])
+def field_of_view(model: Model, image: Tensor) -> np.ndarray:
+    """(H, W) in [0, 1]: the part of `image` that the first network is shown."""
+    return _shown(model, 0, image)[1](torch.ones(1, 1, 1, 1, device=image.device)).cpu().numpy()
+
+
+def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
+    node, (picture, put_back) = model.nodes[place], _shown(model, place, image)
+    with torch.no_grad(), TokenProducts():
+        maps = node.network.feature_maps(picture)
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps]))[0]
         gradients = torch.autograd.grad(model.target.evidence(logits, choice), maps)
-    result, size = [], image.shape[-1]
-    unseen = node.card.network.view.margin_pixels(size)
+    result = []
     for activation, gradient in zip(maps, gradients, strict=True):
-        evidence = (gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()).sum(dim=1, keepdim=True).relu()
-        evidence = F.pad(F.interpolate(evidence, size - 2 * unseen, mode="bilinear")[0, 0], [unseen] * 4)
+        weighted = gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()
+        evidence = put_back(weighted.sum(dim=1, keepdim=True).relu())
         result.append((evidence / evidence.max().clamp(min=1e-20)).cpu().numpy())
     return result
+
+
+@torch.no_grad()
+def _shown(model: Model, place: int, image: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """What a node's network is given, and the way from one of its maps (1, 1, h, w) to a map of `image`."""
+    view = model.view_of(place)
+    picture, log_odds = view(image[None]) if view else (image[None], image)
+    size = picture.shape[-1]
+    unseen = model.nodes[place].card.network.view.margin_pixels(size)
+
+    def put_back(small: Tensor) -> Tensor:
+        large = F.pad(F.interpolate(small, size - 2 * unseen, mode="bilinear"), [unseen] * 4)
+        return (view.put_back(large, log_odds, image.shape[-1]) if view else large)[0, 0]
+
+    return picture, put_back
 
 
 def overlay(pixels: np.ndarray, maps: list[tuple[str, np.ndarray]]) -> Image.Image:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from chestlab.lightning_modules.networks.shrinking import shrink
+
 SIDE = 32
 _DIRECTIONS, _CELLS, _COARSE = 8, 6, 8
 WIDTH = _DIRECTIONS * _CELLS**2 + _COARSE**2
@@ -66,15 +68,6 @@ def outline(small: Tensor) -> Tensor:
     along = (across * angles.cos() + down * angles.sin()) / ((across.square() + down.square()).sqrt() + 0.1)
     edges = F.avg_pool2d(along.relu() ** 3, (SIDE - 2) // _CELLS).sqrt()
     return torch.cat([2.5 * edges.flatten(1), 0.3 * F.avg_pool2d(small, SIDE // _COARSE).flatten(1)], dim=1)
-
-
-def shrink(images: Tensor, side: int) -> Tensor:
-    """Averaging by area, as two products: ONNX has no pooling for sizes that do not divide."""
-    size = images.shape[-1]
-    ends = torch.arange(side + 1, device=images.device)[:, None] * (size / side)
-    covered = (ends - torch.arange(size, device=images.device)).clamp(0, 1)
-    weights = (covered[1:] - covered[:-1]) * (side / size)
-    return weights @ images @ weights.T
 
 
 def _spread(images: Tensor) -> Tensor:

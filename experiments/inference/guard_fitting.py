@@ -7,7 +7,8 @@ from torch import Tensor
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.guard import HIDDEN, SIDE, WIDTH, Guard, outline, shrink
+from chestlab.experiments.inference.guard import HIDDEN, SIDE, WIDTH, Guard, outline
+from chestlab.lightning_modules.networks.shrinking import shrink
 
 _MOST_EXAMPLES, _EXAMPLES_A_PICTURE = 2000, 16
 _PENALTY = 30

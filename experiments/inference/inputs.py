@@ -34,6 +34,9 @@ class Item(NamedTuple):
     series: tuple[Path, str] | None = None  # of a DICOM file, with its folder
     position: float = 0
     modality: str = ""
+    size: tuple[int, int] = (0, 0)  # width and height as stored
+    relative: str = ""  # its file, from the folder that was given
+    slice: int = -1  # within that file
 
 
 def read_inputs(
@@ -76,7 +79,7 @@ def _read_files(
     patients: dict[Path, str],
 ) -> Iterator[Item]:
     surveyed = has_scale(preprocessing)
-    for file in _files(paths, on_failure, notices):
+    for file, relative in _files(paths, on_failure, notices):
         try:
             pictures = read_pictures(file, preprocessing)
             evidence = pictures[0].evidence
@@ -96,9 +99,11 @@ def _read_files(
             name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
             series = (file.parent, picture.series) if picture.series else None
             scan = (file, "") if picture.slice >= 0 else series or (file.parent, patients.get(file, ""))
-            yield Item(
-                name, picture.resized(preprocessing.image_size), scan, series, picture.position, picture.modality
+            pixels, facts = (
+                picture.resized(preprocessing.image_size),
+                (picture.position, picture.modality, picture.size),
             )
+            yield Item(name, pixels, scan, series, *facts, relative, picture.slice)
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:
@@ -114,12 +119,14 @@ def _patients(paths: Sequence[Location]) -> dict[Path, str]:
     return {file: patient for file, patient in patients.items() if file.parent in grouped}
 
 
-def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]) -> Iterator[Path]:
+def _files(
+    paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]
+) -> Iterator[tuple[Path, str]]:
     for path in map(Path, paths):
         file = None
         try:
             for file in walk_images(path, notices) if path.is_dir() else [path]:
-                yield file
+                yield file, file.name if file == path else file.relative_to(path).as_posix()
         except OSError as error:
             on_failure(f"{error.filename or path} cannot be read: {error.strerror}")
         else:
@@ -129,6 +136,6 @@ def _files(paths: Sequence[Location], on_failure: Callable[[str], None], notices
 
 def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
     """Faults are passed over here, since they are reported when their turn comes."""
-    for file in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
+    for file, _ in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
         with suppress(UnreadableError):
             yield read_pictures(file, preprocessing)[0].evidence

@@ -1,6 +1,7 @@
 """A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
@@ -11,12 +12,14 @@ from chestlab.component import reading_stored
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.target import Findings, Rule, Target
-from chestlab.experiments.inference.card import CARD, ModelCard, read_card
-from chestlab.experiments.inference.features import network_digest
+from chestlab.experiments.inference.card import CARD, LungsCard, ModelCard, find_card, read_card
+from chestlab.experiments.inference.features import network_digest, view_digest
 from chestlab.experiments.inference.guard import Guard
 from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.migrations import current_weights
 from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
+from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.lightning_modules.networks.pooling import ScanPooling
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
 from chestlab.storage import FORMAT, write_json
@@ -38,23 +41,34 @@ class Model(nn.Module):
 
     For a model of scans, the images are the slices of one scan, and each output has one row.
 
-    A single network is an ensemble of one. `forward` is `features` and `unfamiliar`, then `conclude`. Scoring and
+    A single network is an ensemble of one. `forward` is `encode` and `unfamiliar`, then `conclude`. Scoring and
     `predict` call these three, so that they can keep the features or stream a scan.
     """
 
-    def __init__(self, card: ModelCard, nodes: Sequence[NodeModel], guards: Sequence[Guard] = ()) -> None:
+    def __init__(
+        self, card: ModelCard, nodes: Sequence[NodeModel], guards: Sequence[Guard] = (), views: Sequence[LungView] = ()
+    ) -> None:
         super().__init__()
         self.card, self.target = card, card.target
         self.nodes = list(nodes)  # member by member, each in the order of `target.tree.decisions`
         self.decisions, self.guards = nn.ModuleList(nodes), nn.ModuleList(guards)
+        self.views = nn.ModuleList(views)
         self.hierarchy = self.target.decision()
         self.eval()
 
     @classmethod
-    def assemble(cls, target: Target, split: Split, nodes: Sequence[NodeModel], recipe: str) -> Self:
-        """Nodes with equal networks, as frozen ones are, come to share one."""
-        networks = dict[str, nn.Module]()
-        for node in nodes:
+    def assemble(
+        cls,
+        target: Target,
+        split: Split,
+        nodes: Sequence[NodeModel],
+        recipe: str,
+        views: Sequence[LungView | None] = (),
+    ) -> Self:
+        """`views` has each node's. Nodes with equal networks, as frozen ones are, come to share one; so with views."""
+        networks, distinct = dict[str, nn.Module](), {view_digest(view): view for view in views if view}
+        for node, view in zip_longest(nodes, views):
+            node.card = node.card.model_copy(update={"lungs": view and list(distinct).index(view_digest(view))})
             node.add_module("network", networks.setdefault(network_digest(node.network), node.network))
         card = ModelCard(
             recipe=recipe,
@@ -66,9 +80,10 @@ class Model(nn.Module):
             preprocessing=split.images.preprocessing,
             split=split.description,
             synthetic=split.images.table.synthetic,
+            lungs=[LungsCard(segmenter=view.finder.size, framing=view.framing) for view in distinct.values()],
             nodes=[node.card for node in nodes],
         )
-        return cls(card, nodes)
+        return cls(card, nodes, views=list(distinct.values()))
 
     @property
     def output_names(self) -> list[str]:
@@ -77,7 +92,8 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         conclude = self.conclude_scan if self.card.level == "scan" else self.conclude
-        answers = conclude(self.features(images), self.unfamiliar(images))
+        features, lungs = self.parts_of(self.encode(images))
+        answers = conclude(features, self.unfamiliar(images, lungs))
         return tuple(getattr(answers, name) for name in self.output_names)
 
     def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
@@ -100,17 +116,33 @@ class Model(nn.Module):
         poolings = (node.network.pooling or ScanPooling("mean", 0) for node in self.nodes)
         return torch.stack([pooling.weights(one) for pooling, one in zip(poolings, features, strict=True)]).mean(dim=0)
 
-    def features(self, images: Tensor) -> list[Tensor]:
-        """For each node. A shared network runs once."""
-        owners = self.owners
-        own = {owner: self.nodes[owner].features(images) for owner in dict.fromkeys(owners)}
-        return [own[owner] for owner in owners]
+    def encode(self, images: Tensor) -> list[Tensor]:
+        """Each node's features, and then each segmenter's log odds. What is shared runs once."""
+        framed, sources = [view(images) for view in self.views], self.sources
+        own = {}
+        for source in dict.fromkeys(sources):
+            node = self.nodes[source]
+            own[source] = node.features(images if node.card.lungs is None else framed[node.card.lungs][0])
+        return [own[source] for source in sources] + [log_odds for _, log_odds in framed]
+
+    def parts_of(self, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return encoded[: len(self.nodes)], encoded[len(self.nodes) :]
+
+    def view_of(self, place: int) -> LungView | None:
+        number = self.nodes[place].card.lungs
+        return None if number is None else cast(LungView, self.views[number])
 
     @property
     def owners(self) -> list[int]:
         """For each node, the first that has its network."""
         networks = [node.network for node in self.nodes]
         return [next(place for place, other in enumerate(networks) if other is one) for one in networks]
+
+    @property
+    def sources(self) -> list[int]:
+        """For each node, the first that has its features: the same network behind the same view."""
+        ways = [(owner, node.card.lungs) for owner, node in zip(self.owners, self.nodes, strict=True)]
+        return [ways.index(way) for way in ways]
 
     def pool(self, logits: Sequence[Tensor]) -> list[Tensor]:
         """From each node's logits to each decision's: those of the members' mean probabilities."""
@@ -126,9 +158,16 @@ class Model(nn.Module):
         by_threshold, above = self.target.at_threshold(probabilities, predicted, self.card.threshold)
         return Answers(probabilities, by_threshold if self.card.rule == "threshold" else predicted, above)
 
-    def unfamiliar(self, images: Tensor) -> Tensor | None:
-        """An adapted model has a guard for each site, and knows what any of them knows."""
-        return torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0 if self.guards else None
+    def unfamiliar(self, images: Tensor, lungs: Sequence[Tensor] = ()) -> Tensor | None:
+        """By the guards, and by most of the segmenters if their log odds are given as `lungs`.
+
+        An adapted model has a guard for each site, and knows what any of them knows.
+        """
+        if not self.guards:
+            return None
+        marked = torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0
+        votes = [cast(LungView, view).finder.is_implausible(one) for view, one in zip(self.views, lungs, strict=False)]
+        return marked | (torch.stack(votes).float().mean(dim=0) > 0.5) if votes else marked
 
     def is_other_modality(self, stated: str) -> bool:
         return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
@@ -152,14 +191,15 @@ class Model(nn.Module):
     @classmethod
     def load(cls, path: Path, trust: bool = False) -> Self:
         """From a run folder, or its `model` folder alone. Nothing is downloaded, and no code is run unless `trust`."""
-        folder = path if (path / CARD).is_file() else path / "model"
-        if not (folder / CARD).is_file():
-            raise ChestlabError(f"{path} holds no model. Expected the folder of a finished run.")
+        folder = find_card(path).parent
         card, weights = read_card(folder), read_weights(folder / WEIGHTS)
-        size, decisions, nodes = card.preprocessing.image_size, card.target.tree.decisions, list[NodeModel]()
+        size = card.lungs[0].framing.size if card.lungs else card.preprocessing.image_size
+        decisions, nodes = card.target.tree.decisions, list[NodeModel]()
         owners = [node.network_of for node in card.nodes]
         if len(owners) % len(decisions) or any(one is not None and one >= n for n, one in enumerate(owners)):
             raise ChestlabError(f"{folder / CARD} is damaged: its tree and its nodes do not match.")
+        if {node.lungs for node in card.nodes} != {*(range(len(card.lungs)) or [None])}:
+            raise ChestlabError(f"{folder / CARD} is damaged: its segmenters and its nodes do not match.")
         for place, node in enumerate(card.nodes):
             if node.network_of is None:
                 with reading_stored(path, trust):
@@ -171,6 +211,7 @@ class Model(nn.Module):
                 shared = {key.removeprefix(owner): value for key, value in weights.items() if key.startswith(owner)}
                 weights |= {f"decisions.{place}.network.{key}": value for key, value in shared.items()}
             nodes.append(NodeModel(network, node))
-        model = cls(card, nodes, [Guard() for _ in range(card.guards)])
+        views = [LungView(LungFinder(one.segmenter), one.framing) for one in card.lungs]
+        model = cls(card, nodes, [Guard() for _ in range(card.guards)], views)
         load_weights(model, current_weights(weights, model, card.format))
         return model

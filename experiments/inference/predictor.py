@@ -13,19 +13,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from chestlab.datamodules.readers import looks_like_image
 from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Input, Item, Location, read_inputs
+from chestlab.experiments.inference.masks import MaskWriter
 from chestlab.experiments.inference.model import NO_GUARD, Answers, Model
+from chestlab.experiments.inference.outputs import check_prediction_outputs
 from chestlab.experiments.inference.replicas import Replicas, choose_devices
 from chestlab.experiments.inference.scan_answers import answer_scan, whole_scans
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import to_csv
 from chestlab.experiments.training.cluster import choose_device
-from chestlab.ownership import check_outside_data, check_replaceable, foreign, remember
+from chestlab.ownership import remember
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify, progress
 
@@ -85,20 +86,27 @@ class Predictor:
         """The features that the model decides on, for the inputs of `predict`. Of a scan, they are each slice's."""
         failures, paths = list[str](), list[str]()
         vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
-        for batch, features in self._batches(inputs, failures.append):
+        for batch, (features, _) in self._batches(inputs, failures.append):
             paths += [item.path for item in batch]
             vectors.append(torch.cat(features, dim=1).cpu().numpy())
         _warn_of(failures)
         return Embeddings(paths, np.concatenate(vectors))
 
     def write_csv(
-        self, paths: Sequence[Location], out: Path, gradcam: Path | None = None, slices: Path | None = None
+        self,
+        paths: Sequence[Location],
+        out: Path,
+        gradcam: Path | None = None,
+        slices: Path | None = None,
+        masks: Path | None = None,
     ) -> tuple[int, list[str]]:
         """Stream the rows to `out`. Returns their number, and what could not be read."""
         if slices and not self.per_scan:
             raise ChestlabError("This model gives a row for each slice already. --slices goes with --per-scan.")
+        if masks and not self.model.views:
+            raise ChestlabError("This model was trained without --lungs, so it has no segmenter for --masks.")
         files = [out, *filter(None, [slices])]
-        _check_outputs([*map(Path, paths), *self._run.data_places()], files, gradcam)
+        check_prediction_outputs([*map(Path, paths), *self._run.data_places()], files, gradcam, masks)
         columns, count, failures = self._columns(gradcam is not None), 0, list[str]()
         with ExitStack() as stack:
             file, *slice_file = (stack.enter_context(atomic_write(one)) for one in files)
@@ -107,7 +115,7 @@ class Predictor:
                 for one in slice_file:
                     one.write(to_csv(pd.DataFrame(rows), header=not one.tell()).encode())
 
-            rows = iter(progress(self.rows(paths, failures.append, gradcam, write_slices), "Predicting"))
+            rows = iter(progress(self.rows(paths, failures.append, gradcam, write_slices, masks), "Predicting"))
             while portion := list(islice(rows, 1000)):
                 file.write(to_csv(pd.DataFrame(portion, columns=columns), header=not count).encode())
                 count += len(portion)
@@ -122,13 +130,15 @@ class Predictor:
         on_failure: Callable[[str], None],
         gradcam: Path | None = None,
         on_slices: Callable[[list[Row]], None] | None = None,
+        masks: Path | None = None,
     ) -> Iterator[Row]:
         """A few batches of pixels are held at a time. A DICOM series comes out in the order of its slices."""
         count = marked = 0
+        writer = MaskWriter(masks) if masks else None
         rows = (
-            self._of_scans(inputs, on_failure, gradcam, on_slices)
+            self._of_scans(inputs, on_failure, gradcam, on_slices, writer)
             if self.per_scan
-            else self._of_pictures(inputs, on_failure, gradcam)
+            else self._of_pictures(inputs, on_failure, gradcam, writer)
         )
         for row in rows:
             count, marked = count + 1, marked + row.get("unfamiliar", False)
@@ -156,24 +166,27 @@ class Predictor:
 
     def _batches(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
-    ) -> Iterator[tuple[list[Item], list[Tensor]]]:
-        """Each with its features."""
+    ) -> Iterator[tuple[list[Item], tuple[list[Tensor], list[Tensor]]]]:
+        """Each with its features and its lungs."""
         items = self._items(inputs, on_failure, in_scans=False)
         batches = iter(lambda: list(islice(items, BATCH_SIZE)), [])
-        return self._replicas.map((batch, _pixels_of(batch)) for batch in batches)
+        for batch, encoded in self._replicas.map((batch, _pixels_of(batch)) for batch in batches):
+            yield batch, self.model.parts_of(encoded)
 
     @cached_property
     def _replicas(self) -> Replicas[Model]:
-        return Replicas(self.model, Model.features, self._devices, self.model.card.preprocessing.image_size)
+        return Replicas(self.model, Model.encode, self._devices, self.model.card.preprocessing.image_size)
 
     def _of_pictures(
-        self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None
+        self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None, masks: MaskWriter | None
     ) -> Iterator[Row]:
         def results() -> Iterator[tuple[Item, Row]]:
             numbers = count(1)
-            for batch, features in self._batches(inputs, on_failure):
+            for batch, (features, lungs) in self._batches(inputs, on_failure):
+                if masks:
+                    masks.write(batch, lungs)
                 with torch.no_grad():
-                    unfamiliar = self.model.unfamiliar(as_input(_pixels_of(batch), self.device))
+                    unfamiliar = self.model.unfamiliar(as_input(_pixels_of(batch), self.device), lungs)
                     answers = self.model.conclude(features, unfamiliar)
                 for item, answer in zip(batch, _each(answers), strict=True):
                     yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
@@ -187,11 +200,14 @@ class Predictor:
         on_failure: Callable[[str], None],
         gradcam: Path | None,
         on_slices: Callable[[list[Row]], None] | None,
+        masks: MaskWriter | None = None,
     ) -> Iterator[Row]:
         scans = whole_scans(self._items(inputs, on_failure, in_scans=True))
         encoded = self._replicas.map(((name, items), _pixels_of(items)) for name, items in scans)
-        for number, ((name, items), features) in enumerate(encoded, 1):
-            scan = answer_scan(self.model, _pixels_of(items), features=features)
+        for number, ((name, items), outputs) in enumerate(encoded, 1):
+            scan = answer_scan(self.model, _pixels_of(items), encoded=outputs)
+            if masks:
+                masks.write(items, self.model.parts_of(outputs)[1])
             if on_slices:
                 table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
                 on_slices(
@@ -236,18 +252,3 @@ def _each(answers: Answers) -> Iterator[Answers]:
 def _warn_of(failures: list[str]) -> None:
     if failures:
         warnings.warn(f"No prediction for:{bullet_list(failures)}", stacklevel=3)
-
-
-def _check_outputs(data: list[Path], files: list[Path], gradcam: Path | None) -> None:
-    for file, option in zip(files, ("--out", "--slices"), strict=False):
-        if file.is_dir() or (option == "--slices" and file.resolve() == files[0].resolve()):
-            raise ChestlabError(f"{file} is a folder or is named twice. {option} takes the name of a CSV file.")
-        check_outside_data(file, data, option)
-        check_replaceable([file], option, by="predict")
-    if gradcam:
-        check_outside_data(gradcam, data, "--gradcam")
-        if others := foreign(file for file in gradcam.glob("[!.]*") if file.is_file() and looks_like_image(file)):
-            raise ChestlabError(
-                f"{gradcam} holds images that are not earlier overlays, or were changed since, such as "
-                f"{others[0].name}. Choose another --gradcam."
-            )

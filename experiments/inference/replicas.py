@@ -16,6 +16,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.folding import folded
 from chestlab.experiments.inference.precision import full_float32
+from chestlab.experiments.inference.token_products import TokenProducts
 from chestlab.experiments.training.cluster import choose_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -67,7 +68,8 @@ class Replicas(Generic[M]):
 
     @torch.no_grad()
     def _run(self, place: int, pixels: np.ndarray) -> list[Tensor]:
-        outputs = self._compute(self._copies[place], as_input(pixels, self._devices[place]))
+        with TokenProducts():
+            outputs = self._compute(self._copies[place], as_input(pixels, self._devices[place]))
         return [output.to(self._devices[0]) for output in outputs]
 
 

@@ -23,18 +23,19 @@ class ScanAnswer(NamedTuple):
 
 
 def answer_scan(
-    model: Model, pixels: np.ndarray, about: str | None = None, features: list[torch.Tensor] | None = None
+    model: Model, pixels: np.ndarray, about: str | None = None, encoded: list[torch.Tensor] | None = None
 ) -> ScanAnswer:
-    """`pixels` is uint8 (slices, size, size). Without their `features`, the network sees one batch at a time.
+    """`pixels` is uint8 (slices, size, size). Unless they come `encoded`, the network sees one batch at a time.
 
     A slice's score is its weight in the pooling, times how much it alone speaks for `about`: by default the answer.
     """
     device = next(model.parameters()).device
-    batches = (as_input(pixels[start : start + BATCH_SIZE], device) for start in range(0, len(pixels), BATCH_SIZE))
+    portions = [slice(start, start + BATCH_SIZE) for start in range(0, len(pixels), BATCH_SIZE)]
     with torch.no_grad(), full_float32():
-        encoded = [([] if features else model.features(batch), model.unfamiliar(batch)) for batch in batches]
-        features = features or [torch.cat(parts) for parts in zip(*(one for one, _ in encoded), strict=True)]
-        marked = torch.cat([torch.as_tensor(one) for _, one in encoded]) if model.guards else None
+        each = (model.encode(as_input(pixels[some], device)) for some in portions)
+        features, lungs = model.parts_of(encoded or [torch.cat(parts) for parts in zip(*each, strict=True)])
+        marks = (model.unfamiliar(as_input(pixels[some], device), [one[some] for one in lungs]) for some in portions)
+        marked = torch.cat(list(map(torch.as_tensor, marks))) if model.guards else None
         answers, alone = (
             model.conclude_scan(features, marked),
             model.conclude(features, None, precise=True).probabilities,

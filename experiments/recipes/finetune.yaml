@@ -13,5 +13,6 @@ profiles:
     data: {image_size: 32}
     network: {backbones: [tiny_resnet], pretrained: false}
     stages:
+      lungs: {kind: segmenter, epochs: 2, steps: 30, size: 32}  # runs only with --lungs
       pretrain: {epochs: 1, batch_size: 8, optimizer: {lr: 3.0e-3}}
       finetune: {epochs: 2, batch_size: 8, optimizer: {lr: 3.0e-3}}

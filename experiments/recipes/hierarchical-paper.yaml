@@ -31,6 +31,7 @@ profiles:
     split: {draw: null}
     network: {backbones: [tiny_resnet, tiny_densenet], pretrained: false, hidden: [32, 16], dropout: 0.1}
     stages:
+      lungs: {kind: segmenter, epochs: 2, steps: 30, size: 32}  # runs only with --lungs
       finetune:
         epochs: 2
         batch_size: 8

@@ -8,3 +8,5 @@ profiles:
   smoke:
     data: {image_size: 32}
     network: {backbones: [tiny_resnet], pretrained: false}
+    stages:
+      lungs: {kind: segmenter, epochs: 2, steps: 30, size: 32}  # runs only with --lungs

@@ -23,6 +23,7 @@ profiles:
     data: {image_size: 32}
     network: {backbones: ["ranet:tiny_resnet"], pretrained: false}
     stages:
+      lungs: {kind: segmenter, epochs: 2, steps: 30, size: 32}  # runs only with --lungs
       moco_unlabeled: {epochs: 1, batch_size: 8, hidden: 64}
       moco_target: {epochs: 1, batch_size: 8, hidden: 64}
       pretrain: {epochs: 1, batch_size: 8, optimizer: {lr: 3.0e-3}}

@@ -86,7 +86,9 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
     charts: dict[str, str] = {}
     losses = [column for column in history.columns if column.endswith("loss")]
     scores = [
-        column for column in history.columns if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy"))
+        column
+        for column in history.columns
+        if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy", "dice"))
     ]
     for title, columns in [("loss", losses), ("scores", scores)]:
         with _chart(charts, f"{stage}: {title}", "Epoch (shaded: kept)", "") as axes:

@@ -61,6 +61,7 @@ def run_page(plan: Plan, folder: RunFolder) -> Page:
             last = record["kept_epoch"]
             curves |= training_charts(name, history, record.get("averaged_from") or last, last)
     facts = [plan.data.split.images.table.layout, f"{config.profile} profile", f"{config.data.image_size} pixels"]
+    facts += [f"lungs: {config.lungs}"] * (config.lungs != "off")
     return Page(
         " · ".join([*facts, f"seed {config.seed}", f"data fingerprint {plan.data.fingerprint}"]), stages, curves
     )

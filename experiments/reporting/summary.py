@@ -7,6 +7,7 @@ from rich.table import Table
 
 from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
+from chestlab.experiments.lungs.results import Overlap, SegmenterResults
 from chestlab.terminal import say
 
 HEADINGS = dict(
@@ -23,6 +24,8 @@ _SHORTCUTS = {
     "border": "Image border alone",
     "file_properties": "File size and format alone",
     "site": "Site alone",
+    "outside_lungs": "Outside the lungs alone",
+    "lung_shape": "Shape of the lungs alone",
 }
 
 
@@ -61,7 +64,11 @@ def shortcut_rows(results: Results) -> list[ResultRow]:
 def format_figure(name: str, value: float | None) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.3f}" if name in ("auc", "average_precision", "ece", "brier") else f"{100 * value:.1f}%"
+    return (
+        f"{value:.3f}"
+        if name in ("auc", "average_precision", "ece", "brier", "dice", "dice_by_group")
+        else f"{100 * value:.1f}%"
+    )
 
 
 def format_interval(name: str, block: Figures) -> str:
@@ -122,8 +129,26 @@ def member_rows(results: Results) -> list[list[str]]:
     return [["", *parts], *(list(map(str, row)) for row in rows if any(row[1:]))] if parts else []
 
 
-def print_results(results: Results) -> None:
+def segmenter_lines(results: SegmenterResults) -> list[str]:
+    def overlap(block: Overlap) -> str:
+        return f"{block.dice:.3f} ({format_interval('dice', block)}) on {block.n} images in {block.groups} groups"
+
+    pooled = f"{results.test.dice_by_group:.3f} ({format_interval('dice_by_group', results.test)})"
+    return [
+        f"{'SYNTHETIC DATA. ' * results.synthetic}The mean Dice is {overlap(results.test)}.",
+        *[f"Over all pixels of each scan or patient it is {pooled}."] * (results.test.groups < results.test.n),
+        f"Test set: {results.split_description}.",
+        *["They have no masks of their own, so this is agreement with the threshold rule."] * (results.masks == "rule"),
+        f"{results.unfamiliar:.1%} of the segmenter's masks are implausible.",
+        *(f"By {column}, {name}: {overlap(one)}." for column, each in results.by.items() for name, one in each.items()),
+    ]
+
+
+def print_results(results: Results | SegmenterResults) -> None:
     say("")
+    if isinstance(results, SegmenterResults):
+        say("\n".join(segmenter_lines(results)))
+        return
     for number, sentence in enumerate(results.verdict):
         say(sentence, "" if number else "bold")
     synthetic = "SYNTHETIC DATA. " * results.synthetic

@@ -17,6 +17,7 @@ from chestlab.experiments.evaluation.verdict import FEWEST_IN_SUBGROUP
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam, overlay
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.lungs.results import SegmenterResults
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 
@@ -32,12 +33,27 @@ _BLOCKS = (
     "by_class",
     "unfamiliar",
     "findings",
+    "attention",
+    "lesions",
 )
 _MOST_PICTURES = 64
 _CURVE_POINTS = 200
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
+    (_log_segmenter if plan.config.only_segments else _log_classifier)(run, plan, folder)
+    if "models" in plan.config.wandb.upload:
+        _log_artifacts(run, plan, folder)
+
+
+def _log_segmenter(run: Any, plan: Plan, folder: RunFolder) -> None:
+    results = SegmenterResults.read(folder / "metrics.json")
+    low, high = results.test.intervals["dice"] or (np.nan, np.nan)
+    figures = {"dice": results.test.dice, "dice_low": low, "dice_high": high, "n": results.test.n}
+    run.log({f"test/{name}": value for name, value in figures.items()} | {"unfamiliar": results.unfamiliar})
+
+
+def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
     results, upload = folder.results(), plan.config.wandb.upload
     figures = _summary(results)
     run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
@@ -51,8 +67,6 @@ def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
     run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **subgroup_tables(results)})
     if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
         run.log({"test/examples": _examples(plan, folder, table, predictions)})
-    if "models" in upload:
-        _log_artifacts(run, plan, folder)
 
 
 def _summary(results: Results) -> dict[str, float]:

@@ -9,6 +9,7 @@ import wandb
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.metrics import METRICS
+from chestlab.experiments.inference.card import holds_segmenter
 from chestlab.experiments.reporting.tracking import stage_key
 from chestlab.experiments.reporting.tracking_results import subgroup_tables
 from chestlab.experiments.run.folder import HISTORY, RunFolder, find_runs
@@ -90,4 +91,5 @@ def _curves_of(runs: Sequence[RunFolder]) -> dict[str, list[str]]:
 
 
 def _tables_of(runs: Sequence[RunFolder]) -> list[str]:
-    return sorted({table for run in runs if run.is_finished for table in subgroup_tables(run.results())})
+    classifiers = (run for run in runs if run.is_finished and not holds_segmenter(run.path))
+    return sorted({table for run in classifiers for table in subgroup_tables(run.results())})

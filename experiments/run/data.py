@@ -7,13 +7,14 @@ from pathlib import Path
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
+from chestlab.datamodules.masks.pairs import load_for_masks, with_masks
 from chestlab.datamodules.samples import SampleTable
-from chestlab.datamodules.splits import Split, SplitSettings, make_split
+from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.run.earlier_runs import seen_earlier
 from chestlab.experiments.run.split import load_split
-from chestlab.experiments.run.stored import StoredRun
+from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.run.trained_on import Seen
 
 
@@ -39,6 +40,8 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
     data = config.data
     if data.path is None:
         raise ChestlabError("No data was given. Add --data with a folder of images or a manifest.")
+    if config.only_segments:
+        return _of_segmenter(data.path, config)
     # Every path is looked at before any image is decoded.
     unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, labelled=False)
     pretrain_table = data.pretrain and _other_set("--pretrain-data", data.pretrain, labelled=True)
@@ -51,18 +54,25 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
         notices.append(f"Each of the {len(split.images)} scans is one sample. To classify single slices: --level image")
     unlabeled, pretrain, other_sets = None, None, []
     if unlabeled_table:
-        images = load_images(unlabeled_table, data.preprocessing, data.cache)
+        images = load_images(unlabeled_table, config.preprocessing, data.cache)
         other_sets.append(images.fingerprint())
         notices += [f"Unlabelled set: {notice}" for notice in unlabeled_table.notices + images.notices]
-        unlabeled = _without_held_out(images, split, "unlabelled set", notices)
+        unlabeled = without_held_out(images, split, "unlabelled set", notices)
     if pretrain_table:
-        images = load_images(pretrain_table, data.preprocessing, data.cache)
+        images = load_images(pretrain_table, config.preprocessing, data.cache)
         other_sets.append(images.fingerprint("label"))
-        pretrain = make_split(
-            _without_held_out(images, split, "pretraining set", notices), SplitSettings(), config.seed
-        )
+        pretrain = make_split(without_held_out(images, split, "pretraining set", notices), SplitSettings(), config.seed)
         notices += [f"Pretraining set: {one}" for one in pretrain_table.notices + images.notices + pretrain.notices]
     return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices)
+
+
+def _of_segmenter(path: Path, config: RunConfig) -> RunData:
+    images = load_for_masks(path, config.data.selection, config.preprocessing, config.data.cache)
+    advice = "Expected `images/` beside `masks/`, or a manifest with a `mask` column."
+    (stage,) = config.stages.values()
+    split = divide_images(with_masks(images, getattr(stage, "modality", "auto"), advice), config.split, config.seed)
+    notices = images.table.notices + images.notices + split.notices
+    return RunData(split, split_fingerprint(split.images.rows), images.fingerprint(), None, None, [], None, notices)
 
 
 def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
@@ -75,7 +85,7 @@ def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
         raise ChestlabError(f"{error}{advice * ('--data.' in str(error))}") from error
 
 
-def _without_held_out(images: ImageSet, split: Split, name: str, notices: list[str]) -> ImageSet:
+def without_held_out(images: ImageSet, split: Split, name: str, notices: list[str]) -> ImageSet:
     held_out = Seen.of([split.part("val", "test")])
     if split.kind == "random":
         leaks = held_out.pictures_in(images, None)

@@ -9,6 +9,7 @@ import numpy as np
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.inference.card import has_card
 from chestlab.experiments.run.first_weights import weights_file
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.trained_on import Seen
@@ -16,8 +17,8 @@ from chestlab.experiments.run.trained_on import Seen
 
 def seen_earlier(config: RunConfig, notices: list[str]) -> Seen | None:
     """What the runs saw whose weights `config` names, be it as a folder or as a file in one."""
-    seen = []
-    for path in config.checkpoints:
+    seen, masks = [], config.data.masks
+    for path in config.checkpoints + ([masks] if masks and has_card(masks) else []):
         weights_file(path)
         folder = next((RunFolder(one) for one in [path, *path.parents[:3]] if Seen.is_in(RunFolder(one))), None)
         if folder:

@@ -24,7 +24,8 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     config, split, store = plan.config, plan.data.split, context.features.on_this_rank()
     members, splits = [Model.load(one.path, trust=True) for one in folders], [one.data.split for one in plan.folds]
     nodes = [node for member in members for node in member.nodes]
-    model = Model.assemble(plan.target, split, nodes, config.recipe).use_rule(config.evaluation.rule)
+    views = [member.view_of(place) for member in members for place in range(len(member.nodes))]
+    model = Model.assemble(plan.target, split, nodes, config.recipe, views).use_rule(config.evaluation.rule)
 
     def each_on_its_own(part: str) -> list[Outputs]:
         return [run_model(member, one.part(part), store) for member, one in zip(members, splits, strict=True)]

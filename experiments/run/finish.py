@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcut_predictions
+from chestlab.experiments.evaluation.evidence import lung_evidence
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.scoring import Outputs, calibrate, run_model
@@ -14,11 +15,11 @@ from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.reporting.report import Examples, run_page, write_report
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
-from chestlab.experiments.run.repair import result_files
+from chestlab.experiments.run.repair import write_lacking
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import final_network
 from chestlab.experiments.tables import write_csv
-from chestlab.ownership import make_way, remember
 
 
 class Scored(NamedTuple):
@@ -38,7 +39,8 @@ def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
         NodeModel.assemble(final_network(step, context), step.stage.head(step, context), settings.mirror)
         for step in plan.last_steps.values()
     ]
-    model = Model.assemble(plan.target, plan.data.split, nodes, config.recipe).use_rule(settings.rule)
+    views = [view_of(step, context) for step in plan.last_steps.values()]
+    model = Model.assemble(plan.target, plan.data.split, nodes, config.recipe, views).use_rule(settings.rule)
     validated = calibrate(model, train, val, context.features, settings.sensitivity, config.balance)
     scored = Scored(model, validated, run_model(model, test, context.features), [(train, test)])
     context.cluster.on_leader(lambda: write_results(plan, context.folder, scored, lacking))
@@ -46,11 +48,12 @@ def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
 
 def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[str]) -> None:
     config, split, model, predictions = plan.config, plan.data.split, scored.model, scored.test.predictions
+    evidence = lung_evidence(split.images, predictions, scored.members or [model])
     results = assess(
         predictions,
         split.images,
         model.card,
-        shortcut_predictions(scored.folds, predictions),
+        shortcut_predictions(scored.folds, predictions, evidence.baselines),
         list(dict.fromkeys(filter(None, [config.leave_out, *config.evaluation.by]))),
         recipe=config.recipe,
         split=split.kind,
@@ -59,8 +62,8 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[s
         synthetic=model.card.synthetic,
         fingerprint=plan.data.fingerprint,
         val=summarise(scored.val),
-        notices=plan.data.notices,
-        **scored.test.of_parts() | scored.facts,
+        notices=plan.data.notices + evidence.notices,
+        **scored.test.of_parts() | scored.facts | evidence.blocks,
     )
     examples = Examples(split.images, predictions, scored.members or [model])
     writers: dict[str, Callable[[], None]] = {
@@ -70,7 +73,4 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[s
         "report": lambda: write_report(folder / "report.html", run_page(plan, folder), results, predictions, examples),
         "metrics": lambda: results.write(folder / "metrics.json"),
     }
-    for result in lacking:
-        make_way(files := result_files(folder, [result]), folder.path)
-        writers[result]()
-        remember(*files, root=folder.path)
+    write_lacking(folder, writers, lacking)

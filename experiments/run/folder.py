@@ -105,7 +105,7 @@ class RunFolder:
         try:
             data = read_document(self / "config.yaml")["data"]
             labelled = data_places(Path(data["path"]), read_csv(self / "splits.csv")["path"])
-            return labelled + [Path(data[name]) for name in ("unlabeled", "pretrain") if data[name]]
+            return labelled + [Path(data[name]) for name in ("unlabeled", "pretrain", "masks") if data.get(name)]
         except (ChestlabError, OSError, KeyError, TypeError):
             return []
 

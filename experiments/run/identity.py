@@ -7,7 +7,7 @@ from typing import Any
 from chestlab import __version__
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.config.nesting import flatten
-from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
@@ -17,6 +17,9 @@ from chestlab.storage import fingerprint
 def identity_of(plan: Plan) -> dict[str, Any]:
     split = plan.data.split
     checkpoints = sorted({step.weights_hash for one in plan.folds or [plan] for step in one.steps if step.weights_hash})
+    checkpoints += [
+        one for each in plan.folds or [plan] for step in each.steps if (one := step.stage.inputs_hash(step))
+    ]
     return {
         "settings": flatten(plan.config.shareable() | {"tree": plan.target.tree.to_list()}),
         "data": plan.data.fingerprint,
@@ -62,7 +65,7 @@ def differences(folder: RunFolder, plan: Plan) -> list[str]:
     same_inputs = old.get("other_inputs") == new["other_inputs"]
     if same_inputs or (record["chestlab"] != __version__ and _may_have_the_same_inputs(folder, plan)):
         return []
-    return ["the pretraining data or a checkpoint has changed"]
+    return ["the pretraining data, a checkpoint or the masks have changed"]
 
 
 def _may_have_the_same_inputs(folder: RunFolder, plan: Plan) -> bool:
@@ -76,7 +79,7 @@ def _other_paths(settings: dict[str, Any]) -> dict[str, Path]:
     return {
         key: Path(str(value)).expanduser().resolve()
         for key, value in flatten(settings).items()
-        if value and (key in ("data.unlabeled", "data.pretrain") or key.endswith("network.checkpoint"))
+        if value and (key in [f"data.{name}" for name in OTHER_DATA] or key.endswith("network.checkpoint"))
     }
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 
 from chestlab.datamodules.attributes import subgroups_of
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.target import Target
@@ -14,6 +15,9 @@ from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
+from chestlab.lightning_modules.class_tree import build_tree
+
+_OF_PIXELS = Target(["lung", "other"], build_tree(None, ["lung", "other"]), None)
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,14 @@ class Plan:
     folds: tuple["Plan", ...] = ()  # in place of steps
 
     def trained_on(self) -> Seen:
-        return reduce(or_, (one.data.trained_on() for one in self.folds or [self]))
+        plans = self.folds or [self]
+        for_masks = [Seen.of(parts) for one in plans if any(map(len, parts := one.segmenter_parts))]
+        return reduce(or_, [one.data.trained_on() for one in plans] + for_masks)
+
+    @property
+    def segmenter_parts(self) -> list[ImageSet]:
+        """What a segmenter learns from, labelled with hashes of the masks."""
+        return [part for step in self.steps if not step.stage.uses_network for part in step.parts.values()]
 
 
 def make_plan(
@@ -36,11 +47,17 @@ def make_plan(
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives)
     subgroups_of(data.split.images, config.evaluation.by)  # refuses an unknown column
-    target = Target.for_data(data.split.images, config.tree, config.evaluation.positive)
+    target = (
+        _OF_PIXELS
+        if config.only_segments
+        else Target.for_data(data.split.images, config.tree, config.evaluation.positive)
+    )
     target.check_rule(config.evaluation.rule)
     planner, last_steps = Planner(config, data, target, precision, own.done if own else {}), {}
     for name, stage in config.stages.items():
         stage.plan_once(name, planner)
+    if config.only_segments:
+        return Plan(config, data, target, planner.steps, {"lungs": planner.steps[0]})
     for node in target.tree.decisions:
         chain = NodePlanner(planner, node)
         for name, stage in sorted(config.stages.items(), key=lambda item: item[1].order):
@@ -57,6 +74,8 @@ def _refuse_unused_data(config: RunConfig) -> None:
         raise ChestlabError(f"--unlabeled was given, but {config.recipe} has no MoCo stage with `images: unlabeled`.")
     if config.data.pretrain and "pretrain" not in config.readable_data:
         raise ChestlabError(f"--pretrain-data was given, but {config.recipe} has no stage of kind pretrain.")
+    if config.data.masks and "masks" not in config.readable_data:
+        raise ChestlabError("--mask-data was given, but the whole picture is used. Add --lungs mask or --lungs crop.")
 
 
 def _check_steps(steps: list[Step], last_steps: Iterable[Step]) -> None:

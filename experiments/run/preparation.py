@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.experiments.migrations import format_1_stage, settings_it_ran_with
 from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
@@ -82,7 +82,7 @@ def _single(
 
     def check() -> list[RunFolder]:
         labelled = data_places(config.data.path or Path(), plan.data.split.images.rows["file"])
-        check_outside_data(folder.path, [*labelled, config.data.unlabeled, config.data.pretrain])
+        check_outside_data(folder.path, [*labelled, *(getattr(config.data, name) for name in OTHER_DATA)])
         check_available(folder, plan)
         usable = [donor for donor in donors if _may_lend(donor, plan)]
         check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))

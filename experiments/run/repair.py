@@ -9,10 +9,12 @@ import safetensors
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.pooling import read_predictions
-from chestlab.experiments.inference.card import read_card
+from chestlab.experiments.inference.card import holds_segmenter, read_card
+from chestlab.experiments.lungs.model import SegmenterModel
+from chestlab.experiments.lungs.results import read_scores
 from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS, RunFolder
 from chestlab.experiments.run.trained_on import Seen
-from chestlab.ownership import LEDGER, foreign
+from chestlab.ownership import LEDGER, foreign, make_way, remember
 from chestlab.storage import file_hash
 from chestlab.terminal import notify
 
@@ -39,7 +41,19 @@ def lacking_results(folder: RunFolder) -> list[str]:
         "report": lambda: b"</html>" in (folder / "report.html").read_bytes(),
         "metrics": folder.results,
     }
+    if _passes(lambda: holds_segmenter(folder.path)):
+        checks["model"] = lambda: (
+            SegmenterModel.load(folder.path) and not foreign(result_files(folder, ["model"]), folder.path)
+        )
+        checks["predictions"] = checks["metrics"] = lambda: read_scores(folder.path)
     return [result for result, check in checks.items() if not _passes(check)]
+
+
+def write_lacking(folder: RunFolder, writers: dict[str, Callable[[], None]], lacking: list[str]) -> None:
+    for result in lacking:
+        make_way(files := result_files(folder, [result]), folder.path)
+        writers[result]()
+        remember(*files, root=folder.path)
 
 
 def output_hashes(stage: Path) -> dict[str, str]:

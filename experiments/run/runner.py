@@ -13,6 +13,8 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.lungs.outputs import finish_segmenter
+from chestlab.experiments.lungs.results import read_scores
 from chestlab.experiments.migrations import format_1_key
 from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
@@ -28,6 +30,7 @@ from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.through_lungs import through_lungs
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, join_cluster
 from chestlab.experiments.training.workers import Workers, open_workers
@@ -55,7 +58,7 @@ def run(
         _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"), run_folds=run_folds)
 
     def conclude() -> None:
-        print_results(prepared.folder.results())
+        print_results(read_scores(prepared.folder.path)[0] if config.only_segments else prepared.folder.results())
         say(f"Report: {prepared.folder / 'report.html'}")
 
     cluster.on_leader(conclude)
@@ -114,7 +117,7 @@ def _carry_out(
             if folds:
                 finish_folds(plan, [one.folder for one in folds], context, lacking)
             else:
-                finish(plan, context, lacking)
+                (finish_segmenter if plan.config.only_segments else finish)(plan, context, lacking)
         cluster.on_leader(tracker.log_results)
         cluster.on_leader(lambda: [wait() for wait in context.under_way])
 
@@ -256,5 +259,5 @@ def _run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder],
     if (facts := cluster.on_leader(reuse)) is None:
         say(f"Stage {step.name}", "bold")
         started = time.perf_counter()
-        facts = step.stage.run(step, context) | {"seconds": time.perf_counter() - started}
+        facts = step.stage.run(through_lungs(step, context), context) | {"seconds": time.perf_counter() - started}
     cluster.on_leader(lambda: mark_done(facts))

@@ -38,7 +38,7 @@ def load_split(
     try:
         table = choose_classes(find_samples(path, **dict(data.selection)), data.classes)
         level = own.identity["level"] if own and config.level == "auto" else config.level
-        images = load_at_level(table, data.preprocessing, level, data.cache)
+        images = load_at_level(table, config.preprocessing, level, data.cache)
     except ChestlabError:
         if own and (kept := _as_it_was_read(own, path, None, config)):
             return kept
@@ -133,7 +133,7 @@ def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, confi
     samples = [today.get(file, Sample(file))._replace(label=label) for file, label in files["label"].items()]
     root, layout = (path.parent, "manifest") if path.is_file() else (path, "class folders")
     table = SampleTable(root, table.layout if table else layout, samples)
-    images = load_images(table, config.data.preprocessing, config.data.cache, allow_unreadable=True)
+    images = load_images(table, config.preprocessing, config.data.cache, allow_unreadable=True)
     then = images.rows["file"].map(files["id"])
     if images.unreadable or (images.rows["id"].str[:_CONTENT] != then.str[:_CONTENT]).any():
         return None

@@ -8,6 +8,7 @@ import safetensors.numpy
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.storage import write_file
 
@@ -18,12 +19,15 @@ class Features(Stage):
     kind: str = "features"
     mirror: bool
 
+    frames_itself = True
     leaves_weights = False
     unkeyed = {"kind"}
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
-        network, cluster = starting_network(step, context), context.cluster
-        features = {part: context.features.features(network, self.mirror, one) for part, one in step.parts.items()}
+        network, view, cluster = starting_network(step, context), view_of(step, context), context.cluster
+        features = {
+            part: context.features.features(network, self.mirror, one, view) for part, one in step.parts.items()
+        }
         cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
         return {"features": network.num_features}
 

@@ -13,8 +13,9 @@ from chestlab.experiments.config.validation import override
 from chestlab.experiments.evaluation.target import Target
 from chestlab.experiments.run.data import RunData
 from chestlab.experiments.stages.stage import Stage
-from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.step import Lungs, Step
 from chestlab.lightning_modules.class_tree import Node
+from chestlab.lightning_modules.networks.lung_view import Framing
 
 S = TypeVar("S", bound=Stage)
 
@@ -28,6 +29,11 @@ class Planner:
     done: Mapping[str, dict[str, Any]]
     steps: list[Step] = field(default_factory=list)
     _latest: dict[str, Step] = field(default_factory=dict)  # by backbone
+    _lungs: Lungs | None = None
+
+    def find_lungs(self, name: str, stage: Stage, parts: dict[str, ImageSet], framing: Framing) -> None:
+        """Add a segmenter's step, through which all later steps see their pictures."""
+        self._lungs = Lungs(self.add(name, stage, NetworkSettings(), parts, []), framing)
 
     def pretrain(
         self, name: str, stage: Stage, network: NetworkSettings, parts: dict[str, ImageSet], classes: list[str]
@@ -46,7 +52,9 @@ class Planner:
     ) -> Step:
         starts = {} if source else {one: self._latest[one] for one in network.names if one in self._latest}
         done = self.done.get(name, {})
-        self.steps.append(Step(name, stage, self.config, self.precision, network, parts, classes, starts, source, done))
+        self.steps.append(
+            Step(name, stage, self.config, self.precision, network, parts, classes, starts, source, done, self._lungs)
+        )
         return self.steps[-1]
 
 

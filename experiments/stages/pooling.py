@@ -14,6 +14,7 @@ from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.lightning_modules import Network
 from chestlab.lightning_modules.losses import findings_cross_entropy
@@ -27,6 +28,7 @@ class PoolingStage(Stage):
     kind: str = "pooling"
     mirror: bool
 
+    frames_itself = True
     learns_labels = True
     leaves_network = True
     unkeyed = {"kind"}
@@ -34,7 +36,7 @@ class PoolingStage(Stage):
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         network, bags = starting_network(step, context, with_output=True), {}
         for part, scans in step.parts.items():
-            features = context.features.of_pictures(network, self.mirror, scans.pictures()[0])
+            features = context.features.of_pictures(network, self.mirror, scans.pictures()[0], view_of(step, context))
             bags[part] = torch.from_numpy(features).split(scans.rows["count"].tolist())
 
         def fit() -> dict[str, Any]:

@@ -27,6 +27,8 @@ class Stage(Settings):
     order: ClassVar[int] = 0  # within a node of the tree; equals go in the recipe's order
     decides: ClassVar[bool] = False  # a model can end with it
     learns_labels: ClassVar[bool] = False
+    uses_network: ClassVar[bool] = True  # the one of the run's settings
+    frames_itself: ClassVar[bool] = False  # with `lungs`, it is given whole pictures all the same
     leaves_network: ClassVar[bool] = False  # its folder gets the whole network, for the steps that follow
     leaves_weights: ClassVar[bool] = True  # and not, say, features of the data
     unkeyed: ClassVar[set[str]] = {"network", "nodes", "only"}  # planning has already applied these
@@ -39,7 +41,7 @@ class Stage(Settings):
 
     @property
     def reads(self) -> set[str]:
-        """Which of `data.unlabeled` and `data.pretrain`."""
+        """Which of `data.unlabeled`, `data.pretrain` and `data.masks`."""
         return set()
 
     def plan_once(self, name: str, planner: "Planner") -> None:
@@ -52,8 +54,15 @@ class Stage(Settings):
         """Additions and changes to what `Step.key` hashes."""
         return {}
 
+    def inputs_hash(self, step: "Step") -> str | None:
+        """Of the files that it reads besides the run's own. If they change, the run is another one."""
+        return None
+
     def check(self, step: "Step", network: "Network") -> None:
         """Refuse now what would fail after other stages have trained."""
+
+    def check_data(self, step: "Step") -> None:
+        """Likewise, without a network."""
 
     def run(self, step: "Step", context: "Context") -> dict[str, Any]:
         """Fill `context.folder.stage(step.name)`, and return facts for its done.json. All ranks call this."""

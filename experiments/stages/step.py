@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from chestlab.component import components_in
 from chestlab.datamodules.balance import classes_of, is_imbalanced
@@ -13,8 +13,14 @@ from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import FORMAT_1_SETTINGS
 from chestlab.experiments.run.first_weights import weights_hash
 from chestlab.experiments.stages.stage import Stage
+from chestlab.lightning_modules.networks.lung_view import Framing
 from chestlab.lightning_modules.networks.sources import users_class, without_path
 from chestlab.storage import fingerprint
+
+
+class Lungs(NamedTuple):
+    segmenter: "Step"
+    framing: Framing
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +37,12 @@ class Step:
     starts: dict[str, "Step"] = field(default_factory=dict)  # backbone -> the step that pretrained it
     source: "Step | None" = None  # the step whose whole output this one reads
     done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
+    lungs: Lungs | None = None  # through which it sees its `parts`, once it runs
 
     @property
     def inputs(self) -> list["Step"]:
-        return list(dict.fromkeys([*self.starts.values(), *filter(None, [self.source])]))
+        others = filter(None, [self.source, self.lungs and self.lungs.segmenter])
+        return list(dict.fromkeys([*self.starts.values(), *others]))
 
     @property
     def seed(self) -> int:
@@ -78,7 +86,8 @@ class Step:
         code = [component.source_hash() for component in own_classes]
         weighs_findings = self.config.balance and self.stage.learns_labels and bool(self.parts["train"].table.findings)
         balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
-        return fingerprint(parts | _in_effect({"code": code, "balanced": balanced}))
+        framing = self.lungs and self.lungs.framing.model_dump()
+        return fingerprint(parts | _in_effect({"code": code, "balanced": balanced, "lungs": framing}))
 
 
 def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import pandas as pd
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import Callback, LightningDataModule, LightningModule
 from pytorch_lightning.utilities.exceptions import SIGTERMException
+from torch import nn
 
 from chestlab.component import Component
 from chestlab.datamodules import ImageDataModule, LunaDataModule
@@ -33,25 +34,16 @@ from chestlab.terminal import say
 MAX_EPOCHS = 1_000_000
 
 
-class TrainingStage(Stage):
+class FittingStage(Stage):
     epochs: PositiveInt = Field(default=50, le=MAX_EPOCHS, description="Passes over the training images")
     batch_size: int = Field(default=32, ge=2, description="For each device")
-    sampled_slices: PositiveInt | None = Field(
-        default=None,
-        le=1024,
-        description="Of each scan in a step; by default 16. A step takes a quarter as many scans as `batch_size`",
-    )
     optimizer: Optimization = Optimization()
-    augment: Augmentation = Augmentation()
-    network: dict[str, Any] = Field(default={}, description="Changes to `network` for this stage")
     accumulate_grad_batches: PositiveInt | None = Field(default=None, description="Batches for each optimizer step")
     gradient_clip_val: PositiveFloat | None = Field(default=None, description="The largest norm of the gradients")
     max_time: PositiveFloat | None = Field(
         default=None, description="End the stage after this long: seconds, `90min`, `2h` or `[DD:]HH:MM:SS`"
     )
     callbacks: Annotated[list[Component], Listed] = Field(default=[], description="Your own, for this stage")
-
-    leaves_network = True
 
     @field_validator("max_time", mode="before")
     @classmethod
@@ -60,8 +52,18 @@ class TrainingStage(Stage):
             return value
         return pd.Timedelta(re.sub(r"^(\d+):(?=\d+:\d+:\d+$)", r"\1 days ", value)).total_seconds()
 
-    def module(self, step: Step, network: Network, optimization: Optimization) -> LightningModule:
+    def network_to_train(self, step: Step, context: Context) -> nn.Module:
         raise NotImplementedError
+
+    def module(self, step: Step, network: Any, optimization: Optimization) -> LightningModule:
+        raise NotImplementedError
+
+    def data(self, step: Step, context: Context) -> LightningDataModule:
+        raise NotImplementedError
+
+    def conclude(self, network: Any, data: Any) -> dict[str, Any]:
+        """On the leader, before the trained network is saved. Returns facts for done.json."""
+        return {}
 
     def keeper(self) -> Keeper:
         return Keeper("last", self.epochs)
@@ -70,12 +72,7 @@ class TrainingStage(Stage):
         shared = {"callbacks": [one.model_dump() for one in step.config.callbacks]} if step.config.callbacks else {}
         return {"hardware": [step.config.hardware.devices, precision], **shared}
 
-    def check(self, step: Step, network: Network) -> None:
-        try:
-            check_batch_fits(len(step.parts["train"]), self.batch_size, step.config.hardware.devices)
-        except ChestlabError as error:
-            option = f"--stages.{step.name.split('.')[0]}.batch_size"
-            raise ChestlabError(f"Stage {step.name}: {error} The option is {option}.") from None
+    def check_data(self, step: Step) -> None:
         self._own_callbacks(step)
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
@@ -94,17 +91,8 @@ class TrainingStage(Stage):
             f"{', resuming' if resumes else ''}"
         )
 
-        network = starting_network(step, context, with_output=self.learns_labels)
+        network, data = self.network_to_train(step, context), self.data(step, context)
         module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
-        data = (ImageDataModule if step.parts["train"].classes else LunaDataModule).from_parts(
-            step.parts,
-            step.classes,
-            batch_size=self.batch_size,
-            augmentation=self.augment,
-            balance=step.balances,
-            seed=step.seed,
-            sampled_slices=self.sampled_slices or SAMPLED_SLICES,
-        )
         keeper, checkpoints = self.keeper(), Checkpoints(cluster)
         record = EpochRecord(folder, checkpoints)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
@@ -125,12 +113,48 @@ class TrainingStage(Stage):
                 trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
             except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
                 raise SystemExit(143) from None
+            concluded = cluster.on_leader(lambda: self.conclude(network, data))
             cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
         context.under_way.append(checkpoints.wait)
         if (last_epoch := len(record.rows)) < self.epochs:
             say(f"  Stopped early, in epoch {last_epoch} of {self.epochs}.")
         facts = {"effective_batch_size": total_batch, "effective_lr": optimization.lr, "precision": step.precision}
-        return facts | keeper.facts(last_epoch)
+        return facts | keeper.facts(last_epoch) | concluded
 
     def _own_callbacks(self, step: Step) -> list[Callback]:
         return [component.build(must_be=Callback) for component in [*step.config.callbacks, *self.callbacks]]
+
+
+class TrainingStage(FittingStage):
+    """It trains the run's network on the step's pictures."""
+
+    sampled_slices: PositiveInt | None = Field(
+        default=None,
+        le=1024,
+        description="Of each scan in a step; by default 16. A step takes a quarter as many scans as `batch_size`",
+    )
+    augment: Augmentation = Augmentation()
+    network: dict[str, Any] = Field(default={}, description="Changes to `network` for this stage")
+
+    leaves_network = True
+
+    def check(self, step: Step, network: Network) -> None:
+        try:
+            check_batch_fits(len(step.parts["train"]), self.batch_size, step.config.hardware.devices)
+        except ChestlabError as error:
+            option = f"--stages.{step.name.split('.')[0]}.batch_size"
+            raise ChestlabError(f"Stage {step.name}: {error} The option is {option}.") from None
+
+    def network_to_train(self, step: Step, context: Context) -> nn.Module:
+        return starting_network(step, context, with_output=self.learns_labels)
+
+    def data(self, step: Step, context: Context) -> LightningDataModule:
+        return (ImageDataModule if step.parts["train"].classes else LunaDataModule).from_parts(
+            step.parts,
+            step.classes,
+            batch_size=self.batch_size,
+            augmentation=self.augment,
+            balance=step.balances,
+            seed=step.seed,
+            sampled_slices=self.sampled_slices or SAMPLED_SLICES,
+        )

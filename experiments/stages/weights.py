@@ -17,6 +17,9 @@ def check_steps(steps: Iterable[Step]) -> None:
     """Download and try what will be needed, so that no stage fails for it after others have trained."""
     description, network = None, None
     for step in steps:
+        step.stage.check_data(step)
+        if not step.stage.uses_network:
+            continue
         needed = step.network, _fresh_backbones(step), step.classes
         if network is None or needed != description:
             description, network = needed, _first_network(step, with_output=True)

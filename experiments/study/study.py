@@ -16,7 +16,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.config.schema import Names, Overrides, RunConfig
+from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, RunConfig
 from chestlab.experiments.config.validation import validate
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.migrations import is_format_1_study
@@ -97,7 +97,11 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
         for variant in chosen:
             labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
             config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
-            unread = {"data": dict.fromkeys({"unlabeled", "pretrain"} - config.readable_data)}
+            if config.only_segments:
+                raise ChestlabError(
+                    f"A study compares classifiers, and its variant '{variant}' trains a segmenter alone."
+                )
+            unread = {"data": dict.fromkeys({*OTHER_DATA} - config.readable_data)}
             settings = merge(config.model_dump(), unread)
             standing_in |= {real for real in stand_ins if _with_stand_ins(settings, {real: ""}) != settings}
             config = RunConfig.model_validate(_with_stand_ins(settings, stand_ins))

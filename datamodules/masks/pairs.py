@@ -1,0 +1,90 @@
+"""Pictures with their lung masks, which come from files or, for CT, from a rule."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from chestlab.datamodules.digests import file_digest
+from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.layouts import Selection, find_samples
+from chestlab.datamodules.masks.finding import find_masks
+from chestlab.datamodules.masks.reading import read_masks, resized
+from chestlab.datamodules.masks.rule import looks_like_ct, rule_mask
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.samples import split_name
+from chestlab.errors import ChestlabError, some_of
+
+Modality = Literal["auto", "ct", "xray"]
+
+_RULE = "threshold rule"
+_PICTURES_JUDGED = 40
+
+
+def load_for_masks(path: Path, selection: Selection, preprocessing: Preprocessing, cache: Path | None) -> ImageSet:
+    """A set whose classes, if it has any, do not matter. A split that its folders give is kept."""
+    table = find_samples(path, labelled=False, **dict(selection) | {"classes": None})
+    samples = [
+        one._replace(split=one.split or next(filter(None, map(split_name, one.path.split("/")[:-1])), ""))
+        for one in table.samples
+    ]
+    if len({one.split for one in samples}) == 1:
+        samples = table.samples
+    notices = [notice for notice in table.notices if not notice.startswith("Masks are not read")]
+    return load_images(replace(table, samples=samples, notices=notices), preprocessing, cache).assign(label="lungs")
+
+
+def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
+    """By what the files say, and else by how the pictures look."""
+    if modality != "auto":
+        return modality == "ct"
+    if stated := set(images.rows["modality"]) - {""}:
+        return "CT" in stated
+    return looks_like_ct(images.pixels(slice(None, None, max(1, len(images) // _PICTURES_JUDGED))))
+
+
+def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
+    """With a column `mask`: a file, or the rule. It is empty for the pictures without one in a set that has some."""
+    files = {path: str(file) for path, file in find_masks(images.table).items()}
+    if not files and not is_ct(images, modality):
+        raise ChestlabError(
+            f"No lung masks were found for {images.table.root}, and its pictures do not look like CT, whose lungs "
+            f"can be found without masks. {advice} If they are CT: --stages.lungs.modality ct"
+        )
+    return images.assign(mask=images.rows["file"].map(files).fillna("") if files else _RULE)
+
+
+def is_by_rule(images: ImageSet) -> bool:
+    return bool((images.rows["mask"] == _RULE).any())
+
+
+def labelled_by_masks(images: ImageSet, most: int) -> ImageSet:
+    """Up to `most` of the pictures that have a mask. The label of each is a hash of its mask's file."""
+    images = images.where(images.rows["mask"] != "")
+    images = images.where(np.random.default_rng(0).permutation(len(images)) < most)
+    masks = images.rows["mask"]
+    hashes = {file: file if file == _RULE else file_digest(Path(file), images.cache) for file in masks.unique()}
+    return images.assign(label=masks.map(hashes))
+
+
+def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
+    """Each picture's, as bool (H, W) at the size of its file. None where the rule cannot be trusted."""
+    if is_by_rule(images):
+        return (rule_mask(images.pixels(row)) for row in range(len(images)))
+    return read_masks(list(map(Path, images.rows["mask"])), images.rows["slice"].tolist())
+
+
+def read_pairs(images: ImageSet, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pictures that have a mask and their masks, each as uint8 (n, size, size)."""
+    masks = {row: resized(mask, size) for row, mask in enumerate(masks_of(images)) if mask is not None}
+    corners = np.ix_([0, -1], [0, -1])
+    if inverted := [images.rows["mask"][row] for row, mask in masks.items() if mask[corners].min() > 127]:
+        raise ChestlabError(
+            f"Lungs are white in a mask and the rest is black, but these are white in every corner: "
+            f"{some_of(dict.fromkeys(inverted), 3)}."
+        )
+    pictures = [resized(images.pixels(row), size) for row in masks]
+    shape = (len(masks), size, size)
+    return np.array(pictures, np.uint8).reshape(shape), np.array(list(masks.values()), np.uint8).reshape(shape)

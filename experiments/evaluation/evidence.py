@@ -1,0 +1,118 @@
+"""Whether a model looks at the lungs, and what could be scored without looking into them."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from chestlab.datamodules.audit.shortcuts import Baseline, with_lung_masks
+from chestlab.datamodules.cache import THUMBNAIL_SIZE
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.masks.finding import LESIONS, LUNGS, MaskKind, find_masks
+from chestlab.datamodules.masks.reading import read_masks, resized
+from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.shares import mean_interval, share_of
+from chestlab.experiments.inference.batching import as_input
+from chestlab.experiments.inference.gradcam import field_of_view, grad_cam
+from chestlab.experiments.inference.masks import mask_at
+from chestlab.experiments.inference.model import Model
+from chestlab.experiments.lungs.framing import framed
+from chestlab.experiments.training.cluster import Cluster
+from chestlab.terminal import progress
+
+_MOST_MAPS = 100
+
+
+class LungEvidence(NamedTuple):
+    """Empty where there are no masks."""
+
+    baselines: dict[str, Baseline]
+    blocks: dict[str, Any]  # for `Results`
+    notices: list[str]
+
+
+def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[Model]) -> LungEvidence:
+    """`images` include those of `predictions`, which are in the classes of `models`: one, or one for each fold.
+
+    The masks are the model's if it has a segmenter, and else the set's own. A scan is judged by its middle slice.
+    """
+    images, notices = images.where(images.rows["split"] != "unused"), list[str]()
+    lungs = {} if models[0].views else _masks(images, LUNGS, notices)
+    lesions = _masks(images, LESIONS, notices)
+    baselines = {}
+    if models[0].views:
+        baselines = with_lung_masks(framed(models[0].view_of(0), images, Cluster(torch.device("cpu"))).sketches.of)  # type: ignore[arg-type]
+    elif len(lungs) == len(images):
+        baselines = with_lung_masks(lambda some: np.stack([lungs[one].small for one in some.rows["id"]]))
+
+    ids, rows = predictions.column("id"), pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
+    shuffled = np.random.default_rng(0).permutation(len(ids))
+    of_lungs = [place for place in shuffled if models[0].views or ids[place] in lungs][:_MOST_MAPS]
+    of_lesions = [place for place in shuffled if ids[place] in lesions and lesions[ids[place]].small.any()][:_MOST_MAPS]
+    places, measured = list(dict.fromkeys(of_lungs + of_lesions)), {}
+    for place in progress(places, "  Grad-CAM", len(places)):
+        model = models[0 if predictions.fold is None else predictions.fold[place]]
+        about = model.target.explained(predictions.probability[place], predictions.predicted[place])
+        given = lungs.get(ids[place]), lesions.get(ids[place]) if place in of_lesions else None
+        measured[place] = _measure(model, images.pixels([rows[place]]), about, *given) | {
+            "group": predictions.group[place]
+        }
+    table = pd.DataFrame.from_dict(measured, "index")
+    blocks = {
+        "attention": _means(table.loc[of_lungs], ["in_lungs", "lung_area"]),
+        "lesions": _means(table.loc[of_lesions], ["peak_in_lesion", "chance"]),
+    }
+    return LungEvidence(baselines, blocks, notices)
+
+
+class _Mask(NamedTuple):
+    small: np.ndarray  # at a thumbnail's size
+    at: Callable[[int], np.ndarray]  # bool, at any size
+
+
+def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _Mask]:
+    """By id. The run does not need them, so a fault in them costs only the evidence."""
+
+    def reader(file: Path, number: int) -> Callable[[int], np.ndarray]:
+        return lambda size: resized(next(read_masks([file], [number])), size) > 127
+
+    try:
+        found = find_masks(images.table, kind)
+        rows = images.rows[images.rows["file"].isin(found)]
+        files, slices = [found[file] for file in rows["file"]], rows["slice"].tolist()
+        each = zip(rows["id"], read_masks(files, slices), files, slices, strict=True)
+        return {one: _Mask(resized(mask, THUMBNAIL_SIZE), reader(file, at)) for one, mask, file, at in each}
+    except (ChestlabError, OSError) as error:
+        notices.append(f"The set's masks are not used as evidence: {error}")
+        return {}
+
+
+def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
+    """Areas are shares of what the network is shown. Chance is what a point drawn at random in the lungs would hit."""
+    size, image = pixels.shape[-1], as_input(pixels, next(model.parameters()).device)[0]
+    heat = np.mean([one for _, one in grad_cam(model, image, about)], axis=0)
+    seen, inside = field_of_view(model, image), lungs and lungs.at(size)
+    if view := model.view_of(0):
+        with torch.no_grad():
+            inside = mask_at(view.finder(image[None])[0, 0].cpu().numpy(), (size, size))
+    figures = dict[str, Any]()
+    if inside is not None and heat.any():
+        figures |= {"in_lungs": heat[inside].sum() / heat.sum(), "lung_area": seen[inside].sum() / seen.sum()}
+    if lesion:
+        spot, among = lesion.at(size), seen > 0.5 if inside is None or not inside.any() else inside
+        figures |= {"peak_in_lesion": float(heat.any() and spot.flat[heat.argmax()]), "chance": spot[among].mean()}
+    return figures
+
+
+def _means(table: pd.DataFrame, names: list[str]) -> dict[str, Any] | None:
+    if names[0] not in table or not len(table := table.dropna(subset=names)):
+        return None
+    group = pd.factorize(table["group"])[0]
+    intervals = {name: mean_interval(table[name].to_numpy(), group) for name in names}
+    if "peak_in_lesion" in names:
+        intervals["peak_in_lesion"] = share_of(table["peak_in_lesion"].to_numpy(), group >= 0, group).bounds()
+    return {"n": len(table), **table[names].mean(), "intervals": intervals}

@@ -1,0 +1,31 @@
+"""Refusing the places that `predict` may not write to."""
+
+from pathlib import Path
+
+from chestlab.datamodules.readers import looks_like_image
+from chestlab.errors import ChestlabError
+from chestlab.ownership import check_outside_data, check_replaceable, foreign
+
+
+def check_prediction_outputs(data: list[Path], files: list[Path], gradcam: Path | None, masks: Path | None) -> None:
+    for file, option in zip(files, ("--out", "--slices"), strict=False):
+        if file.is_dir() or (option == "--slices" and file.resolve() == files[0].resolve()):
+            raise ChestlabError(f"{file} is a folder or is named twice. {option} takes the name of a CSV file.")
+        check_outside_data(file, data, option)
+        check_replaceable([file], option, by="predict")
+    if gradcam:
+        _check_pictures(gradcam, "[!.]*", data, "overlays", "--gradcam")
+    if masks:
+        _check_pictures(masks, "**/[!.]*", data, "masks", "--masks")
+
+
+def _check_pictures(folder: Path, pattern: str, data: list[Path], what: str, option: str) -> None:
+    check_outside_data(folder, data, option)
+    if folder.is_file():
+        raise ChestlabError(f"{folder} is a file. {option} takes the name of a folder.")
+    pictures = sorted(file for file in folder.glob(pattern) if file.is_file() and looks_like_image(file))
+    if others := foreign(pictures):
+        raise ChestlabError(
+            f"{folder} holds images that are not earlier {what}, or were changed since, such as "
+            f"{others[0].name}. Choose another {option}."
+        )

@@ -1,0 +1,173 @@
+"""The stage that `--lungs` adds: it trains a segmenter, or takes that of an earlier run."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from pytorch_lightning import LightningModule
+from torch import nn
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts import Selection
+from chestlab.datamodules.masks.batches import MaskDataModule, Pairs
+from chestlab.datamodules.masks.pairs import (
+    Modality,
+    is_by_rule,
+    is_ct,
+    labelled_by_masks,
+    load_for_masks,
+    read_pairs,
+    with_masks,
+)
+from chestlab.datamodules.masks.rule import RULE_SIZE
+from chestlab.datamodules.splits import SplitSettings, divide_images
+from chestlab.errors import ChestlabError
+from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
+from chestlab.experiments.inference.card import SegmenterSize, has_card
+from chestlab.experiments.inference.features import weights_digest
+from chestlab.experiments.lungs.stored import stored_finder
+from chestlab.experiments.run.data import without_held_out
+from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.planning import Planner
+from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.training import MAX_EPOCHS, FittingStage
+from chestlab.lightning_modules import Optimization
+from chestlab.lightning_modules.networks.lung_finder import LungFinder, area_and_doubt
+from chestlab.lightning_modules.networks.lung_view import Framing
+from chestlab.lightning_modules.networks.transfer import save_weights
+from chestlab.lightning_modules.segmenter import Segmenter
+from chestlab.storage import fingerprint
+from chestlab.terminal import say
+
+_MOST = {"train": 4000, "val": 400}
+_FEWEST_MASKS = 5
+_ADVICE = "Give --mask-data with a set that has masks or with a run of `lungs`, or else --lungs off."
+
+
+class SegmenterOptimization(Optimization):
+    lr: float = Field(default=6e-3, gt=0)
+    reference_batch: PositiveInt = 16
+    weight_decay: float = Field(default=0.02, ge=0)
+
+
+class SegmenterStage(FittingStage):
+    kind: Literal["segmenter"]
+    epochs: PositiveInt = Field(default=20, le=MAX_EPOCHS)
+    steps: PositiveInt = Field(
+        default=100, le=100_000, description="In a segmenter's epoch, however many masks there are"
+    )
+    batch_size: int = Field(default=16, ge=2, le=4096)
+    optimizer: SegmenterOptimization = SegmenterOptimization()
+    size: SegmenterSize = Field(default=128, description="The side of the pictures that it sees, a multiple of 32")
+    modality: Modality = Field(default="auto", description="`auto` goes by the files, and else by how they look")
+    standardise: Literal["xray", "always", "never"] = Field(
+        default="xray", description="When the lungs get the same mean and spread in every picture"
+    )
+
+    uses_network = False
+    unkeyed = {"standardise"}
+
+    @property
+    def reads(self) -> set[str]:
+        return {"masks"}
+
+    def plan_once(self, name: str, planner: Planner) -> None:
+        config, source = planner.config, planner.config.data.masks
+        own = {part: planner.data.split.part(part).pictures(config.data.slices_per_scan)[0] for part in _MOST}
+        is_xray = not is_ct(own["train"], self.modality)
+        framing = Framing(
+            mode="crop" if config.lungs == "crop" else "mask",
+            standardise=self.standardise == "always" or (self.standardise == "xray" and is_xray),
+            size=config.data.image_size,
+        )
+        if source and has_card(source):
+            borrowed = BorrowedSegmenter(run_path=source, weights=weights_digest(stored_finder(source)))
+            planner.find_lungs(name, borrowed, {"train": own["train"].where(np.zeros(len(own["train"])))}, framing)
+            return
+        parts = self._of_mask_data(source, planner) if source else own
+        stage = self.model_copy(update={"modality": "ct" if is_ct(parts["train"], self.modality) else "xray"})
+        parts = {
+            part: labelled_by_masks(
+                one if "mask" in one.rows else with_masks(one, stage.modality, _ADVICE), _MOST[part]
+            )
+            for part, one in parts.items()
+        }
+        if is_by_rule(parts["train"]):
+            planner.data.notices.append("The CT has no lung masks, so a threshold rule teaches the segmenter.")
+        planner.find_lungs(name, stage, parts, framing)
+
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        return super().key_parts(step, precision) | {"network": None}
+
+    def inputs_hash(self, step: Step) -> str:
+        return fingerprint([part.fingerprint("label") for part in step.parts.values()])
+
+    def check_data(self, step: Step) -> None:
+        super().check_data(step)
+        self._pairs(step)
+
+    def network_to_train(self, step: Step, context: Context) -> nn.Module:
+        torch.manual_seed(step.seed)
+        return LungFinder(self.size)
+
+    def data(self, step: Step, context: Context) -> MaskDataModule:
+        train, val = context.cluster.everywhere(lambda: self._pairs(step))
+        say(f"  {len(train[0])} of them have a mask to learn from")
+        options: dict[str, Any] = {"batch_size": self.batch_size, "steps": self.steps, "seed": step.seed}
+        return MaskDataModule(train, val, is_ct=self.modality == "ct", **options)
+
+    def module(self, step: Step, network: Any, optimization: Optimization) -> LightningModule:
+        return Segmenter(network, optimization)
+
+    @torch.no_grad()
+    def conclude(self, network: Any, data: Any) -> dict[str, Any]:
+        pictures = np.concatenate([images[masks.any(axis=(1, 2))] for images, masks in (data.val, data.train)])[:1000]
+        batches = as_input(pictures, torch.device("cpu")).split(BATCH_SIZE)
+        network.learn_limits(*area_and_doubt(torch.cat(list(map(network.cpu().eval(), batches)))))
+        return {"size": self.size}
+
+    def _of_mask_data(self, path: Path, planner: Planner) -> dict[str, ImageSet]:
+        config, notices = planner.config, planner.data.notices
+        preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
+        images = load_for_masks(path, Selection(), preprocessing, config.data.cache)
+        images = with_masks(images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter.")
+        split = divide_images(images, SplitSettings(), config.seed)
+        notices += [f"Set of masks: {notice}" for notice in images.table.notices + images.notices]
+        kept = without_held_out(split.part(*_MOST), planner.data.split, "set of masks", notices)
+        return {part: kept.where(kept.rows["split"] == part) for part in _MOST}
+
+    def _pairs(self, step: Step) -> tuple[Pairs, Pairs]:
+        train, val = (read_pairs(step.parts[part], self.size) for part in _MOST)
+        if (count := train[1].any(axis=(1, 2)).sum()) < _FEWEST_MASKS:
+            origin = "could be made by the threshold rule" if is_by_rule(step.parts["train"]) else "were found"
+            raise ChestlabError(
+                f"A segmenter needs at least {_FEWEST_MASKS} training pictures with lungs in their masks, and {count} "
+                f"{origin} for {step.parts['train'].table.root}. {_ADVICE}"
+            )
+        return train, val if len(val[0]) else train
+
+
+class BorrowedSegmenter(Stage):
+    kind: str = "borrowed_segmenter"
+    run_path: Path
+    weights: str  # a hash
+
+    uses_network = False
+    unkeyed = {"run_path"}
+
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        return dict.fromkeys(["network", "preprocessing", "seed"])
+
+    def inputs_hash(self, step: Step) -> str:
+        return self.weights
+
+    def run(self, step: Step, context: Context) -> dict[str, Any]:
+        def copy() -> dict[str, Any]:
+            save_weights(context.folder.stage(step.name) / WEIGHTS, finder := stored_finder(self.run_path))
+            return {"size": finder.size}
+
+        return context.cluster.on_leader(copy)

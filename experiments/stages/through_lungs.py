@@ -1,0 +1,45 @@
+"""Giving the steps that follow a segmenter the pictures that their model will see."""
+
+from dataclasses import replace
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.lungs.framing import framed
+from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.step import Step
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
+from chestlab.lightning_modules.networks.lung_view import LungView
+from chestlab.lightning_modules.networks.transfer import read_weights
+
+_MOST_IMPLAUSIBLE = 0.7  # many slices of a scan show no lungs
+
+
+def finder_of(segmenter: Step, context: Context) -> LungFinder:
+    folder, name = context.folder, segmenter.name
+    size, weights = context.cluster.on_leader(
+        lambda: (folder.done(name)["size"], read_weights(folder.stage(name) / WEIGHTS))
+    )
+    return LungFinder.from_weights(size, weights)
+
+
+def view_of(step: Step, context: Context) -> LungView | None:
+    return step.lungs and LungView(finder_of(step.lungs.segmenter, context), step.lungs.framing)
+
+
+def through_lungs(step: Step, context: Context) -> Step:
+    """All ranks call this together."""
+    if (view := view_of(step, context)) is None:
+        return step
+    parts = {name: framed(view, images, context.cluster) for name, images in step.parts.items()}
+    share = parts["train"].flags.of(step.parts["train"].pictures()[0]).mean()
+
+    def check() -> None:
+        if share > _MOST_IMPLAUSIBLE:
+            raise ChestlabError(
+                f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of "
+                f"{step.parts['train'].table.root}. It must have learnt from the same kind, CT or X-ray, the same way "
+                "up. Choose another --mask-data."
+            )
+
+    context.cluster.on_leader(check)
+    return step if step.stage.frames_itself else replace(step, parts={name: one.images for name, one in parts.items()})

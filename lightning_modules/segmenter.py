@@ -1,0 +1,47 @@
+"""Training a network to mark the lungs."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from chestlab.datamodules.batch import Batch
+from chestlab.lightning_modules.gathering import SampleOutputs
+from chestlab.lightning_modules.optimization import Optimization
+from chestlab.lightning_modules.restorable import RestorableModule
+
+_SMOOTHING = 0.003  # of the picture's area, so that a slice without lungs has a loss too
+
+
+class Segmenter(RestorableModule):
+    """Trains `network`, from images (B, 1, H, W) to log odds of that shape. A batch's `label` is the mask.
+
+    Logs `train/loss`, `val/loss` and `val/dice`.
+    """
+
+    def __init__(self, network: nn.Module, optimization: Optimization) -> None:
+        super().__init__(optimization, None, None)
+        self.network, self._outputs = network, SampleOutputs()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        loss = _losses(self.network(batch.image), batch.label).mean()
+        self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
+        self.log("train/step_loss", loss)
+        return {"loss": loss}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        log_odds = self.network(batch.image)
+        self._outputs.add(batch.sample, _losses(log_odds, batch.label), dice(log_odds > 0, batch.label > 0.5))
+
+    def on_validation_epoch_end(self) -> None:
+        losses, overlaps = self._outputs.collect()
+        self.log_dict({"val/loss": losses.mean().item(), "val/dice": overlaps.mean().item()}, sync_dist=True)
+
+
+def dice(first: Tensor, second: Tensor, smoothing: float = 1e-12) -> Tensor:
+    """For each pair of masks (B, ...): twice their overlap over the sum of their areas, or 1 if both are empty."""
+    first, second = first.flatten(1).float(), second.flatten(1).float()
+    return (2 * (first * second).mean(dim=1) + smoothing) / ((first + second).mean(dim=1) + smoothing)
+
+
+def _losses(log_odds: Tensor, masks: Tensor) -> Tensor:
+    pixelwise = F.binary_cross_entropy_with_logits(log_odds, masks, reduction="none").mean(dim=(1, 2, 3))
+    return pixelwise + 1 - dice(log_odds.sigmoid(), masks, _SMOOTHING)
