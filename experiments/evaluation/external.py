@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from chestlab.datamodules.altering import with_centre_blanked
 from chestlab.datamodules.attributes import subgroups_of
-from chestlab.datamodules.blanking import with_centre_blanked
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.samples import SampleTable

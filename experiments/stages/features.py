@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from chestlab.datamodules.altering import varied
+from chestlab.datamodules.augment import Augmentation
+from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -18,6 +21,8 @@ _FILE = "features.safetensors"
 class Features(Stage):
     kind: str = "features"
     mirror: bool
+    copies: int = 0
+    variation: Augmentation | None = None
 
     frames_itself = True
     leaves_weights = False
@@ -28,6 +33,11 @@ class Features(Stage):
         features = {
             part: context.features.features(network, self.mirror, one, view) for part, one in step.parts.items()
         }
+        if self.variation:  # after the pictures themselves, each copy in their order
+            train = framed(view, step.parts["train"], cluster).images if view else step.parts["train"]
+            copies = (varied(train, self.variation, step.seed + number) for number in range(self.copies))
+            more = [context.features.features(network, self.mirror, one) for one in copies]
+            features["train"] = np.concatenate([features["train"], *more])
         cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
         return {"features": network.num_features}
 

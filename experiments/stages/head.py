@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pandas as pd
 import safetensors.numpy
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.validation import has_fit_parameter
 
+from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.balance import classes_of, equalising_weights
 from chestlab.datamodules.batches import labels_of
 from chestlab.errors import ChestlabError
@@ -33,10 +34,13 @@ class HeadStage(Stage, HeadSettings):
     kind: Literal["head"]
     only: Annotated[list[str], Listed] | None = Field(default=None, description="The nodes that get a head, or all")
     nodes: dict[str, dict[str, Any]] = Field(default={}, description="Changes to this stage for single nodes")
+    copies: NonNegativeInt = Field(default=0, le=100, description="Of each training picture, varied by `augment`")
+    augment: Augmentation = Augmentation()
 
     order = 1
     decides = True
     learns_labels = True
+    unkeyed = Stage.unkeyed | {"copies", "augment"}  # which are in the key of its features
 
     def plan_node(self, name: str, planner: NodePlanner) -> None:
         stage = planner.for_this_node(name, self, self.nodes, self.only or [])
@@ -50,7 +54,10 @@ class HeadStage(Stage, HeadSettings):
             stage = stage.model_copy(
                 update={"components": min(stage.components, max(1, len(planner.parts["train"]) // 2))}
             )
-        planner.add("features", Features(mirror=planner.config.evaluation.mirror))
+        variation = stage.augment if stage.copies else None
+        planner.add(
+            "features", Features(mirror=planner.config.evaluation.mirror, copies=stage.copies, variation=variation)
+        )
         planner.add(name, stage)
 
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
@@ -79,6 +86,7 @@ class HeadStage(Stage, HeadSettings):
     def _fit(self, step: Step, context: Context) -> dict[str, Any]:
         features = {part: values.astype(np.float64) for part, values in read_features(step.inputs[0], context).items()}
         target = {part: labels_of(one, step.classes).numpy() for part, one in step.parts.items()}
+        target["train"] = np.concatenate([target["train"]] * (1 + self.copies))
         if step.parts["train"].table.findings:
             fitted = [
                 self._fit_finding(step, features, {p: t[:, n] for p, t in target.items()})
@@ -87,7 +95,7 @@ class HeadStage(Stage, HeadSettings):
             layers = side_by_side([one and one[0] for one in fitted])
             score = float(np.mean([one[1] for one in fitted if one and not np.isnan(one[1])] or 0.5))
         else:
-            classes = classes_of(step.parts["train"]) if step.balances else None
+            classes = pd.concat([classes_of(step.parts["train"])] * (1 + self.copies)) if step.balances else None
             layers, score = self._fit_one(step, features, target, classes)
         say(f"  val/balanced_accuracy {score:.3f}")
 

@@ -40,7 +40,11 @@ class MoCoStage(TrainingStage, MoCoSettings):
         backbone = self.backbone or whole.backbones[0]
         checkpoint = dict(zip(whole.names, whole.checkpoints, strict=True)).get(str(backbone))
         network = NetworkSettings(
-            backbones=[backbone], pretrained=whole.pretrained, checkpoint=checkpoint, view=whole.view
+            backbones=[backbone],
+            pretrained=whole.pretrained,
+            checkpoint=checkpoint,
+            view=whole.view,
+            blocks=whole.blocks,
         )
         planner.pretrain(name, self, network, {"train": images, "val": val}, labelled.images.classes)
 

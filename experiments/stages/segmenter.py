@@ -64,9 +64,7 @@ class SegmenterStage(FittingStage):
     optimizer: SegmenterOptimization = SegmenterOptimization()
     size: SegmenterSize = Field(default=128, description="The side of the pictures that it sees, a multiple of 32")
     modality: Modality = Field(default="auto", description="`auto` goes by the files, and else by how they look")
-    standardise: Literal["xray", "always", "never"] = Field(
-        default="xray", description="When the lungs get the same mean and spread in every picture"
-    )
+    standardise: bool = Field(default=False, description="Give the lungs the same mean and spread in every picture")
 
     uses_network = False
     unkeyed = {"standardise"}
@@ -78,12 +76,8 @@ class SegmenterStage(FittingStage):
     def plan_once(self, name: str, planner: Planner) -> None:
         config, source = planner.config, planner.config.data.masks
         own = {part: planner.data.split.part(part).pictures(config.data.slices_per_scan)[0] for part in _MOST}
-        is_xray = not is_ct(own["train"], self.modality)
-        framing = Framing(
-            mode="crop" if config.lungs == "crop" else "mask",
-            standardise=self.standardise == "always" or (self.standardise == "xray" and is_xray),
-            size=config.data.image_size,
-        )
+        mode: Literal["crop", "mask"] = "crop" if config.lungs == "crop" else "mask"
+        framing = Framing(mode=mode, standardise=self.standardise, size=config.data.image_size)
         if source and has_card(source):
             borrowed = BorrowedSegmenter(run_path=source, weights=weights_digest(stored_finder(source)))
             planner.find_lungs(name, borrowed, {"train": own["train"].where(np.zeros(len(own["train"])))}, framing)

@@ -1,11 +1,13 @@
 """Feature extractors: a network from any source, and RANet."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from timm.data import resolve_model_data_config
 from timm.models.resnet import ResNet
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
@@ -18,18 +20,33 @@ from chestlab.lightning_modules.networks.view import View
 
 
 class Backbone(nn.Module):
-    """Grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w)."""
+    """Grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w).
+
+    Of timm's vision transformer, the map joins the outputs of `blocks`, counted from 1, and later blocks are dropped.
+    """
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self, name: Source, *, pretrained: bool = True, image_size: int = 224, view: View | None = None
+        self,
+        name: Source,
+        *,
+        pretrained: bool = True,
+        image_size: int = 224,
+        view: View | None = None,
+        blocks: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.view, self.image_size = view or View(), image_size
+        self.view, self.image_size, self.blocks = view or View(), image_size, sorted(set(blocks))
         self.trunk, self.source = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
         unstride_narrow_convolutions(self.trunk)
+        if self.reads_blocks:
+            if self.blocks[-1] > len(self.trunk.blocks):
+                raise ChestlabError(
+                    f"network.blocks names block {self.blocks[-1]}, but {name} has {len(self.trunk.blocks)}."
+                )
+            self.trunk.blocks = self.trunk.blocks[: self.blocks[-1]]
         statistics = resolve_model_data_config(self.trunk)
         for key in ("mean", "std"):
             values = torch.tensor(statistics[key]).view(1, -1, 1, 1)
@@ -45,7 +62,15 @@ class Backbone(nn.Module):
             hint = _own_size(self.trunk, image_size)
             raise ChestlabError(f"{name} cannot take {image_size}-pixel images: {cause}{hint}") from error
 
+    @property
+    def reads_blocks(self) -> bool:
+        return bool(self.blocks) and isinstance(self.trunk, VisionTransformer)
+
     def forward(self, images: Tensor) -> Tensor:
+        if self.reads_blocks:
+            places = [block - 1 for block in self.blocks]
+            maps = self.trunk.forward_intermediates(self.normalise(images), places, norm=True, intermediates_only=True)
+            return torch.cat(maps, dim=1)
         output = getattr(self.trunk, "forward_features", self.trunk)(self.normalise(images))
         return as_feature_map(output, self.trunk, images.shape[0])
 
@@ -86,8 +111,9 @@ class RANet(Backbone):
         pretrained: bool = True,
         image_size: int = 224,
         view: View | None = None,
+        blocks: Sequence[int] = (),
     ) -> None:
-        super().__init__(name, pretrained=pretrained, image_size=image_size, view=view)
+        super().__init__(name, pretrained=pretrained, image_size=image_size, view=view, blocks=blocks)
         if not isinstance(self.trunk, ResNet):
             raise ChestlabError(f"RANet is built on a ResNet, and {name} is not one.")
         source, channels = self.source, self.num_features
@@ -109,12 +135,19 @@ class RANet(Backbone):
 
 
 def create_backbone(
-    name: Source, *, pretrained: bool = True, image_size: int = 224, view: View | None = None
+    name: Source,
+    *,
+    pretrained: bool = True,
+    image_size: int = 224,
+    view: View | None = None,
+    blocks: Sequence[int] = (),
 ) -> Backbone:
     """`name` is a timm name, `hf-hub:REPO`, `transformers:REPO`, or a user's class. `ranet:` may precede a ResNet's."""
     is_ranet = name.startswith(RANET) if isinstance(name, str) else getattr(name, "ranet", False)
     name = name.removeprefix(RANET) if isinstance(name, str) else name
-    return (RANet if is_ranet else Backbone)(name, pretrained=pretrained, image_size=image_size, view=view)
+    return (RANet if is_ranet else Backbone)(
+        name, pretrained=pretrained, image_size=image_size, view=view, blocks=blocks
+    )
 
 
 def _takes_grey(trunk: nn.Module) -> bool:

@@ -23,6 +23,12 @@ class Shape(Settings):
         description="The networks that see the image, side by side",
     )
     view: View = View()
+    blocks: Annotated[list[PositiveInt], Listed] = Field(
+        default=[],
+        max_length=64,
+        description="The blocks of a timm vision transformer that give the features, from 1; by default its last",
+    )
+    spread: bool = Field(default=False, description="Take each feature's spread over the picture, beside its mean")
     squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
     hidden: Annotated[list[Annotated[int, Field(gt=0, le=16_384)]], Listed] = Field(
         default=[], max_length=8, description="Widths of layers before the output, up to 16384 each"
@@ -37,11 +43,13 @@ class Shape(Settings):
     def build(self, image_size: int, num_classes: int, pretrained: Collection[int] = ()) -> Network:
         """`pretrained` has the positions of the backbones whose published weights are downloaded."""
         backbones = [
-            create_backbone(source, pretrained=position in pretrained, image_size=image_size, view=self.view)
+            create_backbone(
+                source, pretrained=position in pretrained, image_size=image_size, view=self.view, blocks=self.blocks
+            )
             for position, source in enumerate(self.backbones)
         ]
         options: dict[str, Any] = {
-            name: getattr(self, name) for name in ("squeeze_excite", "hidden", "dropout", "head", "pooling")
+            name: getattr(self, name) for name in ("spread", "squeeze_excite", "hidden", "dropout", "head", "pooling")
         }
         return Network(backbones, num_classes, frozen=self.frozen, **options)
 
@@ -58,14 +66,16 @@ class Blueprint(Shape):
         if any(type(one) not in (Backbone, RANet) for one in backbones):
             return None
         first, sources = backbones[0], [one.source for one in backbones]
-        if any((one.view, one.image_size) != (first.view, first.image_size) for one in backbones):
+        if any(
+            (one.view, one.image_size, one.blocks) != (first.view, first.image_size, first.blocks) for one in backbones
+        ):
             return None
         options: dict[str, Any] = (
             {**network.options, "frozen": network.frozen, "num_classes": network.num_classes}
             if network
             else {"num_classes": 0}
         )
-        return cls(**options, backbones=sources, view=first.view, image_size=first.image_size)
+        return cls(**options, backbones=sources, view=first.view, blocks=first.blocks, image_size=first.image_size)
 
     def network(self) -> Network:
         """With random weights."""

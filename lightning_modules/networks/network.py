@@ -17,9 +17,10 @@ from chestlab.lightning_modules.networks.pooling import Pooling, ScanPooling
 class Network(nn.Module):
     """Images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`); with no classes, the features.
 
-    Each backbone's map passes an optional SE block and is averaged. The results are concatenated and pass the `hidden`
-    layers, whose output is what a classical head is fitted on. `head` names a module to use as the output layer; it is
-    built as `Head(num_features, num_classes, **init_args)`. With `pooling`, it also takes scans (B, slices, 1, H, W).
+    Each backbone's map passes an optional SE block and is averaged; with `spread`, its standard deviation is taken
+    too. The results are concatenated and pass the `hidden` layers, whose output is what a classical head is fitted on.
+    `head` names a module to use as the output layer; it is built as `Head(num_features, num_classes, **init_args)`.
+    With `pooling`, it also takes scans (B, slices, 1, H, W).
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Network(nn.Module):
         backbones: Sequence[Backbone],
         num_classes: int,
         *,
+        spread: bool = False,
         squeeze_excite: bool = False,
         hidden: Sequence[int] = (),
         dropout: float = 0.0,
@@ -35,9 +37,10 @@ class Network(nn.Module):
         pooling: Pooling | None = None,
     ) -> None:
         super().__init__()
-        widths = [sum(backbone.num_features for backbone in backbones), *hidden]
+        widths = [(1 + spread) * sum(backbone.num_features for backbone in backbones), *hidden]
         self.num_features, self.num_classes, self.frozen = widths[-1], num_classes, frozen
         self.options: dict[str, Any] = {
+            "spread": spread,
             "squeeze_excite": squeeze_excite,
             "hidden": list(hidden),
             "dropout": dropout,
@@ -71,7 +74,10 @@ class Network(nn.Module):
         return [backbone(images) for backbone in self.backbones]
 
     def embed(self, maps: Sequence[Tensor]) -> Tensor:
-        pooled = [attend(one).mean(dim=(2, 3)) for attend, one in zip(self.attention, maps, strict=True)]
+        attended = [attend(one) for attend, one in zip(self.attention, maps, strict=True)]
+        pooled = [one.mean(dim=(2, 3)) for one in attended]
+        if self.options["spread"]:
+            pooled += [(one.var(dim=(2, 3), correction=0) + 1e-8).sqrt() for one in attended]
         return self.hidden(torch.cat(pooled, dim=1))
 
     def features(self, images: Tensor, mirror: bool = False) -> Tensor:

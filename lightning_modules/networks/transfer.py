@@ -1,6 +1,7 @@
 """Weights on disk, and moving them into a network. Every weight must arrive."""
 
 import pickle
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -72,12 +73,20 @@ def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: obj
     for module in (backbone, inner):
         for prefix in _prefixes(module, weights):
             part = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+            if backbone.reads_blocks:
+                part = {key: value for key, value in part.items() if _block_of(key) <= backbone.blocks[-1]}
             try:
                 return _load_exactly(module, part)
             except ChestlabError as error:
                 problems.append((len(_unfit(module, part)), str(error)))
     problem = min(problems)[1] if problems else f"The weights do not fit the network. It holds {some_of(weights, 3)}."
     raise ChestlabError(f"{origin} cannot start the backbone {backbone.source}. {problem}")
+
+
+def _block_of(key: str) -> int:
+    """Counted from 1; 0 for a weight outside a transformer's blocks."""
+    found = re.match(r"(?:trunk\.)?blocks\.(\d+)\.", key)
+    return int(found[1]) + 1 if found else 0
 
 
 def _unfit(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> list[str]:

@@ -8,6 +8,7 @@ import timm
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from timm.models.densenet import DenseNet
 from timm.models.resnet import BasicBlock, ResNet
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from chestlab.component import refuse_if_untrusted
@@ -28,6 +29,9 @@ TINY: dict[str, Callable[[], Any]] = {
         num_classes=0,
     ),
     "tiny_densenet": lambda: DenseNet(growth_rate=8, block_config=(2, 3), num_classes=0),
+    "tiny_vit": lambda: VisionTransformer(
+        32, 4, num_classes=0, embed_dim=32, depth=3, num_heads=2, dynamic_img_size=True
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.special import softmax
 from sklearn import metrics as sk
 
-from chestlab.datamodules.blanking import blank_centre
+from chestlab.datamodules.altering import blank_centre
 from chestlab.datamodules.class_meanings import positive_class
 from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments.evaluation.intervals import summarise
