@@ -84,11 +84,12 @@ class BatchDataModule(LightningDataModule):
         balance: bool = True,
         seed: int = 0,
         sampled_slices: int = SAMPLED_SLICES,
+        val_batch_size: int | None = None,
     ) -> None:
         super().__init__()
         self.parts = parts
         self.classes = list(classes)
-        self.batch_size = batch_size
+        self.batch_size, self.val_batch_size = batch_size, val_batch_size
         self.augmentation = augmentation
         self.balance = balance
         self.seed = seed
@@ -144,7 +145,7 @@ class BatchDataModule(LightningDataModule):
         dataset.draws_from = sampler if training else None
         return PrefetchingLoader(
             dataset,
-            batch_size=self.batch_size,
+            batch_size=(part == "val" and self.val_batch_size) or self.batch_size,
             sampler=sampler if padded else None,
             collate_fn=_already_collated,  # type: ignore[arg-type]
             drop_last=training,

@@ -3,11 +3,12 @@
 import os
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from chestlab.datamodules.layouts.columns import state_of
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.readers import without_image_suffix
 from chestlab.datamodules.samples import SampleTable
@@ -30,8 +31,8 @@ _NO_MASKS = (".raw", ".zraw", ".csv", ".txt", ".json")
 def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Path]:
     """By the sample's path, for those that have one. Refuses what is named and missing, or fits several pictures."""
     for heading, cells in table.attributes.items():
-        if re.fullmatch(kind.headings, heading_key(heading)) and any("." in cell for cell in cells.values()):
-            return _named_in_column(table, heading)
+        if cells and re.fullmatch(kind.headings, heading_key(heading)) and not all(map(state_of, cells.values())):
+            return _named_in_column(table, heading, kind)
     root = Path(os.path.abspath(table.root))  # noqa: PTH100 (`resolve` would leave a folder of links)
     top = root.parent if root.name.casefold() in _IMAGE_FOLDERS else root
     search = _Search(top, kind)
@@ -45,16 +46,45 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Path]:
     return found
 
 
-def _named_in_column(table: SampleTable, heading: str) -> dict[str, Path]:
+def _named_in_column(table: SampleTable, heading: str, kind: MaskKind) -> dict[str, Path]:
     cells = table.attributes[heading]
     written = {sample.path: cells[sample.path] for sample in table.samples if sample.path in cells}
-    files = {path: table.root / cell.replace("\\", "/") for path, cell in written.items()}
-    if missing := [written[path] for path, file in files.items() if not os.path.isfile(file)]:  # noqa: PTH113
+    by_ending = _by_ending(table.root) if not all(_as_written(table.root, cell) for cell in written.values()) else {}
+    pictures, files = {table.root / sample.path for sample in table.samples}, {}
+    for path, cell in written.items():
+        file = _as_written(table.root, cell)
+        fits = [file] if file else next(filter(None, map(by_ending.get, _endings(cell))), [])
+        fits = [one for one in fits if one not in pictures]
+        in_folders = [one for one in fits if re.fullmatch(kind.folders, one.parent.name, re.IGNORECASE)]
+        if len(fits := in_folders or fits) == 1:
+            files[path] = fits[0]
+    if missing := [cell for path, cell in written.items() if path not in files]:
         raise ChestlabError(
-            f"The column '{heading}' names masks that are not beneath {table.root}: {some_of(missing, 3)}. "
-            "Leave the cell empty where a picture has no mask."
+            f"The column '{heading}' names masks that are not beneath {table.root}, or are there twice: "
+            f"{some_of(missing, 3)}. Leave the cell empty where a picture has no mask."
         )
     return files
+
+
+def _as_written(root: Path, cell: str) -> Path | None:
+    file = root / cell.replace("\\", "/")
+    return file if os.path.isfile(file) else None  # noqa: PTH113 (unlike Path's, it takes any text)
+
+
+def _by_ending(root: Path) -> dict[str, list[Path]]:
+    """For a name that lacks its folder or its suffix, or a path from another machine."""
+    files = defaultdict(list)
+    for file in root.rglob("[!.]*"):
+        if file.suffix.lower() not in _NO_MASKS and file.is_file():
+            for ending in _endings(file.relative_to(root).as_posix()):
+                files[ending].append(file)
+    return files
+
+
+def _endings(path: str) -> list[str]:
+    """The longest first."""
+    parts = _name(path.replace("\\", "/")).split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 class _Search:

@@ -64,7 +64,7 @@ def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[M
     table = pd.DataFrame.from_dict(measured, "index")
     blocks = {
         "attention": _means(table.loc[of_lungs], ["in_lungs", "lung_area"]),
-        "lesions": _means(table.loc[of_lesions], ["peak_in_lesion", "chance"]),
+        "lesions": _means(table.loc[of_lesions], ["peak_in_lesion", "chance", "chance_in_lungs"]),
     }
     return LungEvidence(baselines, blocks, notices)
 
@@ -92,7 +92,7 @@ def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _M
 
 
 def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
-    """Areas are shares of what the network is shown. Chance is what a point drawn at random in the lungs would hit."""
+    """Areas and chance are shares of what the network is shown."""
     size, image = pixels.shape[-1], as_input(pixels, next(model.parameters()).device)[0]
     heat = np.mean([one for _, one in grad_cam(model, image, about)], axis=0)
     seen, inside = field_of_view(model, image), lungs and lungs.at(size)
@@ -103,14 +103,17 @@ def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, 
     if inside is not None and heat.any():
         figures |= {"in_lungs": heat[inside].sum() / heat.sum(), "lung_area": seen[inside].sum() / seen.sum()}
     if lesion:
-        spot, among = lesion.at(size), seen > 0.5 if inside is None or not inside.any() else inside
-        figures |= {"peak_in_lesion": float(heat.any() and spot.flat[heat.argmax()]), "chance": spot[among].mean()}
+        spot = lesion.at(size)
+        figures["peak_in_lesion"] = float(heat.any() and spot.flat[heat.argmax()])
+        figures["chance"] = seen[spot].sum() / seen.sum()
+        figures["chance_in_lungs"] = spot[inside].mean() if inside is not None and inside.any() else np.nan
     return figures
 
 
 def _means(table: pd.DataFrame, names: list[str]) -> dict[str, Any] | None:
-    if names[0] not in table or not len(table := table.dropna(subset=names)):
+    if names[0] not in table or not len(table := table.dropna(subset=names[0])):
         return None
+    names = [name for name in names if table[name].notna().all()]
     group = pd.factorize(table["group"])[0]
     intervals = {name: mean_interval(table[name].to_numpy(), group) for name in names}
     if "peak_in_lesion" in names:

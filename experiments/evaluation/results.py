@@ -80,6 +80,7 @@ class Lesions(Figures):
     n: int
     peak_in_lesion: float
     chance: float
+    chance_in_lungs: float | None = None
 
 
 class Members(BaseModel):

@@ -42,8 +42,6 @@ def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarr
     result = []
     for activation, gradient in zip(maps, gradients, strict=True):
         weighted = gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()
-        if node.card.network.spread:  # whose gradient averages to nothing, so each place keeps its own
-            weighted = gradient * (activation - activation.mean(dim=(2, 3), keepdim=True)).detach()
         evidence = put_back(weighted.sum(dim=1, keepdim=True).relu())
         result.append((evidence / evidence.max().clamp(min=1e-20)).cpu().numpy())
     return result

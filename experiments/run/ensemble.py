@@ -1,6 +1,7 @@
 """The end of a run with folds: their models become one ensemble, and their predictions one result."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +24,7 @@ def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lac
 def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored:
     config, split, store = plan.config, plan.data.split, context.features.on_this_rank()
     members, splits = [Model.load(one.path, trust=True) for one in folders], [one.data.split for one in plan.folds]
-    nodes = [node for member in members for node in member.nodes]
+    nodes = [copy(node) for member in members for node in member.nodes]  # the ensemble numbers their views anew
     views = [member.view_of(place) for member in members for place in range(len(member.nodes))]
     model = Model.assemble(plan.target, split, nodes, config.recipe, views).use_rule(config.evaluation.rule)
 

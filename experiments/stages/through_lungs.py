@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+import torch
+
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
+from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
@@ -11,6 +16,7 @@ from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.lightning_modules.networks.transfer import read_weights
 
+_TRIED = 64
 _MOST_IMPLAUSIBLE = 0.7  # many slices of a scan show no lungs
 
 
@@ -30,16 +36,17 @@ def through_lungs(step: Step, context: Context) -> Step:
     """All ranks call this together."""
     if (view := view_of(step, context)) is None:
         return step
-    parts = {name: framed(view, images, context.cluster) for name, images in step.parts.items()}
-    share = parts["train"].flags.of(step.parts["train"].pictures()[0]).mean()
+    context.cluster.on_leader(lambda: _check_fits(view.finder, step.parts["train"].pictures()[0]))
+    if step.stage.frames_itself:
+        return step
+    return replace(step, parts={name: framed(view, one, context.cluster).images for name, one in step.parts.items()})
 
-    def check() -> None:
-        if share > _MOST_IMPLAUSIBLE:
-            raise ChestlabError(
-                f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of "
-                f"{step.parts['train'].table.root}. It must have learnt from the same kind, CT or X-ray, the same way "
-                "up. Choose another --mask-data."
-            )
 
-    context.cluster.on_leader(check)
-    return step if step.stage.frames_itself else replace(step, parts={name: one.images for name, one in parts.items()})
+@torch.no_grad()
+def _check_fits(finder: LungFinder, images: ImageSet) -> None:
+    some = as_input(images.pixels(np.random.default_rng(0).permutation(len(images))[:_TRIED]), torch.device("cpu"))
+    if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
+        raise ChestlabError(
+            f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.root} that it "
+            "tried. It must have learnt from the same kind, CT or X-ray, the same way up. Choose another --mask-data."
+        )

@@ -153,6 +153,7 @@ class TrainingStage(FittingStage):
             step.parts,
             step.classes,
             batch_size=self.batch_size,
+            val_batch_size=3 * self.batch_size,  # no more memory than a step, which keeps every layer's output
             augmentation=self.augment,
             balance=step.balances,
             seed=step.seed,

@@ -10,7 +10,7 @@ from chestlab.lightning_modules.networks.shrinking import shrink
 from chestlab.lightning_modules.networks.transfer import load_weights
 from chestlab.lightning_modules.networks.unet import UNet
 
-_RARE = 0.01
+_RARE, _DOUBT_MARGIN = 0.01, 2
 
 
 class LungFinder(nn.Module):
@@ -31,14 +31,25 @@ class LungFinder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.unet(images if images.shape[-1] == self.size else shrink(images, self.size))
 
-    def is_implausible(self, log_odds: Tensor) -> Tensor:
-        """(B,): the mask is far smaller, larger or more doubtful than those of the pictures that it learnt from."""
+    def is_implausible(self, log_odds: Tensor, strictly: bool = False) -> Tensor:
+        """(B,): the mask is far smaller, larger or more doubtful than those of the pictures that it learnt from.
+
+        `strictly` leaves no margin for doubt, and suits a verdict on many pictures.
+        """
         area, doubt = area_and_doubt(log_odds)
-        return (area < self.limits[0]) | (area > self.limits[1]) | (doubt > self.limits[2])
+        return (
+            (area < self.limits[0])
+            | (area > self.limits[1])
+            | (doubt > self.limits[2] / (_DOUBT_MARGIN if strictly else 1))
+        )
 
     def learn_limits(self, area: Tensor, doubt: Tensor) -> None:
         """From those of its answers on pictures that show lungs. The margins leave room for children and disease."""
-        limits = area.quantile(_RARE) / 2, (area.quantile(1 - _RARE) + 1.5) / 2.5, 2 * doubt.quantile(1 - _RARE)
+        limits = (
+            area.quantile(_RARE) / 2,
+            (area.quantile(1 - _RARE) + 1.5) / 2.5,
+            _DOUBT_MARGIN * doubt.quantile(1 - _RARE),
+        )
         self.limits = torch.stack(limits).to(self.limits)
 
 

@@ -1,7 +1,11 @@
 import pytest
 import torch
 
+from chestlab.datamodules.altering import varied
 from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation, affine_grid
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.readers import Preprocessing
 from tests.files import picture
 
 NOTHING = {"min_crop_area": 1, "horizontal_flip": 0}
@@ -67,3 +71,19 @@ def test_erasing_paints_one_flat_box_on_about_its_share_of_the_samples():
         rows, columns = box.any(dim=1), box.any(dim=0)
         assert torch.equal(box, box.max() * (rows[:, None] & columns))
         assert max(rows.sum(), columns.sum()) <= 16
+
+
+def test_jpeg_loss_is_small_and_sharpening_keeps_the_brightness():
+    torch.manual_seed(0)
+    images, still = torch.rand(8, 1, 37, 44) / 4 + 0.4, {"min_crop_area": 1, "horizontal_flip": 0}
+    compressed, sharpened = (Augmentation(**still, **change)(images) for change in ({"jpeg": 1}, {"sharpen": 1}))
+    assert 0.005 < (compressed - images).abs().mean() < 0.05
+    assert (sharpened.std(dim=(1, 2, 3)) / images.std()).max() > 1.3
+    assert (sharpened.mean() - images.mean()).abs() < 0.005
+
+
+def test_a_varied_copy_depends_on_its_picture_and_seed_alone(ct):
+    images = load_images(find_samples(ct), Preprocessing(image_size=32))
+    first, second = (varied(images, Augmentation(noise=0.1), seed) for seed in (0, 1))
+    assert (first.pixels([5, 7])[1] == first.pixels([7])[0]).all()
+    assert (first.pixels([7]) != second.pixels([7])).any()

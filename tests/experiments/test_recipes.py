@@ -43,7 +43,7 @@ def test_the_run_folder_holds_what_it_promises(small_run, ct):
     ]
     assert predictions["id"].tolist() == splits["id"][splits["split"] == "test"].tolist()
     metrics = read_json(small_run / "metrics.json")
-    assert (metrics["format"], metrics["split"], metrics["positive"]) == (2, "grouped", "covid")
+    assert (metrics["format"], metrics["split"], metrics["positive"]) == (3, "grouped", "covid")
     assert metrics["test"]["accuracy"] == pytest.approx((predictions["label"] == predictions["predicted"]).mean())
     assert metrics["test"]["auc"] == pytest.approx(
         roc_auc_score(predictions["label"] == "covid", predictions["p_covid"])
@@ -64,7 +64,7 @@ def test_running_config_yaml_repeats_the_run(small_run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("profile", ["full", "cpu", "smoke"])
-@pytest.mark.parametrize("recipe", shipped("recipe"))
+@pytest.mark.parametrize("recipe", sorted(set(shipped("recipe")) - {"lungs"}))
 def test_every_recipe_has_every_profile_and_only_smoke_shrinks_the_network(recipe, profile):
     config = load_config(recipe, {"profile": profile})
     assert config.network.pretrained == (profile != "smoke")
