@@ -71,7 +71,9 @@ class _StageClock(Callback):
         self.images, self.steps = self.images + len(batch.image), self.steps + 1
 
     def on_validation_start(self, *_: Any) -> None:
-        self.seconds, self.in_steps = self.seconds + now() - self._epoch_begun, False
+        self.seconds, self.in_steps = self.seconds + (now() - self._epoch_begun) * self.in_steps, False
+
+    on_train_epoch_end = on_validation_start  # of an epoch that is not validated
 
     def watch(self, method: str) -> None:
         read = getattr(torch.Tensor, method)

@@ -93,7 +93,8 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
     for title, columns in [("loss", losses), ("scores", scores)]:
         with _chart(charts, f"{stage}: {title}", "Epoch (shaded: kept)", "") as axes:
             for column in columns:
-                axes.plot(history["epoch"], history[column], marker="." if len(history) < 30 else "", label=column)
+                known = history.dropna(subset=column)
+                axes.plot(known["epoch"], known[column], marker="." if len(known) < 30 else "", label=column)
             axes.axvspan(first_kept - 0.2, last_kept + 0.2, color="grey", alpha=0.15, linewidth=0)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend()

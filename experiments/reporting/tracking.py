@@ -80,7 +80,8 @@ class Tracker:
     def replay(self, step: Step) -> None:
         """Send the epochs that the stage's folder already holds."""
         for row in self._folder.history(step.name).to_dict("records") if self._run else []:
-            self.log(step.name, {name: value for name, value in row.items() if name != "seconds"}, row["step"])
+            known = {name: value for name, value in row.items() if name != "seconds" and pd.notna(value)}
+            self.log(step.name, known, row["step"])
 
     def log_results(self) -> None:
         if self._run:

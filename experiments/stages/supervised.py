@@ -1,9 +1,9 @@
 """The stages that train a network on labels: of a second set, and of each node of the tree."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from chestlab.datamodules.findings import truth_of
 from chestlab.experiments.config.validation import override
@@ -15,6 +15,7 @@ from chestlab.lightning_modules import Classifier, Network, Optimization, penali
 from chestlab.lightning_modules.losses import findings_cross_entropy
 
 _MOST_WEIGHT = 20  # of a rare finding's images
+_STEPS_BETWEEN_VALIDATIONS, _FEWEST_VALIDATIONS = 15, 16
 
 
 class SupervisedStage(TrainingStage):
@@ -27,8 +28,30 @@ class SupervisedStage(TrainingStage):
     early_stopping: PositiveInt | None = Field(
         default=None, description="Stop after this many epochs without a better validation balanced accuracy"
     )
+    validate_every: PositiveInt | None = Field(
+        default=None, description="Epochs between validations; by default 1, unless they are many and very short"
+    )
 
     learns_labels = True
+    unkeyed = TrainingStage.unkeyed | {"validate_every"}
+
+    @model_validator(mode="after")
+    def _can_stop_early(self) -> Self:
+        if self.early_stopping and (self.validate_every or 1) > 1:
+            raise ValueError("early_stopping needs a validation after every epoch, so leave out validate_every")
+        return self
+
+    def epochs_between_validations(self, step: Step) -> int:
+        """On many devices an epoch is a few steps, and validating after each would cost a tenth of the stage."""
+        if self.validate_every or self.early_stopping or self.max_time or self.callbacks or step.config.callbacks:
+            return self.validate_every or 1
+        steps = max(1, len(step.parts["train"]) // (self.batch_size * step.config.hardware.devices))
+        return max(1, min(_STEPS_BETWEEN_VALIDATIONS // steps, self.epochs // _FEWEST_VALIDATIONS))
+
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        apart = self.epochs_between_validations(step)
+        chooses_less = apart > 1 and (self.keep == "best" or bool(self.max_time))
+        return super().key_parts(step, precision) | ({"validated_every": apart} if chooses_less else {})
 
     def keeper(self) -> Keeper:
         return Keeper(self.keep, self.epochs, self.early_stopping)

@@ -22,7 +22,13 @@ from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import starting_network
-from chestlab.experiments.training.callbacks import DieOnSigterm, EpochRecord, Reseed, StopOnNonFiniteLoss
+from chestlab.experiments.training.callbacks import (
+    DieOnSigterm,
+    EpochRecord,
+    Reseed,
+    StopOnNonFiniteLoss,
+    ValidateEvery,
+)
 from chestlab.experiments.training.checkpoints import Checkpoints
 from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
@@ -68,6 +74,9 @@ class FittingStage(Stage):
     def keeper(self) -> Keeper:
         return Keeper("last", self.epochs)
 
+    def epochs_between_validations(self, step: Step) -> int:
+        return 1
+
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
         shared = {"callbacks": [one.model_dump() for one in step.config.callbacks]} if step.config.callbacks else {}
         return {"hardware": [step.config.hardware.devices, precision], **shared}
@@ -96,6 +105,8 @@ class FittingStage(Stage):
         keeper, checkpoints = self.keeper(), Checkpoints(cluster)
         record = EpochRecord(folder, checkpoints)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
+        if (apart := self.epochs_between_validations(step)) > 1:
+            callbacks.append(ValidateEvery(apart))
         with quiet_lightning(), checkpoints:
             trainer = create_trainer(
                 cluster,

@@ -48,4 +48,4 @@ def _classifier_keys(run: RunFolder) -> dict[str, str]:
 
 
 def _validation_curve(run: RunFolder, stage: str) -> np.ndarray:
-    return np.asarray(run.history(stage).get("val/balanced_accuracy", [0.0]))
+    return np.nan_to_num(run.history(stage).get("val/balanced_accuracy", [0.0]))  # 0 where it was not validated

@@ -35,6 +35,19 @@ class Reseed(Callback):
         torch.manual_seed(int(fingerprint([self._seed, trainer.current_epoch, trainer.global_rank]), 16))
 
 
+class ValidateEvery(Callback):
+    """So many epochs apart, counted back from the last. Those between have no `val/` figures, not even old ones."""
+
+    def __init__(self, epochs: int) -> None:
+        self._epochs = epochs
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        is_due = ((trainer.max_epochs or 0) - 1 - trainer.current_epoch) % self._epochs == 0
+        trainer.check_val_every_n_epoch = 1 if is_due else trainer.current_epoch + 2
+        for name in [name for name in trainer.callback_metrics if name.startswith("val/")]:
+            del trainer.callback_metrics[name]
+
+
 class DieOnSigterm(Callback):
     """Lightning's handler exits with 0, and deadlocks if one rank alone gets the signal. Dying at once is safe here."""
 

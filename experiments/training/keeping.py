@@ -39,7 +39,7 @@ class KeepBest(Callback):
         self.best: dict[str, Any] = {}
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        score, epoch = float(trainer.callback_metrics[_MONITOR]), trainer.current_epoch + 1
+        score, epoch = float(trainer.callback_metrics.get(_MONITOR, math.nan)), trainer.current_epoch + 1
         if epoch >= self._until:
             self.best = {}
         elif score >= self.best.get("score", -math.inf):

@@ -131,3 +131,20 @@ def test_a_part_that_cannot_work_is_refused_before_training(ct, tmp_path, settin
     with pytest.raises(ChestlabError, match=message):
         chestlab.run("tsrnet", data=ct, profile="smoke", out=tmp_path / "run", settings=settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_epoch_that_is_not_validated_has_no_figures_and_is_not_kept(ct, tmp_path):
+    history, done = finetune(ct, tmp_path, epochs=5, validate_every=3)
+    scores = history.set_index("epoch")["val/balanced_accuracy"].dropna()
+    assert scores.index.tolist() == [2, 5]
+    assert done["kept_epoch"] == scores[::-1].idxmax()
+
+
+@pytest.mark.parametrize(
+    ("changes", "apart"),
+    [({}, 2), ({"batch_size": 16}, 3), ({"batch_size": 4}, 1), ({"epochs": 31}, 1), ({"early_stopping": 5}, 1)],
+)
+def test_only_many_short_epochs_are_validated_less_often(ct, changes, apart):
+    settings = {"profile": "smoke", "data": {"path": ct}, "stages": {"finetune": {"epochs": 50} | changes}}
+    (step,) = make_plan(load_config("finetune", settings)).steps
+    assert step.stage.epochs_between_validations(step) == apart
