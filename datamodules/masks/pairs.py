@@ -56,6 +56,13 @@ def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
     return images.assign(mask=images.rows["file"].map(files).fillna("") if files else _RULE)
 
 
+def those_with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
+    """Of a set that serves for its masks alone."""
+    bare = (images := with_masks(images, modality, advice)).rows["mask"] == ""
+    notice = f"Left out, as they have no mask: {bare.sum()} images ({some_of(images.rows['path'][bare], 3)})."
+    return replace(images.where(~bare), notices=images.notices + [notice] * bool(bare.any()))
+
+
 def is_by_rule(images: ImageSet) -> bool:
     return bool((images.rows["mask"] == _RULE).any())
 

@@ -44,4 +44,5 @@ def _picture(path: Path) -> np.ndarray:
         check_size(*image.size)
         upright = ImageOps.exif_transpose(image)
         values = np.asarray(upright if upright.mode[0] in "IF" else grey_on_black(upright))
-    return values > (0 if len(np.unique(values)) <= _MOST_REGIONS else values.max() / 2)
+    step = max(values.shape) // 512 + 1
+    return values > (0 if len(np.unique(values[::step, ::step])) <= _MOST_REGIONS else values.max() / 2)

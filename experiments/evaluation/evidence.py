@@ -1,6 +1,7 @@
 """Whether a model looks at the lungs, and what could be scored without looking into them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,8 +45,9 @@ def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[M
     lungs = {} if models[0].views else _masks(images, LUNGS, notices)
     lesions = _masks(images, LESIONS, notices)
     baselines = {}
-    if models[0].views:
-        baselines = with_lung_masks(framed(models[0].view_of(0), images, Cluster(torch.device("cpu"))).sketches.of)  # type: ignore[arg-type]
+    if view := models[0].view_of(0):
+        on_cpu = Cluster(torch.device("cpu"))
+        baselines = with_lung_masks(lambda some: framed(view, replace(some, slices=None), on_cpu).sketches.of(some))
     elif len(lungs) == len(images):
         baselines = with_lung_masks(lambda some: np.stack([lungs[one].small for one in some.rows["id"]]))
 

@@ -13,7 +13,7 @@ from scipy.ndimage import binary_erosion
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, with_masks
+from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, those_with_masks
 from chestlab.datamodules.masks.reading import resized
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.external import OUTPUTS, Evaluation, check_outputs
@@ -71,7 +71,7 @@ def evaluate_segmenter(run: Path, data: Path, out: Path, options: Evaluation) ->
     folder, model = RunFolder(run), SegmenterModel.load(run)
     images = load_for_masks(data, options.selection, model.card.preprocessing, None)
     check_outputs(out, OUTPUTS, "an evaluation", data, images.table, folder)
-    images = with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
+    images = those_with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
     other = without_seen(images, find_groups(images), Seen.read(folder), "", options.only_split, options.other_patients)
     for notice in other.notices:
         notify(notice)

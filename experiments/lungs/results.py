@@ -79,8 +79,7 @@ def read_scores(folder: Path) -> tuple[SegmenterResults, pd.DataFrame]:
 @torch.no_grad()
 def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> pd.DataFrame:
     """predictions.csv: a row for each picture with a mask. Dice is taken at the size of that mask."""
-    images, scores = images.where(images.rows["mask"] != ""), {}
-    given, starts = masks_of(images), range(0, len(images), BATCH_SIZE)
+    scores, given, starts = {}, masks_of(images), range(0, len(images), BATCH_SIZE)
     for start in progress(starts, "  Finding the lungs", len(starts)):
         with full_float32():
             log_odds = finder.to(device)(as_input(images.pixels(slice(start, start + BATCH_SIZE)), device))

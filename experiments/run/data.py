@@ -7,7 +7,7 @@ from pathlib import Path
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
-from chestlab.datamodules.masks.pairs import load_for_masks, with_masks
+from chestlab.datamodules.masks.pairs import load_for_masks, those_with_masks
 from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
@@ -70,7 +70,8 @@ def _of_segmenter(path: Path, config: RunConfig) -> RunData:
     images = load_for_masks(path, config.data.selection, config.preprocessing, config.data.cache)
     advice = "Expected `images/` beside `masks/`, or a manifest with a `mask` column."
     (stage,) = config.stages.values()
-    split = divide_images(with_masks(images, getattr(stage, "modality", "auto"), advice), config.split, config.seed)
+    images = those_with_masks(images, getattr(stage, "modality", "auto"), advice)
+    split = divide_images(images, config.split, config.seed)
     notices = images.table.notices + images.notices + split.notices
     return RunData(split, split_fingerprint(split.images.rows), images.fingerprint(), None, None, [], None, notices)
 

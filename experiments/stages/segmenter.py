@@ -19,6 +19,7 @@ from chestlab.datamodules.masks.pairs import (
     labelled_by_masks,
     load_for_masks,
     read_pairs,
+    those_with_masks,
     with_masks,
 )
 from chestlab.datamodules.masks.rule import RULE_SIZE
@@ -44,7 +45,7 @@ from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
 _MOST = {"train": 4000, "val": 400}
-_FEWEST_MASKS = 5
+_FEWEST_MASKS, _TRIED = 5, 300
 _ADVICE = "Give --mask-data with a set that has masks or with a run of `lungs`, or else --lungs off."
 
 
@@ -78,7 +79,7 @@ class SegmenterStage(FittingStage):
         own = {part: planner.data.split.part(part).pictures(config.data.slices_per_scan)[0] for part in _MOST}
         mode: Literal["crop", "mask"] = "crop" if config.lungs == "crop" else "mask"
         framing = Framing(mode=mode, standardise=self.standardise, size=config.data.image_size)
-        if source and has_card(source):
+        if source and (has_card(source) or (source / "run.json").is_file()):
             borrowed = BorrowedSegmenter(run_path=source, weights=weights_digest(stored_finder(source)))
             planner.find_lungs(name, borrowed, {"train": own["train"].where(np.zeros(len(own["train"])))}, framing)
             return
@@ -102,14 +103,19 @@ class SegmenterStage(FittingStage):
 
     def check_data(self, step: Step) -> None:
         super().check_data(step)
-        self._pairs(step)
+        tried = {
+            part: one.where(np.arange(len(one)) % (len(one) // _TRIED + 1) == 0) for part, one in step.parts.items()
+        }
+        self._pairs(
+            tried if is_by_rule(step.parts["train"]) else step.parts
+        )  # every file is read, but the rule is slow
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
         torch.manual_seed(step.seed)
         return LungFinder(self.size)
 
     def data(self, step: Step, context: Context) -> MaskDataModule:
-        train, val = context.cluster.everywhere(lambda: self._pairs(step))
+        train, val = context.cluster.everywhere(lambda: self._pairs(step.parts))
         say(f"  {len(train[0])} of them have a mask to learn from")
         options: dict[str, Any] = {"batch_size": self.batch_size, "steps": self.steps, "seed": step.seed}
         return MaskDataModule(train, val, is_ct=self.modality == "ct", **options)
@@ -128,19 +134,21 @@ class SegmenterStage(FittingStage):
         config, notices = planner.config, planner.data.notices
         preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
         images = load_for_masks(path, Selection(), preprocessing, config.data.cache)
-        images = with_masks(images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter.")
+        images = those_with_masks(
+            images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter."
+        )
         split = divide_images(images, SplitSettings(), config.seed)
         notices += [f"Set of masks: {notice}" for notice in images.table.notices + images.notices]
         kept = without_held_out(split.part(*_MOST), planner.data.split, "set of masks", notices)
         return {part: kept.where(kept.rows["split"] == part) for part in _MOST}
 
-    def _pairs(self, step: Step) -> tuple[Pairs, Pairs]:
-        train, val = (read_pairs(step.parts[part], self.size) for part in _MOST)
+    def _pairs(self, parts: dict[str, ImageSet]) -> tuple[Pairs, Pairs]:
+        train, val = (read_pairs(parts[part], self.size) for part in _MOST)
         if (count := train[1].any(axis=(1, 2)).sum()) < _FEWEST_MASKS:
-            origin = "could be made by the threshold rule" if is_by_rule(step.parts["train"]) else "were found"
+            origin = "could be made by the threshold rule" if is_by_rule(parts["train"]) else "were found"
             raise ChestlabError(
                 f"A segmenter needs at least {_FEWEST_MASKS} training pictures with lungs in their masks, and {count} "
-                f"{origin} for {step.parts['train'].table.root}. {_ADVICE}"
+                f"{origin} for {parts['train'].table.root}. {_ADVICE}"
             )
         return train, val if len(val[0]) else train
 

@@ -20,7 +20,7 @@ def study(name, data, out, *options):
 )
 def test_every_shipped_study_runs(name, ct, second_ct, xray, tmp_path):
     data = [xray] if "hierarchical" in name else [ct, "--pretrain-data", second_ct, "--unlabeled", second_ct]
-    one_fold = ["--study.only_folds", 0] * (name == "tsrnet-tuning")
+    one_fold = ["--study.only_folds", 0] * (name in ("tsrnet-tuning", "robust-tuning"))
     succeed(*study(name, data[0], tmp_path, "--seed", 0, *data[1:], *one_fold))
     trials = load_study(name, {"seed": 0, "data": {"pretrain": "x"}}).trials
     assert all(trial.config.split.kind == "grouped" for trial in trials if trial.variant != "Random")
