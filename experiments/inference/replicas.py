@@ -22,7 +22,7 @@ from chestlab.experiments.training.cluster import choose_device
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 
-_PIXELS_FOR_A_CORE = 2 * 224**2  # larger feature maps are fetched from the system anew each time
+_PIXELS_FOR_A_CORE = 4 * 224**2  # fewer read the weights too often, and many more do not reuse their memory
 
 
 def choose_devices(first: torch.device, count: int | None) -> list[torch.device]:
