@@ -1,6 +1,7 @@
 # For new patients and hospitals: logistic regression on what a frozen DINOv2 makes of the lungs alone.
 # CT needs no masks. X-rays need their own, or --mask-data. docs/robust.md says how each choice was made.
 lungs: mask
+data: {image_size: 168}
 network:
   backbones: [vit_small_patch14_dinov2.lvd142m]
   blocks: [4, 6, 8]
@@ -25,7 +26,6 @@ stages:
 
 profiles:
   cpu:
-    data: {image_size: 168}
   smoke:
     data: {image_size: 32}
     network: {backbones: [tiny_vit], pretrained: false, blocks: [1, 2]}
