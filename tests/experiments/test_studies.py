@@ -12,7 +12,8 @@ from tests.experiments.running import chestlab, read_json, succeed
 
 
 def study(name, data, out, *options):
-    return ["study", name, "--profile", "smoke", "--data", data, "--out", out, "--stages.finetune.epochs", 1, *options]
+    brief = ["--stages.finetune.epochs", 1] * (name != "robust-tuning")
+    return ["study", name, "--profile", "smoke", "--data", data, "--out", out, *brief, *options]
 
 
 @pytest.mark.parametrize(
