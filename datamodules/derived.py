@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chestlab.datamodules.cache import joined_packs, writing_in_turn
-from chestlab.datamodules.cache_packs import Entry, JoinedRows, Stored
+from chestlab.datamodules.cache import Rows, joined_packs, writing_in_turn
+from chestlab.datamodules.cache_packs import Entry, Stored
 from chestlab.datamodules.cache_shelf import Shelf, settings_key
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.storage import fingerprint
@@ -29,7 +29,7 @@ class Derived(NamedTuple):
 class ByCacheRow:
     """Values that are looked up by a set's own `cache_row`, though they are stored in another order."""
 
-    values: np.ndarray | JoinedRows
+    values: Rows
     places: np.ndarray
 
     @property

@@ -20,7 +20,7 @@ from chestlab.datamodules.samples import Sample, SampleTable, class_names, split
 from chestlab.errors import ChestlabError, some_of
 
 UNLABELLED = "unlabelled images"
-_NEUTRAL_FOLDERS = {"images", "image", "imgs", "img"}  # these name neither a class nor a patient
+NEUTRAL_FOLDERS = {"images", "image", "imgs", "img"}  # these name neither a class nor a patient
 
 Folders = dict[str, list[str]]  # for each folder with images, the names on the way to it that mean something
 
@@ -83,7 +83,7 @@ def _from_the_class_down(paths: list[str], notices: list[str]) -> Folders:
 
 
 def _meaningful(folder: str) -> list[str]:
-    parts = (part for part in folder.split("/") if part and part.lower() not in _NEUTRAL_FOLDERS)
+    parts = (part for part in folder.split("/") if part and part.lower() not in NEUTRAL_FOLDERS)
     return [name for name, _ in groupby(part for part in parts if not split_name(part))]  # unzipping leaves a/a/
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from chestlab.datamodules.layouts.class_folders import NEUTRAL_FOLDERS
 from chestlab.datamodules.layouts.columns import state_of
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.readers import without_image_suffix
@@ -24,7 +25,6 @@ class MaskKind(NamedTuple):
 LUNGS = MaskKind(r"(lungs?[ _-]?)?masks?|seg-lungs.*", r"(lungs?)?mask(path|file|filename)?s?", "[_-]mask")
 LESIONS = MaskKind(r"infection[ _-]?masks?", r"(infection|lesion)mask(path|file|filename)?s?", "[_-]infection[_-]mask")
 
-_IMAGE_FOLDERS = {"images", "image", "imgs", "img"}
 _NO_MASKS = (".raw", ".zraw", ".csv", ".txt", ".json")
 
 
@@ -34,7 +34,7 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Path]:
         if cells and re.fullmatch(kind.headings, heading_key(heading)) and not all(map(state_of, cells.values())):
             return _named_in_column(table, heading, kind)
     root = Path(os.path.abspath(table.root))  # noqa: PTH100 (`resolve` would leave a folder of links)
-    top = root.parent if root.name.casefold() in _IMAGE_FOLDERS else root
+    top = root.parent if root.name.casefold() in NEUTRAL_FOLDERS else root
     search = _Search(top, kind)
     found = {sample.path: mask for sample in table.samples if (mask := search.mask_of(root / sample.path))}
     uses = Counter(found.values())
