@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from chestlab.experiments.inference.predictor import Predictor as Predictor
     from chestlab.experiments.inference.saving import save_model as save_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use: torch takes seconds.
 _MODULES = {

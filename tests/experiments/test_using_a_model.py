@@ -124,7 +124,7 @@ def test_a_newer_format_and_a_pickle_in_place_of_the_weights_are_refused(small_r
     torch.save({"a": torch.ones(1)}, model / "weights.safetensors")
     assert "weights.safetensors is damaged" in chestlab(*words).err
     (model / "model.json").write_text('{"format": 99}')
-    assert "has format 99, and this chestlab reads up to 3" in chestlab(*words).err
+    assert "has format 99, and this chestlab reads up to 4" in chestlab(*words).err
 
 
 def test_names_stay_text_in_the_report_and_in_spreadsheets(ct, tmp_path):
