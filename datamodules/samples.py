@@ -48,6 +48,8 @@ class SampleTable:
     numbered_by_patient: bool = False
     optional_classes: tuple[str, ...] = ()  # used only when asked for
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)  # a manifest's other columns, by path
+    # Like `attributes`, but with every cell, for the files that have several rows which differ in that column.
+    repeated_cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # if a label can list several
     site_headings: tuple[str, ...] = ()
 

@@ -12,7 +12,7 @@ from chestlab.datamodules.samples import natural_order, split_name
 from chestlab.errors import ChestlabError, some_of
 
 _CLUTTER = re.compile(r"\..*|__macosx|@eadir|thumbs\.db|desktop\.ini|dicomdir", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"((lung|infection)[ _-]?)?masks?|seg-lungs.*", re.IGNORECASE)
+_MASK_FOLDER = re.compile(r"((left|right)[ _-]?)?((lungs?|infection|manual)[ _-]?)?masks?|seg-lungs.*", re.IGNORECASE)
 _MASK_FILE = re.compile(r".+[_-]mask(\.\w+)+", re.IGNORECASE)
 _COMPANIONS = {".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".raw", ".zraw"}
 _ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"}

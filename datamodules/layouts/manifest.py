@@ -54,14 +54,30 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
         notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
     sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)
-    attributes = {
-        heading: {path: row.cell(key) for row, paths in files if not is_blank(row.cell(key)) for path in paths}
-        for key, heading in entries.unused_headings.items()
-        if heading
-    }
+    cells = {heading: _cells_by_file(files, key) for key, heading in entries.unused_headings.items() if heading}
     return SampleTable(
-        manifest.parent, "manifest", samples, notices, attributes=attributes, findings=findings, site_headings=sites
+        manifest.parent,
+        "manifest",
+        samples,
+        notices,
+        attributes={name: {path: found[-1] for path, found in column.items()} for name, column in cells.items()},
+        repeated_cells={
+            name: {path: found for path, found in column.items() if len(set(found)) > 1}
+            for name, column in cells.items()
+        },
+        findings=findings,
+        site_headings=sites,
     )
+
+
+def _cells_by_file(files: Files, key: str) -> dict[str, list[str]]:
+    """The cells that are not blank in one column, from all the rows of each file."""
+    cells = defaultdict(list)
+    for row, paths in files:
+        if not is_blank(row.cell(key)):
+            for path in paths:
+                cells[path].append(row.cell(key))
+    return cells
 
 
 def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Which file holds a picture's mask: the one that a manifest names, or one of its name in a folder of masks."""
+"""Which files hold an image's mask: those that a manifest names, or those of its name in a folder of masks."""
 
 import os
 import re
@@ -17,22 +17,63 @@ from chestlab.errors import ChestlabError, some_of
 
 
 class MaskKind(NamedTuple):
+    """How the masks of one structure are named."""
+
     folders: str  # a pattern for their names
     headings: str  # a pattern for a `heading_key`
-    ending: str  # of a name beside its picture
+    ending: str  # of a name beside its image
+    parts: tuple["MaskKind", ...] = ()  # which make one mask together, where no file has the whole
 
 
-LUNGS = MaskKind(r"(lungs?[ _-]?)?masks?|seg-lungs.*", r"(lungs?)?mask(path|file|filename)?s?", "[_-]mask")
+class Mask(NamedTuple):
+    """The files that make one image's mask together."""
+
+    image: Path
+    files: tuple[Path, ...]
+
+
+def _one_lung(side: str) -> MaskKind:
+    return MaskKind(
+        rf"{side}[ _-]?(lung[ _-]?)?masks?",
+        rf"({side}(lung)?mask|(lung)?mask{side}(lung)?)(path|file|filename)?s?",
+        f"[_-]{side}([_-]lung)?[_-]mask",
+    )
+
+
+LUNGS = MaskKind(
+    r"((lungs?|manual)[ _-]?)?masks?|seg-lungs.*",
+    r"(lungs?)?mask(path|file|filename)?s?",
+    "[_-]mask",
+    (_one_lung("left"), _one_lung("right")),
+)
 LESIONS = MaskKind(r"infection[ _-]?masks?", r"(infection|lesion)mask(path|file|filename)?s?", "[_-]infection[_-]mask")
 
 _NO_MASKS = (".raw", ".zraw", ".csv", ".txt", ".json")
 
+Files = dict[str, list[Path]]  # by the sample's path
 
-def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Path]:
-    """By the sample's path, for those that have one. Refuses what is named and missing, or fits several pictures."""
+
+def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
+    """Find the masks of a set, in a manifest's columns or else by their names.
+
+    Returns:
+        The mask of each sample that has one, by the sample's path.
+
+    Raises:
+        ChestlabError: If a mask is named and missing, fits several images, or has only one of its parts.
+    """
+    files = _find_in_columns(table, kind) or _find_by_name(table, kind)
+    return {path: Mask(table.root / path, tuple(sorted(set(found)))) for path, found in files.items()}
+
+
+def _find_in_columns(table: SampleTable, kind: MaskKind) -> Files:
     for heading, cells in table.attributes.items():
         if cells and re.fullmatch(kind.headings, heading_key(heading)) and not all(map(state_of, cells.values())):
             return _named_in_column(table, heading, kind)
+    return _joined([_find_in_columns(table, part) for part in kind.parts])
+
+
+def _find_by_name(table: SampleTable, kind: MaskKind) -> Files:
     root = Path(os.path.abspath(table.root))  # noqa: PTH100 (`resolve` would leave a folder of links)
     top = root.parent if root.name.casefold() in NEUTRAL_FOLDERS else root
     search = _Search(top, kind)
@@ -40,28 +81,42 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Path]:
     uses = Counter(found.values())
     if shared := [path for path, mask in found.items() if uses[mask] > 1]:
         raise ChestlabError(
-            f"One mask, {found[shared[0]]}, fits several pictures by its name: {some_of(shared, 3)}. "
-            "Give the masks the same folders as the pictures, or name each in a manifest's `mask` column."
+            f"One mask, {found[shared[0]]}, fits several images by its name: {some_of(shared, 3)}. "
+            "Give the masks the same folders as the images, or name each in a manifest's `mask` column."
         )
-    return found
+    whole = {path: [mask] for path, mask in found.items()}
+    return whole or _joined([_find_by_name(table, part) for part in kind.parts])
 
 
-def _named_in_column(table: SampleTable, heading: str, kind: MaskKind) -> dict[str, Path]:
-    cells = table.attributes[heading]
-    written = {sample.path: cells[sample.path] for sample in table.samples if sample.path in cells}
-    by_ending = _by_ending(table.root) if not all(_as_written(table.root, cell) for cell in written.values()) else {}
-    pictures, files = {table.root / sample.path for sample in table.samples}, {}
-    for path, cell in written.items():
+def _joined(parts: list[Files]) -> Files:
+    paths = dict.fromkeys(path for part in parts for path in part)
+    if incomplete := [path for path in paths if not all(path in part for part in parts)]:
+        raise ChestlabError(
+            f"These images have a mask for only one lung: {some_of(incomplete, 3)}. "
+            "Add the other mask, which may be empty, or remove the one."
+        )
+    return {path: [file for part in parts for file in part[path]] for path in paths}
+
+
+def _named_in_column(table: SampleTable, heading: str, kind: MaskKind) -> Files:
+    cells, repeated = table.attributes[heading], table.repeated_cells.get(heading, {})
+    paths = [sample.path for sample in table.samples if sample.path in cells]
+    written = [(path, cell) for path in paths for cell in repeated.get(path, [cells[path]])]
+    by_ending = _by_ending(table.root) if not all(_as_written(table.root, cell) for _, cell in written) else {}
+    images, files, missing = {table.root / sample.path for sample in table.samples}, defaultdict(list), []
+    for path, cell in written:
         file = _as_written(table.root, cell)
         fits = [file] if file else next(filter(None, map(by_ending.get, _endings(cell))), [])
-        fits = [one for one in fits if one not in pictures]
+        fits = [one for one in fits if one not in images]
         in_folders = [one for one in fits if re.fullmatch(kind.folders, one.parent.name, re.IGNORECASE)]
         if len(fits := in_folders or fits) == 1:
-            files[path] = fits[0]
-    if missing := [cell for path, cell in written.items() if path not in files]:
+            files[path] += fits
+        else:
+            missing.append(cell)
+    if missing:
         raise ChestlabError(
             f"The column '{heading}' names masks that are not beneath {table.root}, or are there twice: "
-            f"{some_of(missing, 3)}. Leave the cell empty where a picture has no mask."
+            f"{some_of(missing, 3)}. Leave the cell empty where an image has no mask."
         )
     return files
 
@@ -108,13 +163,20 @@ class _Search:
         return None
 
     def _list_mask_folders(self, folder: Path) -> list[Path]:
-        named = (path for path in folder.iterdir() if re.fullmatch(self._kind.folders, path.name, re.IGNORECASE))
-        return sorted(filter(Path.is_dir, named))
+        """Those of one lung may lie within a folder of lung masks, as in Montgomery's ManualMask/leftMask."""
+        holders = [folder, *_folders_named(folder, LUNGS.folders)] if self._kind in LUNGS.parts else [folder]
+        return [found for holder in holders for found in _folders_named(holder, self._kind.folders)]
 
     def _list_files(self, folder: Path, needs_ending: bool) -> dict[str, Path]:
         files = (path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() not in _NO_MASKS)
         named = ((*re.subn(f"{self._kind.ending}$", "", _name(file.name)), file) for file in files)
         return {name: file for name, ends, file in named if (ends or not needs_ending) and file.is_file()}
+
+
+def _folders_named(parent: Path, pattern: str) -> list[Path]:
+    return sorted(
+        path for path in parent.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE) and path.is_dir()
+    )
 
 
 def _name(file: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from chestlab.datamodules.digests import file_digest
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection, find_samples
-from chestlab.datamodules.masks.finding import find_masks
+from chestlab.datamodules.masks.finding import Mask, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.masks.rule import looks_like_ct, rule_mask
 from chestlab.datamodules.readers import Preprocessing
@@ -21,6 +21,7 @@ Modality = Literal["auto", "ct", "xray"]
 
 _RULE = "threshold rule"
 _PICTURES_JUDGED = 40
+_BETWEEN_FILES = "\n"  # in the column `mask`
 
 
 def load_for_masks(path: Path, selection: Selection, preprocessing: Preprocessing, cache: Path | None) -> ImageSet:
@@ -46,8 +47,8 @@ def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
 
 
 def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
-    """With a column `mask`: a file, or the rule. It is empty for the pictures without one in a set that has some."""
-    files = {path: str(file) for path, file in find_masks(images.table).items()}
+    """With a column `mask`: its files, or the rule. It is empty for the images without one in a set that has some."""
+    files = {path: _BETWEEN_FILES.join(map(str, mask.files)) for path, mask in find_masks(images.table).items()}
     if not files and not is_ct(images, modality):
         raise ChestlabError(
             f"No lung masks were found for {images.table.root}, and its pictures do not look like CT, whose lungs "
@@ -68,30 +69,36 @@ def is_by_rule(images: ImageSet) -> bool:
 
 
 def labelled_by_masks(images: ImageSet, most: int) -> ImageSet:
-    """Up to `most` of the pictures that have a mask. The label of each is a hash of its mask's file."""
+    """Up to `most` of the pictures that have a mask. The label of each is a hash of its mask's files."""
     images = images.where(images.rows["mask"] != "")
     images = images.where(np.random.default_rng(0).permutation(len(images)) < most)
     masks = images.rows["mask"]
-    hashes = {file: file if file == _RULE else file_digest(Path(file), images.cache) for file in masks.unique()}
+    hashes = {cell: cell if cell == _RULE else _digest(cell, images.cache) for cell in masks.unique()}
     return images.assign(label=masks.map(hashes))
+
+
+def _digest(cell: str, cache: Path) -> str:
+    return "+".join(sorted(file_digest(file, cache) for file in _files(cell)))
+
+
+def _files(cell: str) -> tuple[Path, ...]:
+    return tuple(map(Path, cell.split(_BETWEEN_FILES)))
 
 
 def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
     """Each picture's, as bool (H, W) at the size of its file. None where the rule cannot be trusted."""
     if is_by_rule(images):
         return (rule_mask(images.pixels(row)) for row in range(len(images)))
-    return read_masks(list(map(Path, images.rows["mask"])), images.rows["slice"].tolist())
+    rows = images.rows
+    masks = [
+        Mask(images.table.root / file, _files(cell)) for file, cell in zip(rows["file"], rows["mask"], strict=True)
+    ]
+    return read_masks(masks, rows["slice"].tolist())
 
 
 def read_pairs(images: ImageSet, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The pictures that have a mask and their masks, each as uint8 (n, size, size)."""
     masks = {row: resized(mask, size) for row, mask in enumerate(masks_of(images)) if mask is not None}
-    corners = np.ix_([0, -1], [0, -1])
-    if inverted := [images.rows["mask"][row] for row, mask in masks.items() if mask[corners].min() > 127]:
-        raise ChestlabError(
-            f"Lungs are white in a mask and the rest is black, but these are white in every corner: "
-            f"{some_of(dict.fromkeys(inverted), 3)}."
-        )
     pictures = [resized(images.pixels(row), size) for row in masks]
     shape = (len(masks), size, size)
     return np.array(pictures, np.uint8).reshape(shape), np.array(list(masks.values()), np.uint8).reshape(shape)

@@ -39,7 +39,7 @@ def voxel_file(path: Path) -> Path:
 def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     import SimpleITK
 
-    file_format, image = _format_of(path), _upright(_read_grey_volume(path))
+    file_format, image = _format_of(path), upright(read_grey_volume(path))
     voxels = SimpleITK.GetArrayViewFromImage(image)
     evidence = examine(voxels)
     scale = choose_scale(evidence, preprocessing)
@@ -55,29 +55,31 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     return [picture.within_scan(preprocessing) for picture in pictures]
 
 
-def read_voxels(path: Path) -> np.ndarray:
-    """The stored values, turned as `read_volume` turns them."""
-    import SimpleITK
-
-    return SimpleITK.GetArrayFromImage(_upright(_read_grey_volume(path)))
-
-
 def _format_of(path: Path) -> str:
     return "MetaImage" if path.suffix.lower() in (".mhd", ".mha") else "NIfTI"
 
 
-def _read_grey_volume(path: Path) -> Any:
-    """An ITK image with three axes."""
+def read_header(path: Path) -> Any:
+    """An ITK reader that has read the volume's size, spacing, origin and direction, and no voxels."""
     import SimpleITK
 
     # A tilted gantry shears the axes. Only their rough direction matters here, so ITK may square them, and quietly.
     os.environ.setdefault("ITK_NIFTI_SFORM_PERMISSIVE", "1")
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     voxel_file(path)
-    reader, file_format = SimpleITK.ImageFileReader(), _format_of(path)
+    reader = SimpleITK.ImageFileReader()
     reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    return reader
+
+
+def read_grey_volume(path: Path) -> Any:
+    """An ITK image with three axes."""
+    import SimpleITK
+
+    file_format = _format_of(path)
     try:
-        reader.ReadImageInformation()
+        reader = read_header(path)
         size = reader.GetSize()
         if any(length > 1 for length in size[3:]) or reader.GetNumberOfComponents() > 1:
             raise ChestlabError("has a time axis or several channels; expected one grey volume")
@@ -92,7 +94,7 @@ def _read_grey_volume(path: Path) -> Any:
     return SimpleITK.JoinSeries(image) if len(size) == 2 else image
 
 
-def _upright(image: Any) -> Any:
+def upright(image: Any) -> Any:
     """Axial slices from the feet up. A lone slice stays in its own plane, with the front or the head at the top."""
     import SimpleITK
 

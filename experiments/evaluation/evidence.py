@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from chestlab.datamodules.audit.shortcuts import Baseline, with_lung_masks
 from chestlab.datamodules.cache import THUMBNAIL_SIZE
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.masks.finding import LESIONS, LUNGS, MaskKind, find_masks
+from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, MaskKind, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.predictions import Predictions
@@ -79,7 +78,7 @@ class _Mask(NamedTuple):
 def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _Mask]:
     """By id. The run does not need them, so a fault in them costs only the evidence."""
 
-    def reader(file: Path, number: int) -> Callable[[int], np.ndarray]:
+    def reader(file: Mask, number: int) -> Callable[[int], np.ndarray]:
         return lambda size: resized(next(read_masks([file], [number])), size) > 127
 
     try:

@@ -11,8 +11,8 @@ from chestlab.datamodules.derived import derive_once
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.masks.augment import vary
-from chestlab.datamodules.masks.finding import LESIONS, LUNGS, find_masks
-from chestlab.datamodules.masks.pairs import is_ct, load_for_masks, read_pairs, with_masks
+from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, find_masks
+from chestlab.datamodules.masks.pairs import is_ct, labelled_by_masks, load_for_masks, read_pairs, with_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.masks.rule import rule_mask
 from chestlab.datamodules.readers import Preprocessing
@@ -25,7 +25,14 @@ _, MASK, _ = draw_xray(0)
 
 def found(root, kind=LUNGS, base=None):
     masks = find_masks(find_samples(root, labelled=False), kind)
-    return {path: file.relative_to(base or root).as_posix() for path, file in masks.items()}
+    return {
+        path: " + ".join(file.relative_to(base or root).as_posix() for file in mask.files)
+        for path, mask in masks.items()
+    }
+
+
+def read(file, image=Path("a.png"), number=-1):
+    return next(read_masks([Mask(image, (file,))], [number]))
 
 
 def loaded(root, size=128):
@@ -59,7 +66,7 @@ def test_infection_masks_are_no_lung_masks(tmp_path):
 
 
 def test_a_mask_that_fits_two_pictures_is_refused(tmp_path):
-    with pytest.raises(ChestlabError, match=r"fits several pictures by its name: ill/1\.png, well/1\.png"):
+    with pytest.raises(ChestlabError, match=r"fits several images by its name: ill/1\.png, well/1\.png"):
         found(write_pictures(tmp_path, ["ill/1.png", "well/1.png", "masks/1.png"]))
 
 
@@ -85,12 +92,44 @@ def test_a_missing_mask_is_named_and_a_column_of_yes_and_no_names_none(tmp_path)
     assert found(tmp_path / "list.csv") == {}
 
 
-def in_palette(mask):
-    image = Image.fromarray(mask.astype(np.uint8), "P")
-    image.putpalette([0, 0, 0, 128, 0, 0])
+LEFT = np.arange(MASK.shape[1]) < 32
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "manifest"),
+    [
+        ("x/l.png", "x/r.png", "file,mask\na.png,x/l.png\na.png,\na.png,x/r.png\n"),
+        ("x/l.png", "x/r.png", "file,Left Lung Mask,mask_right\na.png,x/l.png,x/r.png\n"),
+        ("ManualMask/leftMask/a.png", "ManualMask/rightMask/a.png", ""),
+        ("left masks/a.png", "right masks/a.png", ""),
+        ("a_left_mask.png", "a_right_mask.png", ""),
+    ],
+)
+def test_a_mask_for_each_lung_makes_one_mask(tmp_path, left, right, manifest):
+    save(tmp_path / "a.png", draw_xray(0)[0])
+    save(tmp_path / left, MASK & LEFT)
+    save(tmp_path / right, MASK & ~LEFT)
+    (tmp_path / "list.csv").write_text(manifest)
+    images = with_masks(loaded(tmp_path / "list.csv" if manifest else tmp_path), "xray", "")
+    assert np.array_equal(read_pairs(images, 32)[1], [resized(MASK, 32)])
+    before = labelled_by_masks(images, 1).rows["label"][0]
+    save(tmp_path / left, MASK)
+    assert labelled_by_masks(images, 1).rows["label"][0] != before
+
+
+def test_an_image_with_a_mask_for_only_one_lung_is_named(tmp_path):
+    write_pictures(tmp_path, ["a.png", "b.png", "leftMask/a.png", "leftMask/b.png", "rightMask/a.png"])
+    with pytest.raises(ChestlabError, match=r"only one lung: b\.png"):
+        found(tmp_path)
+
+
+def in_palette(mask, colours=(0, 0, 0, 128, 0, 0)):
+    image = Image.fromarray(mask.astype(np.uint8))
+    image.putpalette(colours)
     return image
 
 
+PURPLE_AND_YELLOW = (68, 1, 84, 253, 231, 37)
 SIDES = 1 + (np.arange(MASK.shape[1]) > 32)
 SAVED_AS = {
     "bits.png": Image.fromarray(MASK),
@@ -103,6 +142,12 @@ SAVED_AS = {
     ),
     "clear.png": Image.fromarray(np.dstack([np.full(MASK.shape, 255), MASK * 255]).astype(np.uint8)),
     "palette.png": in_palette(MASK),
+    "inverted.png": Image.fromarray(~MASK),
+    "inverted.jpg": Image.fromarray(~MASK).convert("L"),
+    "one_and_two.png": Image.fromarray((MASK + 1).astype(np.uint8)),
+    "purple.png": in_palette(MASK, PURPLE_AND_YELLOW),
+    "red_on_white.png": in_palette(MASK, (255, 255, 255, 255, 0, 0)).convert("RGB"),
+    "black_on_clear.png": Image.fromarray(np.dstack([0 * MASK, MASK * 255]).astype(np.uint8)),
     "lossy.jpg": Image.fromarray(MASK).convert("L"),
 }
 
@@ -110,7 +155,12 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, name):
     SAVED_AS[name].save(tmp_path / name)
-    assert (next(read_masks([tmp_path / name], [-1])) == MASK).all()
+    assert (read(tmp_path / name) == MASK).all()
+
+
+def test_a_background_alone_is_an_empty_mask(tmp_path):
+    in_palette(MASK & False, PURPLE_AND_YELLOW).save(tmp_path / "empty.png")
+    assert not read(tmp_path / "empty.png").any()
 
 
 def test_lunas_masks_follow_their_scans_slices_and_leave_out_the_trachea(tmp_path):
@@ -126,9 +176,11 @@ def test_lunas_masks_follow_their_scans_slices_and_leave_out_the_trachea(tmp_pat
 
 def test_masks_that_cannot_be_right_are_named(tmp_path):
     save(tmp_path / "images/a.png", draw_xray(0)[0])
-    save(tmp_path / "masks/a.png", ~MASK)
-    with pytest.raises(ChestlabError, match=r"white in every corner: .*masks/a\.png"):
-        read_pairs(with_masks(loaded(tmp_path), "auto", ""), 32)
+    plot = np.pad(np.where(MASK, 200, 50).astype(np.uint8), 6, constant_values=255)
+    for values, fault in [(plot, "has no plain"), (draw_xray(0)[0], "has no plain"), (MASK | True, "is white")]:
+        save(tmp_path / "masks/a.png", values)
+        with pytest.raises(ChestlabError, match=rf"masks/a\.png {fault}"):
+            read_pairs(with_masks(loaded(tmp_path), "auto", ""), 32)
     (tmp_path / "masks/a.png").write_text("not a picture")
     with pytest.raises(ChestlabError, match=r"masks/a\.png is not an image"):
         read_pairs(with_masks(loaded(tmp_path), "auto", ""), 32)
