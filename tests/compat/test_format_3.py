@@ -1,0 +1,63 @@
+"""The runs that chestlab 0.3.0 stored in format3/runs.tar.xz. format3/make.py says how."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.compat.format3.commands import PREDICTED_ON, RUNS
+from tests.compat.test_format_1 import contents, resume
+from tests.experiments.running import succeed
+
+STORED = Path(__file__).with_name("format3")
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format3")
+    for archive in STORED.glob("*.tar.xz"):
+        with tarfile.open(archive) as packed:
+            packed.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(unpacked, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(unpacked, tmp_path / "copy"))
+
+
+def assert_predicts_as_stored(name, except_for=(), atol=1e-4):
+    succeed("predict", name, PREDICTED_ON[name], "--out", "now.csv")
+    then = pd.read_csv(f"expected/{name}.csv").drop(columns=list(except_for))
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[then.columns], then, atol=atol)
+
+
+@pytest.mark.parametrize("name", PREDICTED_ON)
+def test_it_predicts_its_stored_answers(name):
+    assert_predicts_as_stored(name)
+
+
+@pytest.mark.parametrize("source", ["config.yaml", "command"])
+@pytest.mark.parametrize("name", RUNS)
+def test_it_resumes_without_training_or_changing_anything(name, source):
+    run, before = Path(name), contents(Path(name))
+    printed = succeed(*(resume(run) if source == "config.yaml" else [*RUNS[name].split(), "--out", run]))
+    assert printed.count(": already done") == len(list(run.rglob("done.json"))) > 0
+    assert contents(run) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_its_stages_give_the_same_model_again(name):
+    for model in list(Path(name).rglob("model")):
+        shutil.rmtree(model)
+    assert succeed(*resume(Path(name))).count(": already done") == len(list(Path(name).rglob("done.json")))
+    assert_predicts_as_stored(name, except_for=["unfamiliar"], atol=1e-3)  # the new guard is not rounded
+
+
+def test_the_adapted_model_differs_from_the_one_it_came_from():
+    """Otherwise its stored answers would not show a correction that is lost."""
+    before, after = (pd.read_csv(f"expected/{one}.csv")["p_effusion"] for one in ("folds", "adapted"))
+    assert (before - after).abs().max() > 0.01
