@@ -39,6 +39,8 @@ def assess(
         "by": _by_subgroup(predictions, images, by) or None,
         "unfamiliar": None if predictions.unfamiliar is None else predictions.unfamiliar.mean(),
     }
+    if predictions.left_out is not None:
+        blocks["pooled"] = summarise(replace(predictions, left_out=None))
     point = {"threshold": card.threshold, "target_sensitivity": card.sensitivity}
     if isinstance(card.threshold, list):
         called = replace(predictions, predicted=predictions.probability >= predictions.threshold)

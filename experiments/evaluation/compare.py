@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from chestlab.experiments.evaluation.intervals import Difference
-from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_difference
+from chestlab.experiments.evaluation.intervals import Difference, paired_difference
+from chestlab.experiments.evaluation.pooling import count_shared, headline_scores, pool_predictions, shared_predictions
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results, Scores
+from chestlab.experiments.evaluation.site_differences import SiteDifferences, site_differences
 from chestlab.experiments.run.folder import RunFolder
 
 
@@ -22,6 +23,10 @@ class Compared(NamedTuple):
     test: Scores  # over all repeats
     predictions: pd.DataFrame
 
+    @property
+    def leaves_sites_out(self) -> bool:
+        return bool(self.predictions["left_out"].ne("").all())
+
 
 class Paired(NamedTuple):
     """A run minus the first, on the predictions that they share."""
@@ -29,6 +34,7 @@ class Paired(NamedTuple):
     path: Path
     shared: int
     figures: dict[str, Difference | None]  # empty if they share none
+    sites: SiteDifferences | None = None  # if either left sites out
 
 
 class Comparison(NamedTuple):
@@ -45,11 +51,13 @@ def _read(path: Path) -> Compared:
     repeats = [RunFolder(record.parent) for record in sorted(path.glob("seed-*/run.json"))] or [RunFolder(path)]
     results, *others = (folder.results() for folder in repeats)
     predictions = pool_predictions(repeats)
-    test = Predictions.from_table(predictions, results.positive).scores() if others else results.test
+    test = Predictions.from_table(predictions, results.positive).scores() if others else headline_scores(repeats[0])
     return Compared(path, results, len(repeats), test, predictions)
 
 
 def _pair(first: Compared, other: Compared) -> Paired:
     shared = count_shared(first.predictions, other.predictions)
-    figures = shared_difference(first.predictions, other.predictions, first.results.positive) if shared else {}
-    return Paired(other.path, shared, figures)
+    if not shared:
+        return Paired(other.path, 0, {})
+    pair = shared_predictions(first.predictions, other.predictions, first.results.positive)
+    return Paired(other.path, shared, paired_difference(*pair), site_differences(*pair))

@@ -42,6 +42,7 @@ class FindingPredictions(Predictions):
             own.attributes,
             threshold=None if self.threshold is None else self.threshold[rows, columns],
             fold=own.fold,
+            left_out=own.left_out,
             finding=np.array(self.classes, object)[columns],
         )
 

@@ -27,6 +27,11 @@ class Difference(NamedTuple):
     low: float
     high: float
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out 0."""
+        return self.low > 0 or self.high < 0
+
 
 def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:
     """`n`, `groups`, each figure, and their `intervals`. What is undefined is None."""

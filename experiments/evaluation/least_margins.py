@@ -26,6 +26,7 @@ class LeastMargins:
         self._predictions, self._group = predictions, pd.factorize(predictions.group)[0]
         self._present = np.unique(predictions.label)
         self._every_class = [_ClassAgainstRest(predictions, c, self._group) for c in range(len(predictions.classes))]
+        self._sites = [LeastMargins(one) for one in predictions.by_left_out_site().values() if len(set(one.label)) > 1]
 
     def of(self, name: str, bounds: Bounds = Share.bounds) -> np.ndarray:
         """The margins of a figure, if each share may lie anywhere within its `bounds`."""
@@ -34,7 +35,9 @@ class LeastMargins:
             return np.zeros(2)
         if name == "ece":  # it is biased upwards, so only patients unlike those seen can put the truth far above it
             return np.array([_calibration_noise(predictions, self._group), self.of("brier", bounds)[1]])
-        if name in ("accuracy", "brier"):
+        if name == "auc" and self._sites:  # a mean over them
+            parts = [site.of(name, bounds) / len(self._sites) for site in self._sites]
+        elif name in ("accuracy", "brier"):
             parts = [one.prevalence * one.margins(name, bounds) for one in self._classes(self._present)]
         elif name == "balanced_accuracy":
             parts = [one.margins("recall", bounds) / len(self._present) for one in self._classes(self._present)]

@@ -8,6 +8,7 @@ from chestlab.experiments.evaluation.predictions import Predictions
 
 METRICS = ("accuracy", "balanced_accuracy", "precision", "recall", "specificity", "f1", "auc", "npv")
 CALIBRATION_BINS = 10
+_RANKING = ("auc", "average_precision")  # these compare one sample's probability with another's
 
 
 def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -16,15 +17,39 @@ def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarr
     With two classes of which one is positive they are its own; otherwise, means over the classes that have samples.
     Repeats are scored apart and averaged by their size: a pooled AUC would rank one model's scores against another's.
     Findings are scored apart too, but count the same, and have an average precision.
+    With sites left out, the AUC and the average precision are means over the sites that have more than one class.
     """
     if len(repeats := predictions.part_rows) == 1:
-        return _figures_of_one_model(predictions, weights)
-    parts, sizes = [], repeats @ weights.T if predictions.finding is None else None
-    for rows in repeats:
-        own = {name: getattr(predictions, name)[rows] for name in ("label", "predicted", "probability")}
-        parts.append(_figures_of_one_model(replace(predictions, **own), weights[:, rows]))
-    values = {name: np.ma.masked_invalid([part[name] for part in parts]) for name in parts[0]}
-    return {name: np.ma.filled(np.ma.average(values[name], axis=0, weights=sizes), np.nan) for name in values}
+        return _figures_of_one_repeat(predictions, weights)
+    sizes = repeats @ weights.T if predictions.finding is None else None
+    parts = [_figures_of_one_repeat(_only(predictions, rows), weights[:, rows]) for rows in repeats]
+    return {name: _mean_of_defined([part[name] for part in parts], sizes) for name in parts[0]}
+
+
+def _figures_of_one_repeat(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
+    pooled = _figures_of_one_model(predictions, weights)
+    if predictions.left_out is None:
+        return pooled
+    sites = [predictions.left_out == site for site in dict.fromkeys(predictions.left_out)]
+    each = [
+        _figures_of_one_model(_only(predictions, rows), weights[:, rows])
+        for rows in sites
+        if len(set(predictions.label[rows])) > 1
+    ]
+    undefined = [np.full(len(weights), np.nan)]
+    return pooled | {
+        name: _mean_of_defined([site[name] for site in each] or undefined) for name in _RANKING if name in pooled
+    }
+
+
+def _only(predictions: Predictions, rows: np.ndarray) -> Predictions:
+    """Quicker than `Predictions.at`, as it cuts only what a figure needs."""
+    own = {name: getattr(predictions, name) for name in ("label", "predicted", "probability", "left_out")}
+    return replace(predictions, **{name: values[rows] for name, values in own.items() if values is not None})
+
+
+def _mean_of_defined(values: list[np.ndarray], weights: np.ndarray | None = None) -> np.ndarray:
+    return np.ma.filled(np.ma.average(np.ma.masked_invalid(values), axis=0, weights=weights), np.nan)
 
 
 def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,8 +8,8 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.intervals import Difference, paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.evaluation.results import Scores
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.tables import read_csv
 from chestlab.lightning_modules.class_tree import Node
@@ -39,9 +39,32 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
     return kept.merge(splits[["id", "group", "path"]], on="id", how="left")
 
 
+def read_with_sites(folder: RunFolder) -> pd.DataFrame:
+    """Of a finished run, with a column `left_out`: the site that each sample's model never saw, or else empty."""
+    table, sites = read_predictions(folder), sites_left_out(folder)
+    return table.assign(left_out=[sites.get(int(fold), "") for fold in table["fold"]])
+
+
+def sites_left_out(folder: RunFolder) -> dict[int, str]:
+    """The site that each fold tested. Empty unless the folder holds a run with `--leave-out`."""
+    column = (folder / "run.json").is_file() and folder.record()["identity"]["settings"].get("leave_out")
+    if not column:
+        return {}
+    folds = folder.results().folds or []
+    return {one.fold: one.name.removeprefix(f"{column} ").removesuffix(" left out") for one in folds}
+
+
+def headline_scores(folder: RunFolder) -> Scores:
+    """The run's `test` block. With sites left out its AUC is the mean within them, even if a pooled one is stored."""
+    results = folder.results()
+    if results.left_out or not sites_left_out(folder):
+        return results.test
+    return Predictions.from_table(read_with_sites(folder), results.positive).scores()
+
+
 def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> Predictions:
     """predictions.csv, with the attributes that `images` has for its pictures."""
-    table, results = read_predictions(folder), folder.results()
+    table, results = read_with_sites(folder), folder.results()
     own = replace(images, rows=images.rows.set_index("id").reindex(table["id"]).reset_index())
     predictions = Predictions.from_table(table, results.positive).of_images(own)
     fold, threshold = table["fold"].to_numpy(int), None
@@ -59,7 +82,7 @@ def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> Predi
 
 def pool_predictions(repeats: Sequence[RunFolder]) -> pd.DataFrame:
     """Indexed by image, label and how often earlier repeats tested that image."""
-    tables = [read_predictions(folder).assign(repeat=number) for number, folder in enumerate(repeats)]
+    tables = [read_with_sites(folder).assign(repeat=number) for number, folder in enumerate(repeats)]
     pooled = pd.concat(tables, ignore_index=True)
     return pooled.set_index(["id", "label", pooled.groupby("id").cumcount()], drop=False)
 
@@ -69,7 +92,16 @@ def count_shared(before: pd.DataFrame, after: pd.DataFrame) -> int:
     return int(before.index.isin(after.index).sum()) if before.columns.equals(after.columns) else 0
 
 
-def shared_difference(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> dict[str, Difference | None]:
-    """`after - before`, on the predictions that they share."""
+def shared_predictions(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> list[Predictions]:
+    """Both tables' predictions on the samples that they share, in one order.
+
+    If either left sites out, both are scored within those sites, so that a difference is of like with like.
+    """
     before = before[before.index.isin(after.index)]
-    return paired_difference(*(Predictions.from_table(table, positive) for table in (before, after.loc[before.index])))
+    after = after.loc[before.index]
+    pairs = zip(before["left_out"], after["left_out"], strict=True)
+    sites = [", ".join(dict.fromkeys(filter(None, pair))) for pair in pairs]
+    if all(sites):
+        fold = pd.factorize(np.array(sites))[0]
+        before, after = (table.assign(left_out=sites, fold=fold) for table in (before, after))
+    return [Predictions.from_table(table, positive) for table in (before, after)]

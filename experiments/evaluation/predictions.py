@@ -35,10 +35,11 @@ class Predictions:
     unfamiliar: np.ndarray | None = None  # (n,)
     fold: np.ndarray | None = None  # (n,) which member of a run with folds predicted
     finding: np.ndarray | None = None  # (n,) which of several findings each row is about
+    left_out: np.ndarray | None = None  # (n,) each sample's site, where each site was predicted by a model of its own
 
     @staticmethod
     def from_table(table: pd.DataFrame, positive: str | None) -> "Predictions":
-        """From predictions.csv with a `group` column, and perhaps `repeat` and `fold`."""
+        """From predictions.csv with a `group` column, and perhaps `repeat`, `fold` and `left_out`."""
         from chestlab.experiments.evaluation.finding_predictions import FindingPredictions
 
         classes = [column[2:] for column in table.columns if column.startswith("p_")]
@@ -50,7 +51,9 @@ class Predictions:
         probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
         repeat, fold = (table[name].to_numpy(int) if name in table else None for name in ("repeat", "fold"))
         kind = FindingPredictions if are_findings else Predictions
-        return kind(classes, positive, label, predicted, probability, table["group"].to_numpy(), repeat, fold=fold)
+        group = table["group"].to_numpy()
+        left_out = table["left_out"].to_numpy() if "left_out" in table and table["left_out"].ne("").all() else None
+        return kind(classes, positive, label, predicted, probability, group, repeat, fold=fold, left_out=left_out)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -104,6 +107,13 @@ class Predictions:
         """The predictions for each value of a column, such as `site`."""
         values = self.column(column)
         return {value: self.at(np.flatnonzero(values == value)) for value in pd.unique(values)}
+
+    def by_left_out_site(self) -> dict[str, Self]:
+        """The predictions at each site that was left out, which are one model's. Empty if none was."""
+        if self.left_out is None:
+            return {}
+        plain = replace(self, left_out=None)
+        return {site: plain.at(np.flatnonzero(self.left_out == site)) for site in pd.unique(self.left_out)}
 
     @property
     def is_binary(self) -> bool:

@@ -112,6 +112,8 @@ class Results(BaseModel):
     level: str = "image"
     rule: str = "most_probable"
     test: Scores
+    left_out: str | None = None  # the column whose values were left out in turn; each AUC is then a mean over them
+    pooled: Scores | None = None  # `test` with the AUC over all those sites at once
     confusion: list[list[int]]
     calibration: Calibration
     operating_point: OperatingPoint | None = None

@@ -50,7 +50,9 @@ class Outputs:
         choice = target.choices_at(node, pd.Series(np.array(target.classes)[self.predictions.label]))
         logits, groups = self.logits[position][choice >= 0].astype(float), self.predictions.group[choice >= 0]
         decided = logits.argmax(axis=1), softmax(logits, axis=1)
-        return Predictions(node.choices, target.positive_at(node), choice[choice >= 0], *decided, groups)
+        left_out = self.predictions.at(np.flatnonzero(choice >= 0)).left_out
+        positive = target.positive_at(node)
+        return Predictions(node.choices, positive, choice[choice >= 0], *decided, groups, left_out=left_out)
 
     def of_parts(self) -> dict[str, Any]:
         """For `Results`: how the network did before its head, and each node of a hierarchy."""

@@ -1,19 +1,24 @@
 """What the figures amount to, in words, and what speaks against trusting them."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import pandas as pd
 
 from chestlab.datamodules.audit.checks import count, count_by_class
 from chestlab.datamodules.audit.findings import classes_with_own_sources
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.errors import some_of
 from chestlab.experiments.evaluation.finding_predictions import FEWEST_TO_SCORE
-from chestlab.experiments.evaluation.intervals import paired_difference
+from chestlab.experiments.evaluation.intervals import Difference, paired_difference
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Accuracy, Members, Results
+from chestlab.experiments.evaluation.site_differences import SiteDifferences, has_too_few_sites, site_differences
 
 FEWEST_IN_SUBGROUP = 5  # patients or groups, for it to be called the worst, or to go to W&B
 _MANY_UNFAMILIAR = 0.1
+_MOST_SITES_NAMED = 10
+_WORST_FIRST = ("loses to", "does not beat", "cannot be shown to beat", "beats")
 _SHORTCUTS = {
     "thumbnail_lookup": "the nearest thumbnail",
     "border": "the image border",
@@ -22,6 +27,14 @@ _SHORTCUTS = {
     "outside_lungs": "what lies outside the lungs",
     "lung_shape": "the lungs' outline",
 }
+
+
+class _Outcome(NamedTuple):
+    """How the model fares against one or more shortcut baselines, as parts of a sentence."""
+
+    verb: str
+    whom: str
+    remark: str = ""
 
 
 def members_of(rows: pd.DataFrame, are_findings: bool) -> dict[str, Members]:
@@ -47,7 +60,16 @@ def with_verdict(
     are_findings = results.findings is not None
     chance = 0.5 if are_findings else 1 / len(set(model.label))
     verdict = _of_findings(results) if are_findings else [_against_chance(results, chance)]
-    verdict += _against_shortcuts(results, model, shortcuts if results.test.accuracy is not None else {}, chance)
+    shortcuts = shortcuts if results.test.accuracy is not None else {}
+    outcomes = _against_shortcuts(results, model, shortcuts)
+    # Beating chance means little where a shortcut does as well, so the worse news leads.
+    if outcomes and outcomes[0].verb != "beats" and _beats_chance(results, chance):
+        worst, (low, high) = outcomes.pop(0), _interval(results.test)
+        figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+        verdict.insert(0, f"The model {worst.verb} {worst.whom}, with a balanced accuracy of {figure}.{worst.remark}")
+    verdict += _within_sites(results, model)
+    verdict += [f"It {one.verb} {one.whom}.{one.remark}" for one in outcomes]
+    verdict += _telling_shortcuts(results, shortcuts, chance)
     verdict += _where_it_looks(results)
     verdict += _worst_subgroups(results)
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
@@ -87,21 +109,65 @@ def _against_chance(results: Results, chance: float) -> str:
     return f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
 
 
-def _against_shortcuts(
-    results: Results, model: Predictions, shortcuts: Mapping[str, Predictions], chance: float
-) -> Iterator[str]:
-    outcomes: dict[str, list[str]] = {}
-    scores = results.shortcuts or {}
+def _beats_chance(results: Results, chance: float) -> bool:
+    figure = "balanced_accuracy" if results.findings is None else "auc"
+    return (results.test.intervals.get(figure) or (0, 1))[0] > chance
+
+
+def _against_shortcuts(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[_Outcome]:
+    """The worst outcome comes first."""
+    named: dict[str, list[str]] = {}
+    outcomes, scores = list[_Outcome](), results.shortcuts or {}
     for name, shortcut in shortcuts.items():
-        value, low, high = paired_difference(shortcut, model)["balanced_accuracy"] or (0, 0, 0)
-        unclear = "does not beat" if value <= 0 else "cannot be shown to beat"
-        outcome = "beats" if low > 0 else "loses to" if high < 0 else unclear
-        outcomes.setdefault(outcome, []).append(f"{_SHORTCUTS[name]} ({scores[name].balanced_accuracy:.1%})")
-    for outcome in ("loses to", "does not beat", "cannot be shown to beat", "beats"):
-        if names := outcomes.get(outcome):
-            yield f"It {outcome} the shortcut baseline{'s' * (len(names) > 1)} of {', '.join(names)}."
+        title = f"{_SHORTCUTS[name]} ({scores[name].balanced_accuracy:.1%})"
+        difference = paired_difference(shortcut, model)["balanced_accuracy"] or Difference(0, 0, 0)
+        sites = None if difference.is_clear else site_differences(shortcut, model)
+        if sites and has_too_few_sites(difference, sites.together["balanced_accuracy"]):
+            outcomes.append(_at_too_few_sites("beats" if difference.value > 0 else "loses to", title, sites))
+        elif difference.is_clear:
+            named.setdefault("beats" if difference.value > 0 else "loses to", []).append(title)
+        else:
+            named.setdefault("cannot be shown to beat" if difference.value > 0 else "does not beat", []).append(title)
+    for verb, titles in named.items():
+        baselines = "baselines" if len(titles) > 1 else "baseline"
+        outcomes.append(_Outcome(verb, f"the shortcut {baselines} of {', '.join(titles)}"))
+    return sorted(outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.verb))
+
+
+def _at_too_few_sites(verb: str, title: str, sites: SiteDifferences) -> _Outcome:
+    each = [
+        f"{100 * one.value:+z.1f} ({100 * one.low:+z.1f} to {100 * one.high:+z.1f}) at {site}"
+        for site, figures in sites.by_site.items()
+        if (one := figures["balanced_accuracy"])
+    ]
+    remark = (
+        f" But {len(sites.by_site)} sites are too few to show that for a new one. Within each, its balanced accuracy "
+        f"differs from that baseline's by {some_of(each, _MOST_SITES_NAMED)}."
+    )
+    return _Outcome(verb, f"the shortcut baseline of {title} at these sites", remark)
+
+
+def _telling_shortcuts(results: Results, shortcuts: Mapping[str, Predictions], chance: float) -> Iterator[str]:
+    scores = results.shortcuts or {}
     if telling := [_SHORTCUTS[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
         yield f"A model can beat chance here without looking into the lungs, from {', '.join(telling)} alone."
+
+
+def _within_sites(results: Results, model: Predictions) -> Iterator[str]:
+    if model.left_out is None:
+        return
+    aucs = {site: one.scores().auc for site, one in model.by_left_out_site().items()}
+    each = [f"{auc:.3f} at {site}" for site, auc in aucs.items() if auc is not None]
+    if results.test.auc is None:
+        yield f"There is no AUC, as no {results.left_out} that was left out has enough of more than one class."
+        return
+    low, high = results.test.intervals["auc"] or (0, 1)
+    yield (
+        f"With each {results.left_out} left out, its mean AUC within them is {results.test.auc:.3f} ({low:.3f} to "
+        f"{high:.3f}): {some_of(each, _MOST_SITES_NAMED)}."
+    )
+    if without := [site for site, auc in aucs.items() if auc is None]:
+        yield f"That mean leaves out {some_of(without, _MOST_SITES_NAMED)}, where too few classes occur for an AUC."
 
 
 def _where_it_looks(results: Results) -> Iterator[str]:

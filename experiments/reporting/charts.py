@@ -20,6 +20,7 @@ from chestlab.experiments.reporting.rendering import data_url
 from chestlab.experiments.reporting.summary import HEADINGS, ResultRow
 
 _IN_FOREST = ("balanced_accuracy", "recall", "specificity", "auc")
+_MOST_IN_LEGEND = 4  # there are as many colours
 _GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
 _STYLE = {
     "svg.fonttype": "none",
@@ -38,19 +39,23 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
     charts: dict[str, str] = {}
     at_threshold = {predictions.positive: predictions.at_threshold()} if predictions.positive else None
     for name, binary in (at_threshold or predictions.each_against_the_rest()).items():
-        label, score = binary.label, binary.probability[:, 1]
-        if len(set(label)) < 2:
+        label, each = binary.label, binary.by_left_out_site() or {"": binary}  # a curve is one model's
+        curves = {site: one for site, one in each.items() if len(set(one.label)) > 1}
+        if not curves:
             continue
+        is_named = len(curves) <= _MOST_IN_LEGEND
         with _chart(charts, f"ROC for {name}", "1 - specificity", "Sensitivity") as axes:
             axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
-            axes.plot(*roc_curve(label, score)[:2])
+            for site, own in curves.items():
+                axes.plot(*roc_curve(own.label, own.probability[:, 1])[:2], label=site[:20] if is_named else None)
             point = binary.predicted[label == 0].mean(), binary.predicted[label == 1].mean()
             axes.plot(*point, "o", label="at the threshold" if at_threshold else "most probable class")
             axes.legend(loc="lower right")
         with _chart(charts, f"Precision against sensitivity for {name}", "Sensitivity", "Precision") as axes:
-            precision, recall, _ = precision_recall_curve(label, score)
-            axes.axhline(label.mean(), **_GUIDE)  # type: ignore[arg-type]
-            axes.step(recall, precision, where="post")
+            for own in curves.values():
+                precision, recall, _ = precision_recall_curve(own.label, own.probability[:, 1])
+                axes.axhline(own.label.mean(), **_GUIDE)  # type: ignore[arg-type]
+                axes.step(recall, precision, where="post")
             axes.set_ylim(-0.05, 1.05)
     if not len((predictions := predictions.for_scoring()).label):
         return charts

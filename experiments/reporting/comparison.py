@@ -8,11 +8,17 @@ from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,
     REPEATS_NOTE,
+    THESE_SITES_NOTE,
+    WITHIN_SITES,
+    WITHIN_SITES_NOTE,
     format_difference,
     format_figure,
     format_interval,
+    format_site_difference,
 )
 from chestlab.terminal import notify, say
+
+_AT_EACH_SITE = ("balanced_accuracy", "auc", "recall", "specificity")
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -24,13 +30,17 @@ def print_comparison(comparison: Comparison) -> None:
     table.add_row("Positive", *(one.results.positive or "none" for one in runs))
     table.add_row("Rule", *(one.results.rule.replace("_", " ") for one in runs))
     for name in METRICS:
-        cells = (f"{format_figure(name, getattr(one.test, name))} {format_interval(name, one.test)}" for one in runs)
-        table.add_row(HEADINGS[name], *cells)
+        cells = [f"{format_figure(name, getattr(one.test, name))} {format_interval(name, one.test)}" for one in runs]
+        titles = [WITHIN_SITES if name == "auc" and one.leaves_sites_out else HEADINGS[name] for one in runs]
+        for title in dict.fromkeys(titles):
+            table.add_row(title, *(cell if own == title else "" for cell, own in zip(cells, titles, strict=True)))
     say(table)
     for other, paired in zip(others, comparison.differences, strict=True):
         say(f"\n{other.path} minus {first.path}", "bold")
         _print_difference(first, other, paired)
     say(f"\n{REPEATS_NOTE if first.repeats > 1 or first.predictions['fold'].nunique() > 2 else INTERVAL_NOTE}", "dim")
+    if any(one.leaves_sites_out for one in runs):
+        say(f"{WITHIN_SITES_NOTE} So is a difference in AUC. {THESE_SITES_NOTE}", "dim")
 
 
 def _test_size(one: Compared) -> str:
@@ -46,4 +56,13 @@ def _print_difference(first: Compared, other: Compared, paired: Paired) -> None:
         outcome = "The paired difference is on those alone." if shared else "There is no paired difference."
         notify(f"The test sets differ: of {before} and {after} images, {shared} are shared. {outcome}")
     for name, difference in paired.figures.items():
-        say(f"  {HEADINGS.get(name, 'Avg. prec.'):<12}{format_difference(name, difference)}")
+        if paired.sites:
+            text = format_site_difference(name, difference, paired.sites.together[name])
+        else:
+            text = format_difference(name, difference)
+        say(f"  {HEADINGS.get(name, 'Avg. prec.'):<12}{text}")
+    for site, figures in paired.sites.by_site.items() if paired.sites else []:
+        say(f"  Within {site}", "bold")
+        for name in _AT_EACH_SITE:
+            if figures[name]:
+                say(f"    {HEADINGS[name]:<12}{format_difference(name, figures[name])}")

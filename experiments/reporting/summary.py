@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from rich.table import Table
 
+from chestlab.experiments.evaluation.intervals import Difference
 from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
+from chestlab.experiments.evaluation.site_differences import has_too_few_sites
 from chestlab.experiments.lungs.results import Overlap, SegmenterResults
 from chestlab.terminal import say
 
@@ -15,6 +17,11 @@ HEADINGS = dict(
 )
 INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
 REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
+WITHIN_SITES = "AUC within sites"
+WITHIN_SITES_NOTE = (
+    "Each site was scored by a model of its own, so the AUC is the mean over the sites that have more than one class."
+)
+THESE_SITES_NOTE = "An interval 'at these sites' covers the choice of patients there, and says nothing of a new site."
 
 _SIDE_BY_SIDE = [("accuracy", "balanced_accuracy", "auc", "f1"), ("recall", "specificity", "precision", "npv")]
 _IN_SUBGROUPS = ("balanced_accuracy", "auc", "recall", "specificity")
@@ -86,12 +93,32 @@ def format_difference(name: str, difference: tuple[float, float, float] | None) 
     return f"{value} ({low} to {high}), {verdict}"
 
 
+def format_site_difference(name: str, for_new_site: Difference | None, at_these_sites: Difference | None) -> str:
+    """The difference for a new site where that is clear, and otherwise what is known of the tested sites."""
+    if for_new_site is None or for_new_site.is_clear:
+        return format_difference(name, for_new_site)
+    text = f"{format_difference(name, at_these_sites)} at these sites"
+    if has_too_few_sites(for_new_site, at_these_sites):
+        return f"{text}; too few sites to tell for a new one"
+    return text
+
+
 def headings(results: Results) -> dict[str, str]:
     """In the order to show them in."""
-    return HEADINGS if results.findings is None else {"auc": "AUC", "average_precision": "Avg. precision"} | HEADINGS
+    titles = HEADINGS if results.findings is None else {"auc": "AUC", "average_precision": "Avg. precision"} | HEADINGS
+    return titles | {"auc": WITHIN_SITES} if results.left_out else titles
 
 
 def averaging_note(results: Results) -> str:
+    if results.pooled is None:
+        return _classes_note(results)
+    return (
+        f"{_classes_note(results)} {WITHIN_SITES_NOTE} Pooled over the sites, which ranks one model's probabilities "
+        f"against another's, it is {format_figure('auc', results.pooled.auc)}."
+    )
+
+
+def _classes_note(results: Results) -> str:
     if results.findings is not None:
         return "Figures are means over the scored findings. NPV is the negative predictive value."
     if len(results.classes) == 2 and results.positive:
@@ -166,6 +193,7 @@ def print_results(results: Results | SegmenterResults) -> None:
         for title, block in shortcut_rows(results) if "accuracy" in shown else []:
             table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
         say(table)
+    titles = titles | {"auc": HEADINGS["auc"]}  # the longer heading does not fit these tables
     for heading, rows in subgroups(results).items():
         first, *others = _IN_SUBGROUPS if results.findings is None else ("auc", "average_precision", *_IN_SUBGROUPS[2:])
         table = _table(

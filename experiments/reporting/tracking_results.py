@@ -10,7 +10,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.evaluation.metrics import METRICS
-from chestlab.experiments.evaluation.pooling import read_predictions
+from chestlab.experiments.evaluation.pooling import headline_scores, read_with_sites
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results, Scores
 from chestlab.experiments.evaluation.verdict import FEWEST_IN_SUBGROUP
@@ -23,6 +23,7 @@ from chestlab.experiments.run.plan import Plan
 
 _BLOCKS = (
     "val",
+    "pooled",
     "network",
     "positive_vs_rest",
     "per_patient",
@@ -55,14 +56,16 @@ def _log_segmenter(run: Any, plan: Plan, folder: RunFolder) -> None:
 
 def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
     results, upload = folder.results(), plan.config.wandb.upload
-    figures = _summary(results)
+    figures = _summary(results.model_copy(update={"test": headline_scores(folder)}))
     run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
     run.summary.update(figures | {"split": results.split_description, "positive": results.positive})
 
-    table = read_predictions(folder)
+    table = read_with_sites(folder)
     predictions = Predictions.from_table(table, results.positive)
     shown = table.drop(
-        columns=["group", "unfamiliar"] + ["fold"] * (not plan.folds) + ["path"] * ("file_names" not in upload)
+        columns=["group", "unfamiliar", "left_out"]
+        + ["fold"] * (not plan.folds)
+        + ["path"] * ("file_names" not in upload)
     )
     run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **subgroup_tables(results)})
     if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
@@ -122,6 +125,8 @@ def _panels(predictions: Predictions) -> dict[str, Any]:
         false_alarms, hits, _ = roc_curve(binary.label, binary.probability[:, 1])
         precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
         of_class = suffix and f" for {predictions.classes[int(suffix[1:])]}"
+        if predictions.left_out is not None:
+            of_class += ", pooled over the sites' models"
         panels[f"test/roc{suffix}"] = _curve(
             f"ROC{of_class}", {"False positive rate": false_alarms, "Sensitivity": hits}
         )

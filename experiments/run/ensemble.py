@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Fold
 from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, run_model
@@ -43,7 +44,12 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
         for number, one in enumerate(each_on_its_own("test"))
     ]
     pairs = [(one.part("train"), one.part("test")) for one in splits]
-    return Scored(model, val, Outputs.joined(folds), pairs, members, facts)
+    outputs = Outputs.joined(folds)
+    if config.leave_out:
+        site = column_of(split.images, config.leave_out, "--leave-out").set_axis(split.images.rows["id"])
+        left_out = site[outputs.predictions.column("id")].to_numpy(object)
+        outputs = replace(outputs, predictions=replace(outputs.predictions, left_out=left_out))
+    return Scored(model, val, outputs, pairs, members, facts)
 
 
 def _fold(number: int, folder: RunFolder, plan: Plan) -> Fold:

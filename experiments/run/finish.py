@@ -56,6 +56,7 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[s
         shortcut_predictions(scored.folds, predictions, evidence.baselines),
         list(dict.fromkeys(filter(None, [config.leave_out, *config.evaluation.by]))),
         recipe=config.recipe,
+        left_out=config.leave_out,
         split=split.kind,
         kept_together=split.kept_together,
         split_description=split.description,

@@ -1,10 +1,13 @@
 """Paired differences between a study's variants, over all their repeats."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
-from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_difference
+from chestlab.experiments.evaluation.intervals import paired_difference
+from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_predictions
+from chestlab.experiments.evaluation.site_differences import SiteDifferences, site_differences
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.study.convergence import CONVERGENCE, epochs_to_converge
 
@@ -12,21 +15,29 @@ CONTRASTED = ("accuracy", "auc")
 ENDS = ("difference", "low", "high")
 
 
-def contrast_table(runs: Sequence[tuple[str, RunFolder]], contrasts: Sequence[tuple[str, str]]) -> pd.DataFrame:
-    """A row for each (variant, reference). Its figures are NaN where the two were tested on different images."""
+class Contrasts(NamedTuple):
+    table: pd.DataFrame  # a row for each (variant, reference); NaN where the two were tested on different images
+    sites: dict[tuple[str, str], SiteDifferences]  # for the pairs that left sites out
+
+
+def contrast_variants(runs: Sequence[tuple[str, RunFolder]], contrasts: Sequence[tuple[str, str]]) -> Contrasts:
+    """`runs` has each finished repeat with its variant's name, and `contrasts` each (variant, reference) to pair."""
     repeats: dict[str, list[RunFolder]] = {}
     for variant, folder in runs:
         repeats.setdefault(variant, []).append(folder)
     pooled = {variant: pool_predictions(folders) for variant, folders in repeats.items()}
 
-    rows = []
+    rows, sites = [], {}
     for variant, reference in contrasts:
         before, after = pooled[reference], pooled[variant]
         row: dict[str, object] = {"variant": variant, "reference": reference}
         if count_shared(before, after) == len(before) == len(after):
-            differences = shared_difference(before, after, repeats[reference][0].results().positive)
+            pair = shared_predictions(before, after, repeats[reference][0].results().positive)
+            differences = paired_difference(*pair)
+            if at_sites := site_differences(*pair):
+                sites[variant, reference] = at_sites
             for name in CONTRASTED:
                 row |= {f"{name}_{end}": value for end, value in zip(ENDS, differences[name] or (), strict=False)}
         rows.append(row | epochs_to_converge(repeats[variant], repeats[reference]))
     figures = [f"{name}_{end}" for name in CONTRASTED for end in ENDS]
-    return pd.DataFrame(rows, columns=["variant", "reference", *figures, *CONVERGENCE])
+    return Contrasts(pd.DataFrame(rows, columns=["variant", "reference", *figures, *CONVERGENCE]), sites)

@@ -9,17 +9,22 @@ import pandas as pd
 from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.evaluation.intervals import Difference
 from chestlab.experiments.evaluation.metrics import METRICS
+from chestlab.experiments.evaluation.pooling import headline_scores, sites_left_out
 from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,
     REPEATS_NOTE,
+    THESE_SITES_NOTE,
+    WITHIN_SITES_NOTE,
     format_difference,
     format_figure,
+    format_site_difference,
 )
 from chestlab.experiments.reporting.tracking import log_study_table
 from chestlab.experiments.run.folder import RunFolder
-from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, contrast_table
+from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, Contrasts, contrast_variants
 from chestlab.experiments.study.convergence import CONVERGENCE, CONVERGENCE_NOTE
 from chestlab.experiments.tables import write_csv
 from chestlab.ownership import make_way, remember
@@ -44,7 +49,7 @@ def report_study(
     runs: Sequence[tuple[str, RunFolder]],
     out: Path,
 ) -> None:
-    means, differences = _mean_table(runs), contrast_table(runs, contrasts)
+    means, paired = _mean_table(runs), contrast_variants(runs, contrasts)
     caption = (
         "SYNTHETIC DATA. " * runs[0][1].results().synthetic
         + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
@@ -55,11 +60,17 @@ def report_study(
         )
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
-    tables = [_show_means(means, caption), *[_show_differences(differences, means["runs"].max() > 1)] * bool(contrasts)]
+    if any(sites_left_out(folder) for _, folder in runs):
+        caption += f" {WITHIN_SITES_NOTE}"
+    tables = [_show_means(means, caption)]
+    if contrasts:
+        tables.append(_show_differences(paired, means["runs"].max() > 1))
+    if paired.sites:
+        tables.append(_show_sites(paired))
     make_way(files := [out / name for name in TABLES])
     write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
     write_csv(out / "results.csv", means)
-    write_csv(out / "differences.csv", differences)
+    write_csv(out / "differences.csv", paired.table)
     remember(*files)
     log_study_table(config.wandb, name, means, out)
 
@@ -74,11 +85,11 @@ def report_study(
 
 
 def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:
-    results = [(variant, folder.results()) for variant, folder in runs]
+    results = [(variant, folder.results(), headline_scores(folder)) for variant, folder in runs]
     rows = pd.DataFrame(
         {"variant": variant, "split": one.split, "val_balanced_accuracy": one.val and one.val.balanced_accuracy}
-        | one.test.model_dump(include=set(METRICS))
-        for variant, one in results
+        | test.model_dump(include=set(METRICS))
+        for variant, one, test in results
     ).astype(dict.fromkeys(_SHOWN, float))
     return pd.DataFrame(
         {"variant": variant, "split": repeats["split"].iloc[0], "runs": len(repeats)}
@@ -102,11 +113,15 @@ def _show_means(means: pd.DataFrame, caption: str) -> _Shown:
     return _Shown(["Variant", "Split", "Runs", *_SHOWN.values()], cells, caption)
 
 
-def _show_differences(differences: pd.DataFrame, is_repeated: bool) -> _Shown:
+def _show_differences(paired: Contrasts, is_repeated: bool) -> _Shown:
     def cell(row: pd.Series, figure: str) -> str:
-        value, low, high = (row[f"{figure}_{end}"] for end in ENDS)
-        return "not paired" if pd.isna(value) else format_difference(figure, (value, low, high))
+        difference = Difference(*(row[f"{figure}_{end}"] for end in ENDS))
+        if sites := paired.sites.get((row["variant"], row["reference"])):
+            defined = None if pd.isna(difference.value) else difference
+            return format_site_difference(figure, defined, sites.together[figure])
+        return "not paired" if pd.isna(difference.value) else format_difference(figure, difference)
 
+    differences = paired.table
     rows = [row for _, row in differences.iterrows()]
     headings = ["Variant", "Minus", *(HEADINGS[figure] for figure in CONTRASTED)]
     cells = [[row["variant"], row["reference"], *(cell(row, figure) for figure in CONTRASTED)] for row in rows]
@@ -115,6 +130,16 @@ def _show_differences(differences: pd.DataFrame, is_repeated: bool) -> _Shown:
         return _Shown(headings, cells, caption)
     cells = [[*line, _epochs_cell(row)] for line, row in zip(cells, rows, strict=True)]
     return _Shown([*headings, "Epochs"], cells, f"{caption} {CONVERGENCE_NOTE}")
+
+
+def _show_sites(paired: Contrasts) -> _Shown:
+    cells = [
+        [*pair, site, *(format_difference(figure, figures[figure]) for figure in CONTRASTED)]
+        for pair, sites in paired.sites.items()
+        for site, figures in sites.by_site.items()
+    ]
+    headings = ["Variant", "Minus", "Site", *(HEADINGS[figure] for figure in CONTRASTED)]
+    return _Shown(headings, cells, f"The same differences within each site that was left out. {THESE_SITES_NOTE}")
 
 
 def _epochs_cell(row: pd.Series) -> str:

@@ -105,6 +105,24 @@ def test_a_left_out_site_shares_no_patient_with_training_or_validation(by_clinic
         assert table["site"][splits["id"][splits["split"] == "val"]].nunique() == 2
 
 
+def test_with_sites_left_out_every_output_has_the_mean_auc_within_them(by_clinic, tmp_path):
+    out, printed = by_clinic
+    table, metrics = pd.read_csv(out / "predictions.csv"), read_json(out / "metrics.json")
+    each = [roc_auc_score(rows["label"] == "Edema", rows["p_Edema"]) for _, rows in table.groupby("site")]
+    assert metrics["test"]["auc"] == pytest.approx(np.mean(each))
+    assert metrics["pooled"]["auc"] == pytest.approx(roc_auc_score(table["label"] == "Edema", table["p_Edema"]))
+    assert all("AUC within sites" in text for text in (printed, (out / "report.html").read_text()))
+
+    # A stored run whose `test` block is the pooled one is compared by the mean too.
+    stored = shutil.copytree(out, tmp_path / "stored", ignore=shutil.ignore_patterns("folds", "wandb", "model"))
+    metrics["test"]["auc"] = metrics.pop("pooled")["auc"]
+    del metrics["left_out"]
+    (stored / "metrics.json").write_text(json.dumps(metrics))
+    assert [one.test.auc for one in chestlab.compare(out, stored).runs] == pytest.approx([np.mean(each)] * 2)
+    compared = succeed("compare", out, stored)
+    assert all(words in compared for words in ("AUC within sites", "Within North", "at these sites"))
+
+
 def test_a_folds_predictions_do_not_depend_on_its_labels(by_clinic, hospitals, tmp_path):
     rows = pd.read_csv(hospitals).assign(File=lambda rows: [hospitals.parent / file for file in rows["File"]])
     rows.loc[rows["Clinic"] == "East", "Diagnosis"] = "Edema"  # and a site may have only one class

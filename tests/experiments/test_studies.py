@@ -5,7 +5,7 @@ import pytest
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.run.folder import RunFolder
-from chestlab.experiments.study.contrasts import contrast_table
+from chestlab.experiments.study.contrasts import contrast_variants
 from chestlab.experiments.study.convergence import epochs_to_common_level
 from chestlab.experiments.study.study import load_study
 from tests.experiments.running import chestlab, read_json, succeed
@@ -144,7 +144,7 @@ def test_contrasts_pair_only_equal_test_sets_and_repeating_one_does_not_narrow_t
     assert table["accuracy_difference"].isna().tolist() == [False, True]
     assert "not paired" in printed
     runs = [(name, RunFolder(tmp_path / "out" / name / "seed-0")) for name in ("plain", "weak")]
-    once, thrice = (contrast_table(runs * times, [("weak", "plain")]) for times in (1, 3))
+    once, thrice = (contrast_variants(runs * times, [("weak", "plain")]).table for times in (1, 3))
     assert once["auc_low"][0] < once["auc_high"][0]
     pd.testing.assert_frame_equal(once, thrice, rtol=0.1)  # counted thrice, margins would shrink by 42%
 
