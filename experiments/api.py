@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.nesting import flatten, merge, nest
+from chestlab.experiments.config.nesting import flatten, merge, nest, unite
 from chestlab.experiments.config.options import by_dotted_key
 from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
 
@@ -215,7 +215,7 @@ def _command(name: str, subject: Location, overrides: dict[str, Any], out: Locat
 
 def _overrides(options: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
     launched = {"devices": launched_processes()}
-    return merge(nest(by_dotted_key(launched)), nest(by_dotted_key(options)), nest(settings or {}))
+    return merge(nest(by_dotted_key(launched)), unite(nest(by_dotted_key(options)), nest(settings or {})))
 
 
 def _selection(settings: Mapping[str, Any] | None) -> "Selection":

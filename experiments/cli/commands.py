@@ -6,7 +6,7 @@ from typing import Any
 
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments import api
-from chestlab.experiments.config.nesting import merge, nest
+from chestlab.experiments.config.nesting import merge, nest, unite
 from chestlab.experiments.config.options import SHORT_NAMES, parse_options, parse_value
 from chestlab.experiments.training.launch import adopt_launcher
 
@@ -139,16 +139,25 @@ def workspace(arguments: Namespace, words: list[str]) -> None:
 def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
     typed = {key: getattr(arguments, name, None) for name, key in SHORT_NAMES.items()}
     options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}
-    return merge(json.loads(arguments.settings), nest(options | parse_options(words)))
+    return merge(json.loads(arguments.settings), unite(nest(options), nest(parse_options(words))))
 
 
 def _mapping(arguments: Namespace) -> dict[str, list[str]]:
-    mapping = {}
+    from chestlab.datamodules.samples import class_key
+
+    mapping, meanings = {}, dict[str, set[str]]()
     for entry in arguments.map:
         theirs, equals, ours = entry.rpartition("=")
         if not equals:
             raise ChestlabError(f"--map takes THEIRS=OURS, not '{entry}'.")
-        mapping[theirs.strip()] = [name.strip() for name in ours.split(",") if name.strip()]
+        theirs, names = theirs.strip(), [name.strip() for name in ours.split(",") if name.strip()]
+        meaning = set(map(class_key, names))
+        if meanings.setdefault(class_key(theirs), meaning) != meaning:
+            raise ChestlabError(
+                f"--map gives '{theirs}' two meanings. If it stands for several of the model's classes, "
+                f"list them in one entry, as in --map '{theirs}=A,B'."
+            )
+        mapping[theirs] = names
     return mapping
 
 

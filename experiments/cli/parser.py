@@ -5,11 +5,13 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, ProcessFailed, ReportedByLeader
 from chestlab.experiments.cli import commands
 from chestlab.experiments.config.documents import shipped
+from chestlab.experiments.config.nesting import given_twice
 
 _SETTINGS_HELP = (
     "Any other setting: --its.dotted.key VALUE, as in --stages.finetune.epochs 20 or --network.backbones resnet18. "
@@ -23,8 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     plain, dotted = _take_dotted_options(words)
-    arguments, unknown = parser.parse_known_args(plain)
     try:
+        arguments, unknown = parser.parse_known_args(plain)
         arguments.command(arguments, dotted + unknown)
         return 0
     except ProcessFailed as failure:
@@ -39,6 +41,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 1
+
+
+class _StoreOnce(argparse.Action):
+    """Replaces argparse's default action, which lets the last of a repeated option win silently."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        earlier = vars(namespace).setdefault("_given", {}).setdefault(self.dest, values)
+        if earlier is not values and earlier != values:
+            raise given_twice(str(option), earlier, values)
+        setattr(namespace, self.dest, values)
 
 
 def _take_dotted_options(words: list[str]) -> tuple[list[str], list[str]]:
@@ -61,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.register("action", None, _StoreOnce)
         sub.set_defaults(command=getattr(commands, name))
         return sub
 

@@ -19,7 +19,7 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
 
 
 def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a.b": 1}` -> `{"a": {"b": 1}}`."""
+    """`{"a.b": 1}` -> `{"a": {"b": 1}}`. A later key refines an earlier one, as a study's variants need."""
     result: dict[str, Any] = {}
     for key, value in dotted.items():
         if str(key).count(".") > MAX_DEPTH:
@@ -28,6 +28,24 @@ def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
             value = {part: value}
         result = merge(result, value)
     return result
+
+
+def unite(first: Mapping[str, Any], second: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Like `merge`, for settings of equal rank: where they disagree, neither may win, so it raises ChestlabError."""
+    result = dict(first)
+    for key, value in second.items():
+        old = result.setdefault(key, value)
+        if isinstance(old, Mapping) and isinstance(value, Mapping) and key != "tree":
+            result[key] = unite(old, value, f"{prefix}{key}.")
+        elif old is not value and old != value:
+            raise given_twice(f"{prefix}{key}", old, value)
+    return result
+
+
+def given_twice(name: str, first: object, second: object) -> ChestlabError:
+    """The error for a setting or option with two values that cannot be combined."""
+    first, second = ("null" if value is None else value for value in (first, second))
+    return ChestlabError(f"{name} is given twice, as {first} and as {second}. It takes one value, so remove one.")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

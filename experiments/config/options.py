@@ -1,10 +1,13 @@
 """`--dotted.key VALUE` options as nested settings."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import parse_yaml
+from chestlab.experiments.config.nesting import given_twice, nest, unite
+from chestlab.settings import as_list
 
 # Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
 _TEXT_KEYS = (
@@ -22,6 +25,12 @@ _TEXT_KEYS = (
     *("hardware.slurm.partition", "hardware.slurm.account", "hardware.slurm.time"),
     *("leave_out", "split.leave_out"),
 )
+
+# Repeating one of these adds to its list. `network.backbones` is a list too, but a second entry changes the model.
+_ADDING_KEYS = {
+    *("data.classes", "data.white_levels", "evaluation.by", "callbacks", "loggers", "wandb.tags", "wandb.upload"),
+    *("study.only", "study.seeds", "study.only_folds"),
+}
 
 SHORT_NAMES = {
     "data": "data.path",
@@ -51,7 +60,11 @@ def by_dotted_key(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
-    """A mapping from dotted key to value. An option without a value is true."""
+    """A mapping from dotted key to value. An option without a value is true.
+
+    Raises:
+        ChestlabError: If a word is no option, or an option is repeated with values that cannot be combined.
+    """
     options: dict[str, Any] = {}
     remaining = list(words)
     while remaining:
@@ -61,8 +74,21 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
         key, equals, value = word[2:].partition("=")
         if not equals:
             value = remaining.pop(0) if remaining and not remaining[0].startswith("--") else "true"
-        options[key] = parse_value(key, value)
+        parsed = parse_value(key, value)
+        options[key] = _combined(key, options[key], parsed) if key in options else parsed
+    # `--a "{b: 1}"` and `--a.b 2` are one setting too.
+    reduce(unite, (nest({key: value}) for key, value in options.items()), dict[str, Any]())
     return options
+
+
+def _combined(key: str, first: Any, second: Any) -> Any:
+    if first == second:
+        return first
+    if key in _ADDING_KEYS or key.startswith("data.where."):
+        earlier, later = as_list(first), as_list(second)
+        if isinstance(earlier, list) and isinstance(later, list):
+            return earlier + [item for item in later if str(item) not in map(str, earlier)]
+    raise given_twice(f"--{key}", first, second)
 
 
 def parse_value(key: str, text: str) -> Any:

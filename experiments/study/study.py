@@ -79,6 +79,8 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
     changes = {"seeds": overrides.pop("seed")} if "seed" in overrides else {}
     if not isinstance(own := overrides.pop("study", {}), dict):
         raise ChestlabError("--study is a group of settings, such as --study.seeds 0,1,2.")
+    if changes and "seeds" in own:
+        raise ChestlabError("--seed and --study.seeds both choose a study's seeds. Give one of them.")
     study = validate(StudySettings, merge(read_document(path), changes, own), "study")
     chosen = study.only or list(study.variants)
     contrasts = [(variant, chosen[0]) for variant in chosen[1:]] if study.contrasts is None else study.contrasts

@@ -11,12 +11,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
+    """Text is split at its commas, and a single number or mapping is wrapped. Anything else is returned as it is."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int | float | dict) else value
 
 
 # On the command line a list may be typed as `a` or `a,b`, as well as `[a, b]`.
-Listed = BeforeValidator(_as_list)
+Listed = BeforeValidator(as_list)
 Probability = Annotated[float, Field(ge=0, le=1)]

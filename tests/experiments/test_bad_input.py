@@ -32,7 +32,7 @@ def refused(words, out):
         (["--unlabelled", "x"], "unlabelled: no such setting here. Did you mean 'unlabeled'?"),
         (["--unlabeled", "nowhere"], "nowhere does not exist"),
         (["--split", "shuffled"], "'grouped' or 'random'"),
-        (["--profile", "gpu"], "no profile 'gpu', only cpu, full, smoke"),
+        (["--profile", "cpu"], "--profile is given twice, as smoke and as cpu"),
         (["--seed", "-1"], "seed: should be greater than or equal to 0"),
         (["--network.pretrained", "true"], "has no pretrained weights"),
         (["--network.checkpoint", "nowhere.ckpt"], "does not exist"),
@@ -46,6 +46,10 @@ def refused(words, out):
 )
 def test_a_bad_option_gets_one_message_and_leaves_no_folder(ct, tmp_path, options, message):
     assert message in refused(smoke("tsrnet", ct, tmp_path / "run", *options), tmp_path / "run")
+
+
+def test_an_unknown_profile_is_refused():
+    assert "no profile 'gpu', only cpu, full, smoke" in chestlab("run", "tsrnet", "--profile", "gpu").err
 
 
 def test_all_mistyped_options_are_named_at_once(ct, tmp_path):
