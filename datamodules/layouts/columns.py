@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from chestlab.datamodules.layouts.nested_ids import hold_few_each
 from chestlab.datamodules.layouts.spreadsheet import Sheet, heading_key
-from chestlab.datamodules.layouts.vocabulary import view_kind
+from chestlab.datamodules.layouts.vocabulary import is_placeholder, view_kind
 from chestlab.datamodules.samples import class_key, split_name
 from chestlab.errors import ChestlabError, some_of
 from chestlab.settings import Settings
@@ -114,6 +115,8 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
                 f"Rename or remove one, or name another with --data.columns.{role}."
             )
     by_case = "patient" in found and not columns.patient and _first(keys, _PATIENT) is None
+    if "patient" in found and not columns.patient:
+        found["patient"] = _widest_ids(sheet, keys, found, _CASE if by_case else _PATIENT)
     if by_case and not _names_cases(sheet, found):
         del found["patient"]
     free = [position for position, key in enumerate(keys) if key and position not in found.values()]
@@ -156,6 +159,23 @@ def _by_heading(keys: list[str], columns: Columns) -> dict[str, int]:
 
 def _first(keys: list[str], patterns: list[str]) -> int | None:
     return next((place for pattern in patterns for place, key in enumerate(keys) if re.fullmatch(pattern, key)), None)
+
+
+def _widest_ids(sheet: Sheet, keys: list[str], found: dict[str, int], patterns: list[str]) -> int:
+    """Of columns with the same kind of heading, the one whose ids hold those of the others, as studies hold series."""
+    widest = found["patient"]
+    for position, key in enumerate(keys):
+        if position not in found.values() and any(re.fullmatch(pattern, key) for pattern in patterns):
+            pairs = {(cells[widest], cells[position]) for _, cells in sheet.rows if cells[widest]}
+            sizes = Counter(wide for _, wide in pairs)
+            is_nested = len(sizes) < len(pairs) == len(dict(pairs))
+            if (
+                is_nested
+                and not any(not wide or is_placeholder(wide) for wide in sizes)
+                and hold_few_each(sizes.values())
+            ):
+                widest = position
+    return widest
 
 
 def _names_cases(sheet: Sheet, found: dict[str, int]) -> bool:

@@ -7,6 +7,7 @@ from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank, read_
 from chestlab.datamodules.layouts.file_finder import FileFinder, MissingFileError
 from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, name_classes
 from chestlab.datamodules.layouts.lists import split_of_list, with_listed_splits
+from chestlab.datamodules.layouts.nested_ids import wider_ids
 from chestlab.datamodules.layouts.patient_folders import Branch
 from chestlab.datamodules.layouts.patients import Place, count_patients, infer_patients
 from chestlab.datamodules.layouts.row_filter import filter_rows, mixed_views
@@ -44,8 +45,11 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     samples, files = _samples(manifest, entries, rows, notices)
     if not selection.columns.split and not any(row.split for row in entries.rows):
         samples = with_listed_splits(manifest, samples, notices)
+    by_case = any(roles.by_case for roles in entries.roles.values())
+    if not selection.columns.patient:
+        samples = _with_wider_ids(samples, by_case, notices)
     if selection.patient_pattern is None:
-        samples = _with_patients_from_paths(samples, any(roles.by_case for roles in entries.roles.values()), notices)
+        samples = _with_patients_from_paths(samples, by_case, notices)
     notices += mixed_views(entries, rows)
     filters = set(map(heading_key, selection.where))
     if unused := [
@@ -159,6 +163,24 @@ def _sheets_as_sources(files: Files) -> dict[str, str]:
     parts = [name for name, paths in sheets.items() if len(paths) < count]
     sources = {path: name for name in sorted(parts, key=lambda name: -len(sheets[name])) for path in sheets[name]}
     return sources if len(sources) == count and not mostly(map(split_of_list, parts)) else {}
+
+
+def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:
+    """Where a column's ids name scans, such as 7a and 7b, their patient's id replaces them."""
+    wider = wider_ids((sample.patient for sample in samples), may_be_scans=by_case)
+    widened = [sample._replace(patient=wider.get(sample.patient, sample.patient)) for sample in samples]
+    before, after = (count_patients(sample.patient for sample in some) for some in (samples, widened))
+    sites = defaultdict(set)
+    for sample, old in zip(widened, samples, strict=True):
+        if old.patient in wider:
+            sites[sample.patient].add(class_key(sample.source))
+    if before == after or mostly(len(found) > 1 for found in sites.values()):  # 11a and 11b, of the sites a and b
+        return samples
+    notices.append(
+        f"Ids that differ only in a scan's letter, number or date are one patient: {before} ids are {after} patients. "
+        "To take the ids as they are, name their column with --data.columns.patient."
+    )
+    return widened
 
 
 def _with_patients_from_paths(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:

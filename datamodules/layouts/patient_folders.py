@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from chestlab.datamodules.layouts.nested_ids import hold_few_each
 from chestlab.datamodules.layouts.vocabulary import (
     has_digit,
     holds_many_patients,
@@ -12,6 +13,7 @@ from chestlab.datamodules.layouts.vocabulary import (
     is_month_name,
     is_numeric_date,
     is_scan,
+    is_storage,
     is_year,
     mostly,
 )
@@ -41,7 +43,7 @@ def find_patient_folders(branches: Iterable[Branch], within_classes: bool) -> Pa
     while below:
         names = {folders[0] for folders in below.values()}
         dated = _dates(names) or (names if in_calendar and _are_months_or_days(below.values()) else set())
-        skipped = dated | set(filter(holds_many_patients, names))
+        skipped = dated | (set(filter(holds_many_patients, names)) - _patients_named_like_parts(below))
         could_be_ids = within_classes or (look_like_ids(names) and len(names) > len({b.label for b in below}))
         if not skipped and could_be_ids and not _are_collections(below):
             break
@@ -64,6 +66,20 @@ def look_like_ids(names: Collection[str]) -> bool:
     if mostly(re.search(r"\d{3}", name) for name in names):
         return len(names) > 1
     return len(names) > (_FEW if mostly(map(has_digit, names)) else 3 * _FEW)
+
+
+def _patients_named_like_parts(below: dict[Branch, tuple[str, ...]]) -> set[str]:
+    """`train_7` may be a part of a download. It is a patient if it holds a few scans named after it, as in CT-RATE."""
+    endings: dict[str, set[str]] = defaultdict(set)
+    for first, *rest in below.values():
+        if is_storage(first) and has_digit(first):
+            if not rest or not (scan := re.fullmatch(rf"{re.escape(first)}(\D.*)", rest[0])):
+                return set()
+            endings[first].add(scan[1])
+    sizes, distinct = [len(found) for found in endings.values()], set().union(*endings.values())
+    are_lettered = all(re.fullmatch(r"[ _-]?[a-z]", ending) for ending in distinct)
+    # A batch's patients are numbered on from the last batch's, while each patient's scans start again.
+    return set(endings) if are_lettered or (hold_few_each(sizes) and len(distinct) <= 2 * max(sizes)) else set()
 
 
 def _dates(names: set[str]) -> set[str]:

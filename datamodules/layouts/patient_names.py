@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from chestlab.datamodules.layouts.nested_ids import lettered_ids
 from chestlab.datamodules.layouts.vocabulary import has_digit, is_public_class, mostly
 from chestlab.datamodules.samples import class_key
 
@@ -35,6 +36,8 @@ _OTHER_NUMBER = re.compile(
     r"|\d{3,4}x\d{3,4})(?![^\W_])",
     re.IGNORECASE,
 )
+# A DICOM UID's beginning names a maker or a device, and is often followed by a date. No part of it is a patient's id.
+_UID = re.compile(r"(?<!\d)(?:(?:1([._-])[23]|2([._-])16)(?:(?:\1|\2)\d+){4,}|2[._-]25[._-]\d{20,})")
 # P003S1, but no hash.
 _TWO_NUMBERS = re.compile(r"(?<![^\W_])(?![\da-f]{6})([a-z]*\d\d+)(?=[a-z]+\d+(?![^\W_]))", re.IGNORECASE)
 _FEWEST_NAMES = 10
@@ -93,6 +96,11 @@ def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
         if length := _length_of_id([tokens[row] for row in rows], len(opening), len({labels[row] for row in rows})):
             for row in rows:
                 ids[row] = "_".join(tokens[row][:length])
+    unnamed = [row for row in tokens if not ids[row]]
+    lettered = lettered_ids(names[row] for row in unnamed)  # 7a.png and 7b.png
+    if mostly(names[row] in lettered for row in unnamed):
+        for row in unnamed:
+            ids[row] = lettered.get(names[row], names[row])
     named = {opening: rows for opening, rows in families.items() if opening and not ids[rows[0]]}
     if len(named) >= max(_FEWEST_NAMES, 3 * len(set(labels))) and mostly(len(rows) > 1 for rows in named.values()):
         for opening, rows in named.items():  # smith_1, smith_2, jones_1
@@ -103,6 +111,8 @@ def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
 
 def _tokens(name: str, label: str) -> tuple[str, ...]:
     """The parts of a name, without the class that it starts with."""
+    # A letter in place of each separator makes the UID one word, in which no date is looked for.
+    name = _UID.sub(lambda uid: re.sub(r"\D", "o", uid[0]) if _would_be_cut(uid[0]) else uid[0], name)
     spaced = _TWO_NUMBERS.sub(r"\1 ", _OTHER_NUMBER.sub(" ", name))
     parts = tuple(re.findall(r"(?:[^\W_]|\.)+", spaced))  # dots belong to DICOM UIDs
     for length in range(min(3, len(parts) - 1), 0, -1):
@@ -110,6 +120,10 @@ def _tokens(name: str, label: str) -> tuple[str, ...]:
         if is_public_class(opening) or (not label.isdigit() and class_key(opening) == class_key(label)):
             return parts[length:] + _counted(name)
     return parts + _counted(name)
+
+
+def _would_be_cut(uid: str) -> bool:
+    return "." not in uid or bool(_OTHER_NUMBER.search(uid))
 
 
 def _counted(name: str) -> tuple[str, ...]:

@@ -1,12 +1,13 @@
 """Patient ids from paths: inferred from folders and names, or found by the user's pattern."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
+from chestlab.datamodules.layouts.nested_ids import hold_few_each, wider_ids
 from chestlab.datamodules.layouts.patient_folders import Branch, find_patient_folders
 from chestlab.datamodules.layouts.patient_names import Mark, bare_name, find_mark, ids_in_names, original_of_copy
 from chestlab.datamodules.layouts.vocabulary import has_digit, is_year, mostly
@@ -38,6 +39,8 @@ def infer_patients(places: Sequence[Place], notices: list[str], *, within_classe
     left = [row for row, found in enumerate(ids) if not found]
     for row, found in zip(left, ids_in_names([names[r] for r in left], [labels[r] for r in left]), strict=True):
         ids[row] = found or original_of_copy(places[row].file_name)
+    wider = wider_ids(ids, may_be_scans=not any(marked))
+    ids = [wider.get(found, found) for found in ids]
     by_date = [row for row in left if not ids[row] and places[row].branch in folders.dates]
     if within_classes and (passed := set(folders.passed_over) - {folders.dates[places[r].branch] for r in by_date}):
         notices.append(f"Folders not taken for patients: {some_of(sorted(passed), 3)}.")
@@ -88,7 +91,9 @@ def _find_marks(places: Sequence[Place], names: list[str]) -> list[Mark | None]:
 def _marked_ids(marks: list[Mark | None], folders: list[str], names: list[str], classes: int) -> list[str]:
     inside = {(f, mark.patient) for mark, f in zip(marks, folders, strict=True) if mark and f and mark.part != f}
     holders, held = {folder for folder, _ in inside}, {patient for _, patient in inside}
-    if len(holders) > 3 and 2 * len(inside) > len(holders) * len(held):  # case1 and case2 in every patient's folder
+    recur = len(holders) > 3 and 2 * len(inside) > len(holders) * len(held)  # case1 and case2 in every patient's folder
+    are_cases = all(patient.casefold().startswith("case") for patient in held) and len(held) == len(inside)
+    if recur or (are_cases and hold_few_each(Counter(folder for folder, _ in inside).values())):
         marks = [None if mark and f and mark.part != f else mark for mark, f in zip(marks, folders, strict=True)]
     too_few = classes > 1 and len({mark.patient for mark in marks if mark}) < 3 * classes
 

@@ -5,7 +5,7 @@ import pytest
 from chestlab.datamodules import ImageDataModule
 from chestlab.datamodules.layouts import find_samples
 from chestlab.errors import ChestlabError
-from tests.data.named_files import column, groups, manifest, said, touch
+from tests.data.named_files import column, groups, manifest, said, save_csv, touch
 
 NAMES = [first + second for first in ("al", "bo", "ki", "lu", "ro", "ti") for second in ("na", "sa", "vin", "mo")]
 
@@ -18,6 +18,9 @@ def paths_by_patient(template):
             p=p + 1,
             i=i,
             n=2 * p + i,
+            letter="ab"[i],
+            site=p // 3,
+            within=p % 3 + 1,
             name=NAMES[p],
             hex=f"{(p + 1) * 2654435761 % 16**8:08x}",
             m=1 + (p // 2 + i) % 3,
@@ -76,6 +79,21 @@ PATIENTS = [
     "{c}/K{p:03}S{i}.png",
     "{c}/img{i}_p{p}.png",
     "site {m}/{c}/K{p}/{i}.png",
+    "{c}/train_{p}/train_{p}_{letter}/train_{p}_{letter}_1.nii.gz",
+    "{c}/train_{p}/train_{p}_{i}/ct.nii.gz",
+    "{c}/train_{p}_{letter}/train_{p}_{letter}_1.nii.gz",
+    "{c}/train_{p}_{letter}_1.nii.gz",
+    "{c}/K{p}{letter}_1.nii.gz",
+    "{c}/K{p}{letter}.png",
+    "{c}/K{p}_scan{i}/1.png",
+    "{c}/{name}_visit{i}/1.png",
+    "{c}/{p:03}_{i}/1.png",
+    "{c}/K{p}_2020-0{m}-1{i}/1.png",
+    "{c}/K{p}/case{n}.png",
+    "{c}/batch_{site}/batch_{site}_{p:03}/{i}.png",
+    "{c}/10{site}-{within:03}/{i}.png",
+    "{c}/{own_town}_{p}/{i}.png",
+    "{c}/1.2.840.113564.17.20200317.{p}_{i}.png",
 ]
 
 
@@ -105,6 +123,9 @@ def test_a_patients_images_and_no_others_share_an_id(tmp_path, template, given):
         "{c}/{town}_{n}.png",
         "{c}/IM-0001-{n:04}.png",
         "{c}/1.2.840.{m}.{n}.dcm",
+        "{c}/CR.1.2.840.113564.17228{site}.2020031{m}0908{n:02}828260.1003000225002.png",
+        "{c}/1_2_840_113564_{site}_{n}.png",
+        "{c}/{hex}{n}.png",
         "{c}/{month}/{n}.png",
         "{c}/2020-0{m}/{n}.png",
         "{c}/202{m}/{n}.png",
@@ -186,3 +207,32 @@ def test_a_pattern_decides(tmp_path, pattern, expected):
 def test_a_pattern_that_cannot_work_is_refused(tmp_path, pattern, message):
     with pytest.raises(ChestlabError, match=message):
         find_samples(touch(tmp_path, ["a/1.png", "b/1.png"]), patient_pattern=pattern)
+
+
+def test_ct_rates_scans_belong_to_their_patients(tmp_path):
+    scans = [(f"{part}_{p}", scan) for part in ("train", "valid") for p in range(1, 9) for scan in "abc"[: 1 + p % 3]]
+    touch(tmp_path, [f"{who[:5]}/{who}/{who}_{scan}/{who}_{scan}_1.nii.gz" for who, scan in scans])
+    rows = [[f"{who}_{scan}_1.nii.gz", number % 2] for number, (who, scan) in enumerate(scans)]
+    table = find_samples(save_csv(tmp_path / "labels.csv", [["VolumeName", "label"], *rows]))
+    assert column(table, "patient") == [who for who, _ in scans]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "patients"),
+    [
+        ("patient", "{p}{letter}", 8),
+        ("patient", "K{p}_visit{i}", 8),
+        ("scan_id", "{p}_{i}", 8),
+        ("series_id,study_id", "{n},{p}", 8),
+        ("patient_id,mrn", "{n},{p}", 8),
+        ("patient", "{p}_{i}", 16),  # a trial's site, and its patient
+        ("patient", "{p}{sex}", 16),
+        ("patient,site", "{p}{letter},{letter}", 16),
+        ("patient,study_id", "{n},{p}", 16),
+        ("scan_id,study_id", "{n},trial{i}", 16),
+    ],
+)
+def test_of_nested_ids_in_columns_the_wider_is_the_patient(tmp_path, header, cells, patients):
+    ids = [cells.format(p=n // 2 + 1, i=n % 2 + 1, n=n, letter="ab"[n % 2], sex="MF"[n % 2]) for n in range(16)]
+    rows = [[f"{n}.png", n // 4 % 2, *ids[n // 2].split(",")] for n in range(32)]
+    assert len(set(column(find_samples(manifest(tmp_path, f"path,label,{header}", rows)), "patient"))) == patients
