@@ -1,8 +1,10 @@
 """Finding the same picture again after its grey scale, size, frame or angle was changed."""
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -10,18 +12,26 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from chestlab.datamodules.copy_alignment import agreement
 from chestlab.datamodules.copy_candidates import Gallery, likeliest, swapped, without_repeats
+from chestlab.datamodules.copy_detail import DETAIL_SIZE, detail_agreement
 from chestlab.datamodules.thumbnails import SIDE, content_frames, fill_bars, is_blank, portions
 
-__all__ = ["duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
+__all__ = ["copies_within", "duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
 
 SAME_WHEN_ALIGNED = 0.65
 SAME_IN_PLACE = 0.93
+# Two films of one patient in ChestX-ray14 reached 0.78 on thumbnails, and 0.86 in detail.
+COPY_WHEN_ALIGNED = 0.8
+COPY_IN_DETAIL = 0.87
 
 _LATEST: dict[bytes, np.ndarray] = {}  # every fold of a run or study asks about the same pictures
 
 
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
-    """A number per picture, equal for those that show the same thing. A blank picture has a number of its own."""
+    """A number per image, equal for those that look so alike that they belong in one split.
+
+    These are copies, and also neighbouring slices and some pairs of films of one patient; `copies_within` tells them
+    apart. A blank image has a number of its own.
+    """
     digest = hashlib.blake2b(np.ascontiguousarray(thumbnails).data).digest()
     if digest not in _LATEST:
         if len(_LATEST) > 3:
@@ -34,9 +44,46 @@ def _search(thumbnails: np.ndarray) -> np.ndarray:
     shown = np.flatnonzero(~is_blank(thumbnails))
     firsts, kinds = _distinct(thumbnails[shown])
     with threadpool_limits(1, "blas"):  # so that rounding is the same in every process
-        sets = _sets_of_copies(thumbnails[shown[firsts]])[kinds]
+        sets = _sets_of_copies(thumbnails[shown[firsts]], _confirmed)[kinds]
     leaders = np.unique(sets, return_index=True)[1]
     return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
+
+
+def copies_within(sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray]) -> np.ndarray:
+    """Divide sets of look-alikes into the sets that really are copies of one image.
+
+    Args:
+        sets: A number per image, from `duplicate_sets`.
+        thumbnails: uint8 (n, 32, 32).
+        pixels: Gives the square uint8 image at a position. Below 96 pixels, the thumbnails alone decide.
+
+    Returns:
+        A number per image, equal for copies.
+    """
+    copies = np.arange(len(sets))
+    with threadpool_limits(1, "blas"):
+        for members in pd.Series(sets).groupby(sets).indices.values():
+            if len(members) > 1:
+                found = _copies_in_set(members, thumbnails, pixels)
+                copies[members] = members[np.unique(found, return_index=True)[1][found]]
+    return copies
+
+
+def _copies_in_set(members: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray]) -> np.ndarray:
+    firsts, kinds = _distinct(thumbnails[members])
+    rows = members[firsts]
+
+    def confirmed(pairs: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        first, second = rows[pairs["first"]], rows[pairs["second"]]
+        aligned = agreement(thumbnails[first], thumbnails[second], pairs["warp"]) if len(pairs) else np.empty(0)
+        same = aligned > COPY_WHEN_ALIGNED
+        for pair in np.flatnonzero(~same):
+            one, other = pixels(first[pair]), pixels(second[pair])
+            if len(one) >= DETAIL_SIZE:
+                same[pair] = detail_agreement(one, other, pairs["warp"][pair]) > COPY_IN_DETAIL
+        return pairs[same]
+
+    return _sets_of_copies(thumbnails[rows], confirmed)[kinds]
 
 
 def find_matches(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -84,7 +131,7 @@ def _distinct(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(contents.ravel(), return_index=True, return_inverse=True)[1:]
 
 
-def _sets_of_copies(pictures: np.ndarray) -> np.ndarray:
+def _sets_of_copies(pictures: np.ndarray, confirmed: Callable[..., np.ndarray]) -> np.ndarray:
     """A picture that found a copy asks again, outside its set: close copies would otherwise hide distant ones."""
     sets = asking = np.arange(len(pictures))
     if len(pictures) < 2:
@@ -94,7 +141,7 @@ def _sets_of_copies(pictures: np.ndarray) -> np.ndarray:
         pairs = gallery.candidates(pictures[asking], sets[asking], sets)
         pairs["first"] = asking[pairs["first"]]
         pairs = without_repeats(np.where(pairs["first"] < pairs["second"], pairs, swapped(pairs)))
-        copies = _confirmed(pairs, pictures, pictures)
+        copies = confirmed(pairs, pictures, pictures)
         sets = join(sets, copies["first"], copies["second"])
         asking = np.union1d(copies["first"], copies["second"])
     return sets

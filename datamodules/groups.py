@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.duplicates import duplicate_sets, join
+from chestlab.datamodules.duplicates import copies_within, duplicate_sets, join
 from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
 from chestlab.datamodules.inferred_patients import infer_patients, join_lookalikes
 from chestlab.datamodules.patient_ids import patient_key
@@ -28,7 +28,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows
     sets = duplicate_sets(images.thumbnails) if duplicates is None else duplicates
-    notices = [] if images.table.findings else _two_labels(rows, sets)  # findings change between a patient's films
+    notices = [] if images.table.findings else _two_labels(images, sets)  # findings change between a patient's films
     patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
     scan = ("scan-" + rows["series"]).where(rows["series"] != "", "")
     known = (patient != "") | (rows["slice"] >= 0) | (scan.duplicated(keep=False) & (scan != ""))
@@ -60,15 +60,24 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
     return Groups(names.to_numpy(object), kept_together, notices)
 
 
-def _two_labels(rows: pd.DataFrame, sets: np.ndarray) -> list[str]:
-    disputed = rows["label"].groupby(sets).transform("nunique").to_numpy() > 1
+def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
+    images, sets = images.where(alike := _has_two_labels(images.rows, sets)), sets[alike]
+    if not len(images):
+        return []
+    # Two films of one patient can look alike, and rightly differ in their labels.
+    rows, sets = images.rows, copies_within(sets, images.thumbnails, images.pixels)
+    disputed = _has_two_labels(rows, sets)
     if not disputed.any():
         return []
     one_of_each = rows[disputed].assign(set=sets[disputed]).drop_duplicates(["set", "label"])
     cases = one_of_each.groupby("set", sort=False)["path"].agg(" = ".join)
     return [
         Concern(
-            f"The same picture has different labels: {some_of(cases, 2)}. "
+            f"The same image has different labels: {some_of(cases, 2)}. "
             "A model cannot be right about both. `chestlab audit` shows them side by side."
         )
     ]
+
+
+def _has_two_labels(rows: pd.DataFrame, sets: np.ndarray) -> np.ndarray:
+    return rows["label"].groupby(sets).transform("nunique").to_numpy() > 1

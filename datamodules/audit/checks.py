@@ -8,7 +8,7 @@ import pandas as pd
 
 from chestlab.datamodules.audit.findings import list_findings
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
-from chestlab.datamodules.duplicates import duplicate_sets, find_matches
+from chestlab.datamodules.duplicates import copies_within, duplicate_sets, find_matches
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.storage import FORMAT
@@ -18,6 +18,7 @@ from chestlab.storage import FORMAT
 class Audit:
     content: dict[str, Any]  # audit.json
     duplicate_rows: list[np.ndarray]  # the rows of each set in content["duplicates"]
+    similar_rows: list[np.ndarray]  # likewise for content["similar"]
     matches: np.ndarray  # for each row, its duplicate's row in the second set, or -1
 
 
@@ -28,9 +29,9 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     rows = images.rows
     paths, labels = rows["path"].to_numpy(), rows["label"].to_numpy()
 
-    repeated = np.flatnonzero(np.bincount(sets)[sets] > 1)
-    duplicates = [repeated[members] for members in pd.Series(repeated).groupby(sets[repeated]).indices.values()]
-    duplicates.sort(key=lambda members: (len(set(labels[members])) == 1, members[0]))  # conflicts first
+    copies = copies_within(sets, images.thumbnails, images.pixels)
+    duplicates = _members_of(copies, labels)
+    similar = [members for members in _members_of(sets, labels) if len(set(copies[members])) > 1]
     matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
     other_paths = against.rows["path"].to_numpy() if against else paths
     given = rows[rows["split"] != ""]
@@ -54,6 +55,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
         "unreadable": list(images.unreadable),
         "unreadable_reasons": images.unreadable,
         "duplicates": [paths[members].tolist() for members in duplicates],
+        "similar": [paths[members].tolist() for members in similar],
         "conflicting_labels": [paths[members].tolist() for members in duplicates if len(set(labels[members])) > 1],
         "shared_with_second_set": [[paths[row], other_paths[matches[row]]] for row in np.flatnonzero(matches >= 0)],
         "given_split_leaks": [members.tolist() for _, members in crossing.groupby("group")["path"]],
@@ -62,7 +64,14 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
-    return Audit(content | {"findings": list_findings(content)}, duplicates, matches)
+    return Audit(content | {"findings": list_findings(content)}, duplicates, similar, matches)
+
+
+def _members_of(sets: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each set that has several. Sets with different labels come first."""
+    repeated = np.flatnonzero(np.bincount(sets)[sets] > 1)
+    found = [repeated[members] for members in pd.Series(repeated).groupby(sets[repeated]).indices.values()]
+    return sorted(found, key=lambda members: (len(set(labels[members])) == 1, members[0]))
 
 
 def _baselines(images: ImageSet) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if count := len(audit["unreadable"]):
         yield "unreadable", f"{_many(count, 'file')} cannot be read. A run refuses to start until that is mended."
     if count := len(audit["conflicting_labels"]):
-        yield "conflicting_labels", f"The same picture has different labels in {_many(count, 'case')}."
+        yield "conflicting_labels", f"The same image has different labels in {_many(count, 'case')}."
     if count := len(audit["given_split_leaks"]):
         yield (
             "given_split_leaks",
@@ -30,7 +30,10 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "A grouped split keeps each set on one side.",
         )
     if count := len(audit["shared_with_second_set"]):
-        yield "shared_with_second_set", f"The second set also holds {_many(count, 'image')} of this one."
+        yield (
+            "shared_with_second_set",
+            f"The second set also holds {_many(count, 'image')} of this one, or very similar ones.",
+        )
 
 
 def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -38,6 +38,7 @@ class AuditResult(BaseModel):
     modes: dict[str, int]
     unreadable_reasons: dict[str, str]
     duplicates: list[list[str]]
+    similar: list[list[str]] = []
     conflicting_labels: list[list[str]]
     shared_with_second_set: list[list[str]]
     given_split_leaks: list[list[str]]

@@ -45,6 +45,7 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
         duplicates=[
             [_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
         ],
+        similar=[[_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]],
         shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
     )
     write_json(out / "audit.json", audit.content)
@@ -73,6 +74,8 @@ def _print_summary(audit: AuditResult) -> None:
     classes = ", ".join(f"{count} {name}" for name, count in counts.by_class.items()) or "no labels"
     say(f"{audit.layout}: {counts.images} images ({classes})", "bold")
     say(f"{counts.groups} groups; a grouped split keeps together {audit.kept_together}.")
+    if audit.similar:
+        say(f"Sets of images that are very similar but no copies, and are kept together too: {len(audit.similar)}.")
     for notice in audit.notices:
         notify(notice)
     if audit.leakage and (shortcuts := audit.shortcuts):

@@ -94,3 +94,17 @@ def test_a_folder_without_labels_or_a_single_readable_file_can_be_audited(tmp_pa
     (tmp_path / "data/a.png").touch()
     result, kinds = audit(tmp_path / "data", tmp_path / "out")
     assert (kinds, result["counts"]["images"], result["shortcuts"]) == ({"unreadable"}, 0, None)
+
+
+@pytest.mark.slow
+def test_real_films_16_days_apart_are_one_group_and_no_copies(real_data, tmp_path):
+    films, copies = ["7afaaccc.jpg", "ec083e35.jpg"], ["2-chest-filmc.jpg", "7-fatal-covid19.jpg"]
+    for label, names in zip(["covid", "normal"], zip(films, copies, strict=True), strict=True):
+        (tmp_path / "data" / label).mkdir(parents=True)
+        for name in names:
+            shutil.copy(real_data / "cohen/images" / name, tmp_path / "data" / label)
+    result, _ = audit(tmp_path / "data", tmp_path / "out")
+    assert result["counts"]["groups"] == 2
+    assert result["similar"] == [[f"covid/{films[0]}", f"normal/{films[1]}"]]
+    assert result["conflicting_labels"] == result["duplicates"] == [[f"covid/{copies[0]}", f"normal/{copies[1]}"]]
+    assert films[0] not in " ".join(result["notices"])

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.copies import CHANGES, KINDS, altered_pair, plant_copies, read_set, thumbnail
 from chestlab.datamodules import neighbours
-from chestlab.datamodules.duplicates import duplicate_sets, find_matches, is_blank, signatures
+from chestlab.datamodules.duplicates import copies_within, duplicate_sets, find_matches, is_blank, signatures
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 from tests.files import picture
 
@@ -75,6 +75,17 @@ def test_phantom_patients_and_textures_stay_apart(tmp_path):
 def test_the_same_bars_or_corners_do_not_make_pictures_copies(chests, change):
     faint = [change(chest.point(lambda grey: 100 + grey // 4)) for chest in chests]
     assert len(set(duplicate_sets(thumbnails(faint)))) == len(chests)
+
+
+def test_a_second_film_of_one_chest_is_kept_with_the_first_but_is_no_copy():
+    random = np.random.default_rng(0)
+    chest = gaussian_filter(random.normal(size=(128, 128)), 3)
+    films = [chest / chest.std() + 1.6 * gaussian_filter(random.normal(size=chest.shape), 1.2) for _ in range(2)]
+    first, second = (Image.fromarray((128 + 30 * film).clip(0, 255).astype(np.uint8)) for film in films)
+    images = [first, second, first.rotate(6, Image.Resampling.BILINEAR), first]
+    sets = duplicate_sets(thumbnails(images))
+    copies = copies_within(sets, thumbnails(images), lambda row: np.asarray(images[row]))
+    assert (sets.tolist(), copies.tolist()) == ([0, 0, 0, 0], [0, 1, 0, 0])
 
 
 def test_matches_are_found_whichever_side_holds_the_copy(pairs):
