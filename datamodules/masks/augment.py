@@ -1,4 +1,4 @@
-"""Augmenting pictures together with their masks, so that a segmenter holds on other machines and on diseased lungs."""
+"""Augmenting images together with their masks, so that a segmenter holds on other machines and on diseased lungs."""
 
 import math
 
@@ -8,11 +8,47 @@ from torch import Tensor
 
 from chestlab.datamodules.augment import affine_grid, uniform
 
+_OPAQUE_SHARE = 0.3  # of the X-rays in a batch
+
 
 def vary(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
-    """Both are float (B, 1, size, size) in [0, 1]."""
-    images, masks = _reframed(*_with_lesions(images, masks, is_ct), is_ct)
+    """Return augmented images and their masks. All are float (B, 1, size, size) in [0, 1]."""
+    images, masks = _with_lesions(images, masks, is_ct)
+    if not is_ct:
+        count = round(_OPAQUE_SHARE * len(images))
+        images = torch.cat([with_opaque_lungs(images[:count], masks[:count]), images[count:]])
+    images, masks = _reframed(images, masks, is_ct)
     return _retoned(images), masks
+
+
+def with_opaque_lungs(images: Tensor, masks: Tensor) -> Tensor:
+    """Return X-rays in which much of a lung, or of both, is about as dense as the heart.
+
+    That is how a large effusion, a collapse or a lobar pneumonia looks. Sets of masks hold few such films, so a
+    segmenter would learn that lungs are dark, and cut the worst disease out of what the classifier sees.
+    """
+    size = images.shape[-1]
+    across = torch.linspace(0, 1, size, device=images.device).view(1, 1, 1, -1)
+    down = across.transpose(2, 3)
+    middle, level = _mean_within(across, masks), _mean_within(down, masks)
+
+    side = (across - middle) * _each(images, -1, 1).sign()
+    sides = (side > 0) | (_each(images, 0, 1) < 0.2)
+    # The opacity ends at a wavy line. It lies below that line, above it, or on both sides of it.
+    below = down - level - _each(images, -0.2, 0.12) + 0.04 * _noise(images, 4)
+    extent = _each(images, 0, 1)
+    depth = torch.where(extent < 0.4, below, torch.where(extent < 0.55, -below, 1.0))
+    # It reaches beyond the lung, or a dark rim would give the outline away.
+    widened = (F.avg_pool2d(masks, 7, 1, 3) * _each(images, 2, 12)).clamp(max=1)
+    region = F.avg_pool2d(widened * sides * (depth * _each(images, 20, 120)).sigmoid(), 3, 1, 1)
+
+    is_lung = masks > 0.5
+    between_lungs = (is_lung.cumsum(dim=3) > 0) & (is_lung.flip(3).cumsum(dim=3).flip(3) > 0) & ~is_lung
+    heart = _mean_within(images, between_lungs & (down > level))
+    density = heart * _each(images, 0.85, 1.12) + _each(images, 0, 0.04) * _noise(images, 6)
+    smooth = F.avg_pool2d(images, 7, 1, 3, count_include_pad=False)
+    opaque = density.maximum(smooth) + _each(images, -0.2, 0.5).relu() * (images - smooth)
+    return images.lerp(opaque, region * _each(images, 0.7, 1.7).clamp(max=1)).clamp(0, 1)
 
 
 def _with_lesions(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
@@ -38,7 +74,7 @@ def _with_lesions(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, T
 
 def _reframed(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
     """CT is exported at anything from the scanner's whole field to a tight cut around the lungs."""
-    zoom = uniform(images, *((-0.55, 0.4) if is_ct else (-0.15, 0.3))).exp()
+    zoom = uniform(images, *((-0.55, 0.55) if is_ct else (-0.15, 0.3))).exp()
     stretch = uniform(images, *((-0.3, 0.2) if is_ct else (-0.15, 0.15)))
     width, height = zoom * (-stretch / 2).exp() * uniform(images, -1, 1).sign(), zoom * (stretch / 2).exp()
     angle, (right, down) = uniform(images, -1, 1) * math.radians(10), (uniform(images, -0.15, 0.15) for _ in range(2))
@@ -60,6 +96,10 @@ def _retoned(images: Tensor) -> Tensor:
     images = images.lerp(F.avg_pool2d(images, 3, 1, 1, count_include_pad=False), _each(images, -0.7, 1))
     shading = 1 + _each(images, 0, 0.08) * _noise(images, 3)
     return (images * shading + _each(images, -0.02, 0.03).relu() * torch.randn_like(images)).clamp(0, 1)
+
+
+def _mean_within(values: Tensor, region: Tensor) -> Tensor:
+    return (values * region).sum(dim=(2, 3), keepdim=True) / region.sum(dim=(2, 3), keepdim=True).clamp(min=1)
 
 
 def _noise(images: Tensor, cells: int) -> Tensor:

@@ -67,6 +67,7 @@ class SegmenterStage(FittingStage):
     modality: Modality = Field(default="auto", description="`auto` goes by the files, and else by how they look")
     standardise: bool = Field(default=False, description="Give the lungs the same mean and spread in every picture")
 
+    version = 2
     uses_network = False
     unkeyed = {"standardise"}
 
