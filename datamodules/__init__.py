@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from chestlab.datamodules.layouts import Columns as Columns
     from chestlab.datamodules.readers import Preprocessing as Preprocessing
     from chestlab.datamodules.readers import read_image as read_image
+    from chestlab.datamodules.readers.margins import trim_margins as trim_margins
     from chestlab.datamodules.splits import SplitSettings as SplitSettings
 
 # Imported on first use, so that reading or auditing images does not wait for torch.
@@ -29,6 +30,7 @@ _MODULES = {
     "SarsCov2CTDataModule": "datasets",
     "SplitSettings": "splits",
     "read_image": "readers",
+    "trim_margins": "readers.margins",
 }
 __all__ = list(_MODULES)
 

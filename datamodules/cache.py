@@ -21,15 +21,26 @@ from chestlab.datamodules.cache_space import cache_limit, cache_usage, clear_cac
 from chestlab.datamodules.digests import file_digest
 from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
 from chestlab.datamodules.readers.grey_scale import choose_scale, infer_scale
+from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.volume import is_volume
 from chestlab.errors import ChestlabError
 from chestlab.storage import fingerprint
 from chestlab.terminal import progress
 
-__all__ = ["THUMBNAIL_SIZE", "Decoded", "cache_folder", "cache_limit", "cache_usage", "clear_cache", "decode_once"]
+__all__ = [
+    "BOX_COLUMNS",
+    "THUMBNAIL_SIZE",
+    "Decoded",
+    "cache_folder",
+    "cache_limit",
+    "cache_usage",
+    "clear_cache",
+    "decode_once",
+]
 
+BOX_COLUMNS = [f"box_{edge}" for edge in Box._fields]  # the part of the file that the pixels show
 _COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode"]
-_COLUMNS += ["header_patient", "series", "position", "modality"]
+_COLUMNS += ["header_patient", "series", "position", "modality", *BOX_COLUMNS]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +54,7 @@ class Decoded:
     digests: list[str]  # of each file's content
     pictures: pd.DataFrame  # a row per picture, in the files' order; `cache_row` indexes the two arrays
     pixels: Rows  # uint8 (rows, size, size)
-    thumbnails: Rows  # uint8 (rows, 32, 32), the same for every image size
+    thumbnails: Rows  # uint8 (rows, 32, 32), of the whole file, whatever the preprocessing
     unreadable: dict[int, str]
     notes: dict[int, list[str]]  # for `Notes`
     preprocessing: Preprocessing  # with the grey scale that was inferred
@@ -135,10 +146,14 @@ def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | s
     if not digest:
         return "changed while it was being read"
     evidence, notes = pictures[0].evidence, pictures[0].notes
-    facts = [[p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.position, p.modality] for p in pictures]
+    pixels, boxes = zip(*(picture.for_model(preprocessing) for picture in pictures), strict=True)
+    facts = [
+        [p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.position, p.modality, *box]
+        for p, box in zip(pictures, boxes, strict=True)
+    ]
     return (
         Entry(digest, scale_key(evidence, preprocessing), evidence, notes, facts),
-        np.stack([picture.resized(preprocessing.image_size) for picture in pictures]),
+        np.stack(pixels),
         np.stack([picture.resized(THUMBNAIL_SIZE) for picture in pictures]),
     )
 

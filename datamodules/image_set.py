@@ -8,10 +8,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.cache import cache_folder, decode_once
+from chestlab.datamodules.cache import BOX_COLUMNS, cache_folder, decode_once
 from chestlab.datamodules.cache_packs import JoinedRows
 from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.errors import ChestlabError, bullet_list
@@ -52,6 +53,11 @@ class ImageSet:
     @property
     def thumbnails(self) -> np.ndarray:
         return np.asarray(self.cached_thumbnails[self.rows["cache_row"].to_numpy()])
+
+    @property
+    def boxes(self) -> list[Box]:
+        """For each row, the part of its file that `pixels` show. Thumbnails show the whole file."""
+        return list(map(Box._make, self.rows[BOX_COLUMNS].to_numpy().tolist()))
 
     def pixels(self, positions: Any) -> np.ndarray:
         """uint8 (n, size, size) of the rows at `positions`."""

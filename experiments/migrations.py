@@ -10,11 +10,12 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.tables import read_csv
 from chestlab.ownership import LEDGER
-from chestlab.storage import read_versioned_json
+from chestlab.storage import FORMAT, read_versioned_json
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from chestlab.experiments.config.schema import RunConfig
     from chestlab.experiments.run.folder import RunFolder
     from chestlab.experiments.stages.step import Step
 
@@ -43,7 +44,9 @@ def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
 
 
 def current_card(card: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored a network's run settings, with where its first weights came from."""
+    """Format 1 stored where a network's first weights came from. Before format 4, no margins were trimmed."""
+    if card["format"] < 4 and isinstance(card.get("preprocessing"), dict):
+        card["preprocessing"]["trim_margins"] = False
     for node in card.get("nodes", []) if card["format"] == 1 else []:
         for name in ("pretrained", "checkpoint"):
             node.get("network", {}).pop(name, None)
@@ -56,10 +59,18 @@ def current_weights(weights: dict[str, Any], model: "Module", stored_format: int
     return weights | shifts if stored_format == 1 else weights
 
 
-def settings_it_ran_with(run: "RunFolder") -> dict[str, Any]:
-    """Format 1 did not balance classes, so its runs go on without."""
-    is_format_1 = (run / "run.json").is_file() and run.record()["format"] == 1
-    return {"balance": False} if is_format_1 else {}
+def format_of(run: "RunFolder") -> int:
+    """Return the format of the run in that folder, or today's if it holds none."""
+    return run.record()["format"] if (run / "run.json").is_file() else FORMAT
+
+
+def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
+    """Return `config` with the defaults switched off that a run of that format did not have."""
+    if stored_format < 2:
+        config = config.model_copy(update={"balance": False})
+    if stored_format < 4:
+        config = config.model_copy(update={"data": config.data.model_copy(update={"trim_margins": False})})
+    return config
 
 
 def is_format_1_study(folder: Path) -> bool:

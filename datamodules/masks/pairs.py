@@ -14,6 +14,7 @@ from chestlab.datamodules.masks.finding import Mask, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.masks.rule import looks_like_ct, rule_mask
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.samples import split_name
 from chestlab.errors import ChestlabError, some_of
 
@@ -86,14 +87,17 @@ def _files(cell: str) -> tuple[Path, ...]:
 
 
 def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
-    """Each picture's, as bool (H, W) at the size of its file. None where the rule cannot be trusted."""
+    """Yield each image's mask as bool (H, W), at the resolution of its file and without the image's margins.
+
+    It is None where the rule cannot be trusted.
+    """
     if is_by_rule(images):
         return (rule_mask(images.pixels(row)) for row in range(len(images)))
     rows = images.rows
     masks = [
         Mask(images.table.root / file, _files(cell)) for file, cell in zip(rows["file"], rows["mask"], strict=True)
     ]
-    return read_masks(masks, rows["slice"].tolist())
+    return map(Box.cut, images.boxes, read_masks(masks, rows["slice"].tolist()))
 
 
 def read_pairs(images: ImageSet, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from chestlab.datamodules.readers.evidence import Evidence
+from chestlab.datamodules.readers.margins import WHOLE, Box, content_box
 from chestlab.errors import ChestlabError
 from chestlab.settings import Listed, Settings
 
@@ -21,6 +22,7 @@ class Preprocessing(Settings):
     """From a file to the pixels that a network sees."""
 
     image_size: int = Field(default=224, ge=32, le=MAX_IMAGE_SIZE, description="Pictures are stretched to this square")
+    trim_margins: bool = Field(default=True, description="First cut off black, white or evenly grey margins")
     window_level: float = Field(default=-600, description="The centre of the CT window, in Hounsfield units")
     window_width: PositiveFloat = Field(default=1500, description="Its width")
     slices_per_scan: PositiveInt = Field(default=8, description="Slices taken from a volume")
@@ -58,14 +60,20 @@ class Picture:
         """Where all slices are read, each is scaled down at once, so that they are never held at full size."""
         if preprocessing.slices_per_scan < MAX_SLICES:
             return self
-        return replace(self, pixels=self._stretched(preprocessing.image_size), stored_size=self.size)
+        return replace(self, pixels=_stretched(self.pixels, preprocessing.image_size), stored_size=self.size)
 
-    def resized(self, size: int) -> np.ndarray:
-        """uint8 (size, size). The picture is stretched, so that none of it is cut off."""
-        return np.rint(self._stretched(size) * 255).astype(np.uint8)
+    def for_model(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Box]:
+        """Return the uint8 square that a model is given, and the part of the image that it shows."""
+        box = content_box(self.pixels) if preprocessing.trim_margins else WHOLE
+        return self.resized(preprocessing.image_size, box), box
 
-    def _stretched(self, size: int) -> np.ndarray:
-        return np.asarray(Image.fromarray(self.pixels).resize((size, size), Image.Resampling.BILINEAR))
+    def resized(self, size: int, box: Box = WHOLE) -> np.ndarray:
+        """Return uint8 (size, size). What lies in `box` is stretched, so that none of it is cut off."""
+        return np.rint(_stretched(box.cut(self.pixels), size) * 255).astype(np.uint8)
+
+
+def _stretched(pixels: np.ndarray, size: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR))
 
 
 def check_size(width: int, height: int, slices: int = 1) -> None:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from chestlab.datamodules.audit.shortcuts import Baseline, with_lung_masks
 from chestlab.datamodules.cache import THUMBNAIL_SIZE
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, MaskKind, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
+from chestlab.datamodules.readers.margins import Box
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.shares import mean_interval, share_of
@@ -22,6 +24,7 @@ from chestlab.experiments.inference.masks import mask_at
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.training.cluster import Cluster
+from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.terminal import progress
 
 _MOST_MAPS = 100
@@ -45,8 +48,7 @@ def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[M
     lesions = _masks(images, LESIONS, notices)
     baselines = {}
     if view := models[0].view_of(0):
-        on_cpu = Cluster(torch.device("cpu"))
-        baselines = with_lung_masks(lambda some: framed(view, replace(some, slices=None), on_cpu).sketches.of(some))
+        baselines = with_lung_masks(lambda some: _lungs_in_thumbnails(view, some))
     elif len(lungs) == len(images):
         baselines = with_lung_masks(lambda some: np.stack([lungs[one].small for one in some.rows["id"]]))
 
@@ -70,23 +72,32 @@ def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[M
     return LungEvidence(baselines, blocks, notices)
 
 
+def _lungs_in_thumbnails(view: LungView, images: ImageSet) -> np.ndarray:
+    found = framed(view, replace(images, slices=None), Cluster(torch.device("cpu"))).sketches.of(images)
+    masks = np.zeros_like(found)
+    for mask, lungs, box in zip(masks, found, images.boxes, strict=True):
+        inside_margins = box.cut(mask)
+        inside_margins[:] = Image.fromarray(lungs).resize(inside_margins.shape[::-1], Image.Resampling.BILINEAR)
+    return masks
+
+
 class _Mask(NamedTuple):
-    small: np.ndarray  # at a thumbnail's size
-    at: Callable[[int], np.ndarray]  # bool, at any size
+    small: np.ndarray  # fits the image's thumbnail
+    at: Callable[[int], np.ndarray]  # bool, at any size; fits the image's pixels, whose margins may be trimmed
 
 
 def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _Mask]:
     """By id. The run does not need them, so a fault in them costs only the evidence."""
 
-    def reader(file: Mask, number: int) -> Callable[[int], np.ndarray]:
-        return lambda size: resized(next(read_masks([file], [number])), size) > 127
+    def reader(file: Mask, number: int, box: Box) -> Callable[[int], np.ndarray]:
+        return lambda size: resized(box.cut(next(read_masks([file], [number]))), size) > 127
 
     try:
         found = find_masks(images.table, kind)
-        rows = images.rows[images.rows["file"].isin(found)]
-        files, slices = [found[file] for file in rows["file"]], rows["slice"].tolist()
-        each = zip(rows["id"], read_masks(files, slices), files, slices, strict=True)
-        return {one: _Mask(resized(mask, THUMBNAIL_SIZE), reader(file, at)) for one, mask, file, at in each}
+        images = images.where(images.rows["file"].isin(found))
+        files, slices = [found[file] for file in images.rows["file"]], images.rows["slice"].tolist()
+        small = (resized(mask, THUMBNAIL_SIZE) for mask in read_masks(files, slices))
+        return dict(zip(images.rows["id"], map(_Mask, small, map(reader, files, slices, images.boxes)), strict=True))
     except (ChestlabError, OSError) as error:
         notices.append(f"The set's masks are not used as evidence: {error}")
         return {}

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.inference.token_products import TokenProducts
 
@@ -19,17 +20,18 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     `image` is (1, H, W). An ensemble's map is the mean of its members'. Gradients come from the network's own output
     where it has one, because an ELM's are flat and erratic around confident answers.
     """
-    decisions = model.target.tree.decisions
-    place = next(place for place, decision in enumerate(decisions) if class_name in decision.choices)
+    decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
     heats = np.mean([_maps(model, one, image, choice) for one in places], axis=0)
-    names = map(str, model.nodes[place].card.network.backbones)
+    names = backbones_deciding(model, class_name)
     return [(name, heat / max(heat.max(), 1e-20)) for name, heat in zip(names, heats, strict=True)]
 
 
 def field_of_view(model: Model, image: Tensor) -> np.ndarray:
-    """(H, W) in [0, 1]: the part of `image` that the first network is shown."""
-    return _shown(model, 0, image)[1](torch.ones(1, 1, 1, 1, device=image.device)).cpu().numpy()
+    """Return (H, W) in [0, 1]: the part of `image` that some network of the model is shown."""
+    whole = torch.ones(1, 1, 1, 1, device=image.device)
+    fields = [_shown(model, place, image)[1](whole) for place in dict.fromkeys(model.sources)]
+    return torch.stack(fields).amax(dim=0).cpu().numpy()
 
 
 def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
@@ -62,16 +64,29 @@ def _shown(model: Model, place: int, image: Tensor) -> tuple[Tensor, Callable[[T
     return picture, put_back
 
 
-def overlay(pixels: np.ndarray, maps: list[tuple[str, np.ndarray]]) -> Image.Image:
-    """The uint8 picture and, beside it, each map laid over it."""
-    grey = np.repeat(pixels[..., None] / 255, 3, axis=2)
-    panels = [grey]
-    for _, heat in maps:
-        opacity = 0.6 * heat[..., None]
-        panels.append((1 - opacity) * grey + opacity * matplotlib.colormaps["turbo"](heat)[..., :3])
-    return Image.fromarray(np.rint(np.hstack(panels) * 255).astype(np.uint8))
+def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
+    """Draw the evidence for `class_name` in uint8 images (n, H, W), with a row for each image.
+
+    A row has the image and then, for each backbone, what the network saw of it with Grad-CAM laid over that.
+    """
+    rows = []
+    for one, image in zip(pixels, as_input(pixels, next(model.parameters()).device), strict=True):
+        grey = np.repeat(one[..., None] / 255, 3, axis=2)
+        seen = grey * field_of_view(model, image)[..., None]
+        rows.append(np.hstack([grey, *(_tinted(seen, heat) for _, heat in grad_cam(model, image, class_name))]))
+    return Image.fromarray(np.rint(np.vstack(rows) * 255).astype(np.uint8))
 
 
-def overlays(pictures: list[np.ndarray], maps: list[list[tuple[str, np.ndarray]]]) -> Image.Image:
-    """Of several slices, one beneath the other."""
-    return Image.fromarray(np.vstack([np.asarray(overlay(*pair)) for pair in zip(pictures, maps, strict=True)]))
+def backbones_deciding(model: Model, class_name: str) -> list[str]:
+    """Return the names of the backbones that `grad_cam` gives a map for."""
+    return list(map(str, model.nodes[_deciding(model, class_name)].card.network.backbones))
+
+
+def _deciding(model: Model, class_name: str) -> int:
+    """The number of the decision that finally chooses that class."""
+    return next(place for place, one in enumerate(model.target.tree.decisions) if class_name in one.choices)
+
+
+def _tinted(grey: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    opacity = 0.6 * heat[..., None]
+    return (1 - opacity) * grey + opacity * matplotlib.colormaps["turbo"](heat)[..., :3]

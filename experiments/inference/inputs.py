@@ -19,6 +19,7 @@ from chestlab.datamodules.readers import LeftOutError, Preprocessing, Unreadable
 from chestlab.datamodules.readers.array import read_array
 from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
+from chestlab.datamodules.readers.margins import WHOLE, Box
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.errors import ChestlabError
 from chestlab.terminal import progress
@@ -37,6 +38,7 @@ class Item(NamedTuple):
     size: tuple[int, int] = (0, 0)  # width and height as stored
     relative: str = ""  # its file, from the folder that was given
     slice: int = -1  # within that file
+    box: Box = WHOLE  # the part of the image that `pixels` show
 
 
 def read_inputs(
@@ -60,7 +62,8 @@ def read_inputs(
             scan = None
             for picture in read_array(_as_array(stack), preprocessing):
                 notes.add(name := next(names), [choose_scale(picture.evidence, preprocessing).note])
-                yield Item(name, picture.resized(preprocessing.image_size), scan := scan or (Path(name), ""))
+                scan = scan or (Path(name), "")
+                yield Item(name, picture.for_model(preprocessing)[0], scan)
     notices += notes.notices()
 
 
@@ -99,11 +102,9 @@ def _read_files(
             name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
             series = (file.parent, picture.series) if picture.series else None
             scan = (file, "") if picture.slice >= 0 else series or (file.parent, patients.get(file, ""))
-            pixels, facts = (
-                picture.resized(preprocessing.image_size),
-                (picture.position, picture.modality, picture.size),
-            )
-            yield Item(name, pixels, scan, series, *facts, relative, picture.slice)
+            pixels, box = picture.for_model(preprocessing)
+            facts = picture.position, picture.modality, picture.size
+            yield Item(name, pixels, scan, series, *facts, relative, picture.slice, box)
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:

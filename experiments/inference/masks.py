@@ -30,8 +30,11 @@ class MaskWriter:
     def write(self, items: Sequence[Item], log_odds: Sequence[Tensor]) -> None:
         """Each of `log_odds` is one segmenter's (B, 1, size, size). An ensemble's are averaged."""
         for item, own in zip(items, torch.cat(list(log_odds), dim=1).mean(dim=1).cpu().numpy(), strict=True):
+            mask = np.zeros(item.size[::-1], bool)
+            inside_margins = item.box.cut(mask)
+            inside_margins[:] = mask_at(own, inside_margins.shape[::-1])
             with atomic_write(path := self._folder / self._free_name(item)) as file:
-                Image.fromarray(mask_at(own, item.size)).convert("L").save(file, "PNG", compress_level=1)
+                Image.fromarray(mask).convert("L").save(file, "PNG", compress_level=1)
             remember(path)
 
     def _free_name(self, item: Item) -> str:

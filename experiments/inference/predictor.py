@@ -231,11 +231,10 @@ class Predictor:
         return dict(zip(self._columns(bool(gradcam)), cells, strict=True))
 
     def _write_overlay(self, items: list[Item], about: str, path: Path) -> str:
-        from chestlab.experiments.inference.gradcam import grad_cam, overlays
+        from chestlab.experiments.inference.gradcam import explain
 
-        maps = (grad_cam(self.model, as_input(item.pixels[None], self.device)[0], about) for item in items)
         with atomic_write(path) as file:
-            overlays([item.pixels for item in items], list(maps)).save(file, "PNG")
+            explain(self.model, _pixels_of(items), about).save(file, "PNG")
         remember(path)
         return str(path)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.config.validation import validate
 from chestlab.experiments.inference.card import CARD, SegmenterSize, find_card
+from chestlab.experiments.migrations import current_card
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.transfer import read_weights, save_weights
@@ -44,5 +45,5 @@ class SegmenterModel(nn.Module):
     @classmethod
     def load(cls, path: Path) -> Self:
         file = find_card(path)
-        card = validate(SegmenterCard, read_versioned_json(file), CARD)
+        card = validate(SegmenterCard, current_card(read_versioned_json(file)), CARD)
         return cls(card, LungFinder.from_weights(card.segmenter, read_weights(file.with_name(WEIGHTS)), "finder."))

@@ -1,6 +1,7 @@
 # The hierarchical classifier with its paper's settings, and its random split: duplicates can be on both sides.
 split: {kind: random, draw: {train: 500, test: 100}}
 balance: false
+data: {trim_margins: false}
 tree:
   - normal
   - pneumonia:

@@ -3,6 +3,7 @@
 extends: hierarchical-paper
 split: {kind: grouped, draw: null}
 balance: true
+data: {trim_margins: true}
 network:
   view: {standardise: true}
 stages:

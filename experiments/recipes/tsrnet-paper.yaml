@@ -1,6 +1,7 @@
 # TSRNet with the settings of Sun et al. 2022, and its random split: a patient can be on both sides.
 split: {kind: random}
 balance: false
+data: {trim_margins: false}
 network:
   backbones: ["ranet:resnet50.tv_in1k"]
 stages:

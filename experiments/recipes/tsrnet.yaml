@@ -3,6 +3,7 @@
 extends: tsrnet-paper
 split: {kind: grouped}
 balance: true
+data: {trim_margins: true}
 stages:
   finetune: {keep: average}
   head: {components: 16}

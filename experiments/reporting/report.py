@@ -9,8 +9,7 @@ import numpy as np
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.gradcam import grad_cam, overlays
+from chestlab.experiments.inference.gradcam import backbones_deciding, explain
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.inference.scan_answers import answer_scan
 from chestlab.experiments.reporting import summary
@@ -45,10 +44,10 @@ class Examples(NamedTuple):
         about = scored.classes[scored.predicted[row]] if scored.finding is None else scored.finding[row]
         pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
         shown = answer_scan(model, pixels, about).deciding(_SLICES_SHOWN) if is_scan else np.zeros(1, int)
-        maps = [grad_cam(model, image, about) for image in as_input(pixels[shown], next(model.parameters()).device)]
         return {
-            "picture": image_url(overlays(list(pixels[shown]), maps)),
-            "backbones": [name for name, _ in maps[0]],
+            "picture": image_url(explain(model, pixels[shown], about)),
+            "backbones": backbones_deciding(model, about),
+            "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
             "path": ", ".join(pictures.rows["path"][shown]),
         }
 

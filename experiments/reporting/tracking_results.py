@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import wandb
+from PIL import Image
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
@@ -14,8 +14,7 @@ from chestlab.experiments.evaluation.pooling import headline_scores, read_with_s
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results, Scores
 from chestlab.experiments.evaluation.verdict import FEWEST_IN_SUBGROUP
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.gradcam import grad_cam, overlay
+from chestlab.experiments.inference.gradcam import explain
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.lungs.results import SegmenterResults
 from chestlab.experiments.run.folder import RunFolder
@@ -155,8 +154,8 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: P
         pixels = images.pixels([positions[row]])
         identifier, label, predicted = table.loc[row, ["id", "label", "predicted"]]
         about = plan.target.explained(predictions.probability[row], predictions.predicted[row])
-        maps = grad_cam(model, as_input(pixels, torch.device("cpu"))[0], about) if model else []
-        examples.add_data(identifier, label, predicted, wandb.Image(overlay(pixels[0], maps)))
+        image = explain(model, pixels, about) if model else Image.fromarray(pixels[0])
+        examples.add_data(identifier, label, predicted, wandb.Image(image))
     return examples
 
 

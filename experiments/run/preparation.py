@@ -3,14 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
-from chestlab.experiments.migrations import format_1_stage, settings_it_ran_with
+from chestlab.experiments.migrations import as_it_ran, format_1_stage, format_of
 from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
@@ -48,6 +47,9 @@ def in_sweep() -> bool:
 def _with_folds(
     config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None
 ) -> Prepared:
+    out = out or cluster.on_leader(lambda: _find_older_folds(config))
+    for resumed in filter(None, [out, original]):
+        config = _as_it_ran(config, resumed, cluster)
     if out is None:
         first = cluster.everywhere(lambda: make_plan(fold_config(config, 0)))
         out = Path("runs") / f"{_name(config)}-{short_hash(first)}"
@@ -71,7 +73,7 @@ def _single(
     name = _name(config)
     out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
     for resumed in filter(None, [out, original]):
-        config = config.model_copy(update=cluster.on_leader(partial(settings_it_ran_with, RunFolder(resumed))))
+        config = _as_it_ran(config, resumed, cluster)
     donors = cluster.on_leader(lambda: find_runs(reuse))
     own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
     related = [RunFolder(original), *donors] if original else donors
@@ -124,10 +126,22 @@ def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
             if (
                 stored
                 and is_likely
-                and not differences(folder, make_plan(config.model_copy(update=settings_it_ran_with(folder)), stored))
+                and not differences(folder, make_plan(as_it_ran(config, format_of(folder)), stored))
             ):
                 return folder.path
     return None
+
+
+def _find_older_folds(config: RunConfig) -> Path | None:
+    wholes = {RunFolder(path).fold(0).path: path for path in Path("runs").glob(f"{_name(config)}-{'?' * 8}")}
+    first = find_older_run(fold_config(config, 0), [fold for fold in wholes if (fold / "run.json").is_file()])
+    return first and wholes[first]
+
+
+def _as_it_ran(config: RunConfig, run: Path, cluster: Cluster) -> RunConfig:
+    """Only the leader can read the folder. Each rank keeps its own paths."""
+    stored_format = cluster.on_leader(lambda: format_of(RunFolder(run)))
+    return as_it_ran(config, stored_format)
 
 
 def _name(config: RunConfig) -> str:

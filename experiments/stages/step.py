@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from chestlab.component import components_in
 from chestlab.datamodules.balance import classes_of, is_imbalanced
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import FORMAT_1_SETTINGS
@@ -76,7 +77,7 @@ class Step:
             "network": _in_effect(network | {"backbones": list(map(without_path, network["backbones"]))}),
             "checkpoint": self.weights_hash,
             "data": {name: images.fingerprint("label") for name, images in self.parts.items()},
-            "preprocessing": _in_effect(self.parts["train"].preprocessing.model_dump()),
+            "preprocessing": _in_effect(self._preprocessing()),
             "classes": self.classes,
             "seed": self.seed,
             "hardware": None,
@@ -88,6 +89,11 @@ class Step:
         balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
         framing = self.lungs and self.lungs.framing.model_dump()
         return fingerprint(parts | _in_effect({"code": code, "balanced": balanced, "lungs": framing}))
+
+    def _preprocessing(self) -> dict[str, Any]:
+        """Trimming counts only where some image has margins, as it changes nothing otherwise."""
+        is_trimmed = any(set(part.pictures()[0].boxes) - {WHOLE} for part in self.parts.values())
+        return self.parts["train"].preprocessing.model_dump() | {"trim_margins": is_trimmed}
 
 
 def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:

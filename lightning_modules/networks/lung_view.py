@@ -39,19 +39,30 @@ class LungView(nn.Module):
         pictures = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
         if self.framing.standardise:
             pictures = _standardised(pictures, F.grid_sample(lungs, grid, align_corners=False))
-        if self.framing.mode == "mask":  # with a rim, as lesions lie against the chest wall
-            kept = F.avg_pool2d(F.max_pool2d(lungs, 5, 1, 2), 3, 1, 1)
-            pictures = pictures * F.grid_sample(kept, grid, align_corners=False)
+        if self.framing.mode == "mask":
+            pictures = pictures * F.grid_sample(_with_rim(lungs), grid, align_corners=False)
         return pictures, log_odds
 
     def put_back(self, maps: Tensor, log_odds: Tensor, size: int) -> Tensor:
-        """Maps (B, C, h, w) of the framed pictures, at their place in whole pictures of `size`, with 0 around them."""
-        centre, reach = _box(_sharpened(log_odds))
-        return F.grid_sample(maps, _grid(-centre / reach, 1 / reach, size), align_corners=False)
+        """Return maps (B, C, h, w) of the framed images at their place in whole images of `size`.
+
+        They are 0 wherever the network saw nothing: around the box and, with `mask`, where it saw black.
+        """
+        lungs = _sharpened(log_odds)
+        centre, reach = _box(lungs)
+        maps = F.grid_sample(maps, _grid(-centre / reach, 1 / reach, size), align_corners=False)
+        if self.framing.mode == "mask":
+            return maps * (F.interpolate(_with_rim(lungs), size, mode="bilinear") > 0.5)
+        return maps
 
 
 def _sharpened(log_odds: Tensor) -> Tensor:
     return (2 * log_odds).sigmoid()
+
+
+def _with_rim(lungs: Tensor) -> Tensor:
+    """Lesions lie against the chest wall, so a little more than the lungs is kept."""
+    return F.avg_pool2d(F.max_pool2d(lungs, 5, 1, 2), 3, 1, 1)
 
 
 def _box(lungs: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,5 +28,6 @@ def test_it_resumes_unchanged_and_lends_its_stages(run):
     before = contents(run)
     assert succeed(*resume(run)).count("already done\n") == 2
     assert contents(run) == before
-    assert succeed(*smoke("probe", IMAGES, "again", "--reuse", run)).count("reused from") == 2
+    words = smoke("probe", IMAGES, "again", "--reuse", run, "--data.trim_margins", "false")
+    assert succeed(*words).count("reused from") == 2
     assert "+0.0" in succeed("compare", run, "again")

@@ -6,13 +6,15 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import binary_dilation
 
 import chestlab as api
 from chestlab import Predictor
+from chestlab.datamodules import read_image, trim_margins
 from chestlab.datamodules.phantoms import write_scan_phantoms
-from chestlab.datamodules.readers import Preprocessing, read_pictures
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.inference.gradcam import explain
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.run.plan import make_plan
 from tests.chests import draw_xray, save, write_xrays
@@ -72,15 +74,17 @@ def test_predict_writes_each_mask_at_its_pictures_size_and_path(run, request, tm
     for seed, (name, mask, shape) in enumerate(
         [("a/x.jpg", "a/x.png", (90, 70)), ("a/x.png", "a/x-2.png", (64, 64)), ("1.2.3.tif", "1.2.3.png", (200, 220))]
     ):
-        pixels, truth[mask], _ = draw_xray(500 + seed, shape=shape)
-        save(tmp_path / "new" / name, pixels)
+        pixels, lungs, _ = draw_xray(500 + seed, shape=shape)
+        margins = ((0, 20 * seed), (50 * seed, 0))
+        save(tmp_path / "new" / name, np.pad(pixels, margins))
+        truth[mask] = np.pad(lungs, margins)
     words = ["predict", run, tmp_path / "new", "--out", tmp_path / "p.csv", "--masks", tmp_path / "masks"]
     succeed(*words)
     assert "Another picture's mask is a/x.png" in succeed(*words)  # its own earlier masks are replaced
     for name, lungs in truth.items():
         mask = np.asarray(Image.open(tmp_path / "masks" / name))
         assert set(np.unique(mask)) == {0, 255}
-        assert np.mean((mask > 0) == lungs) > 0.9
+        assert np.mean((mask > 0) != lungs) < lungs.mean() / 2
     save(tmp_path / "masks/a/x.png", truth["a/x.png"][:10])
     assert "not earlier masks, or were changed since, such as x.png" in chestlab(*words).err
 
@@ -98,7 +102,8 @@ def test_scores_predict_and_onnx_agree_and_need_no_masks(robust, films, tmp_path
     np.testing.assert_allclose(table["p_effusion"], scored["p_effusion"], atol=1e-4)
     succeed("export", robust, "--out", tmp_path / "m.onnx")
     size = read_json(robust / "model/model.json")["preprocessing"]["image_size"]
-    pixels = np.stack([read_pictures(films / path, Preprocessing())[0].resized(size) for path in scored["path"]])
+    images = (Image.fromarray(trim_margins(read_image(films / path))) for path in scored["path"])
+    pixels = np.rint(255 * np.stack([image.resize((size, size), Image.Resampling.BILINEAR) for image in images]))
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     probabilities, unfamiliar = session.run(
         ["probabilities", "unfamiliar"], {"images": pixels[:, None] / np.float32(255)}
@@ -128,6 +133,15 @@ def test_the_evidence_shows_a_marker_outside_the_lungs(robust):
     assert metrics["attention"]["lung_area"] == pytest.approx(0.52, abs=0.06)  # two ovals in their box
     assert metrics["lesions"]["chance_in_lungs"] == pytest.approx(0.2**2 / (2 * 0.27 * 0.6), abs=0.02)
     assert all(words in report for words in ("Grad-CAM inside the lungs", "Peak in a lesion", "Shape of the lungs"))
+
+
+def test_grad_cam_shows_what_the_network_saw_and_evidence_only_there(robust):
+    model, (pixels, lungs, _) = Model.load(robust), draw_xray(7, is_ill=True, shape=(128, 128))
+    image, seen = np.hsplit(np.asarray(explain(model, pixels[None], "effusion")), 2)
+    np.testing.assert_array_equal(image[..., 0], pixels)
+    assert not seen[~binary_dilation(lungs, iterations=22)].any()
+    assert seen[lungs].any(axis=1).mean() > 0.95
+    assert "points to a shortcut" not in (robust / "report.html").read_text()
 
 
 def test_a_model_of_whole_pictures_is_judged_by_the_sets_own_masks(films, tmp_path):

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import chestlab as package
 from chestlab.datamodules import read_image
 from chestlab.datamodules.readers import read_pictures
+from chestlab.datamodules.readers.margins import content_box
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.gradcam import grad_cam
 from chestlab.experiments.tables import read_csv, write_csv
@@ -34,7 +35,7 @@ def scored(demo, recipe):
 
 def model_input(predictor, files):
     preprocessing = predictor.model.card.preprocessing
-    pixels = [read_pictures(file, preprocessing)[0].resized(preprocessing.image_size) for file in files]
+    pixels = [read_pictures(file, preprocessing)[0].for_model(preprocessing)[0] for file in files]
     return as_input(np.stack(pixels), predictor.device)
 
 
@@ -87,10 +88,12 @@ def test_memory_does_not_grow_with_the_input(small_run, ct, tmp_path):
 def test_grad_cam_finds_the_lesions_far_above_chance(demo, recipe):
     predictor, (table, files) = package.Predictor(demo[0] / recipe), scored(demo, recipe)
     lesions = pd.read_csv(demo[0] / DATA[recipe] / "lesions.csv")
-    y, x = (np.mgrid[:64, :64] + 0.5) / 64
+    down, across = (np.mgrid[:64, :64] + 0.5) / 64
     hits, chance = [], []
     for path, label, image in zip(table["path"], table["label"], model_input(predictor, files), strict=True):
         if label == {"tsrnet": "covid", "hierarchical": "viral_pneumonia"}[recipe]:
+            box = content_box(read_image(demo[0] / DATA[recipe] / path))
+            x, y = box.left + across * (box.right - box.left), box.top + down * (box.bottom - box.top)
             near = np.any(
                 [
                     np.hypot(x - one.x, y - one.y) < one.radius + 0.05

@@ -48,6 +48,14 @@ def test_what_lies_between_the_lungs_is_shown_only_by_crop_and_what_lies_around_
     assert torch.allclose(view(between)[0], view(images)[0], atol=1e-6) != shows
 
 
+@pytest.mark.parametrize(("mode", "shows"), [("mask", False), ("crop", True)])
+def test_a_map_is_put_back_only_where_the_network_saw_something(mode, shows):
+    view = view_of(finder := Known(), mode)
+    heat = view.put_back(torch.ones(1, 1, 8, 8), finder(None), 128)
+    assert heat[finder.lungs > 0].min() > 0.5
+    assert heat[..., 52:68].any() == shows
+
+
 def test_standardised_lungs_do_not_depend_on_brightness_and_contrast():
     view, images = view_of(Known(), standardise=True), torch.rand(1, 1, 128, 128)
     torch.testing.assert_close(view(0.3 + images / 2)[0], view(images)[0])

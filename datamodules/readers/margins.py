@@ -1,0 +1,109 @@
+"""Finding the margins that a scanner, a viewer or an export puts around an image.
+
+Margins say nothing of the patient, yet they shrink the chest that a network sees and so change its answer. They are
+found at the file's own resolution, so that an image gives the same pixels with and without them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_BLACK, _WHITE = 0.04, 0.96  # greys beyond these count as black or white, whatever their noise
+_FLAT = 0.006  # a margin of another grey is flatter than the air around a patient on CT
+_FAINT_MEAN, _FAINT_PEAK = 0.02, 0.2  # of a line that holds only noise, or the ringing of a JPEG
+_LARGEST_LABEL = 0.03  # of the content: a mark that stands apart and is smaller is text in the margin
+_SMALLEST_CONTENT = 0.02  # of the area: with less, the image is blank but for a marker
+
+
+class Box(NamedTuple):
+    """A part of an image, in shares of its width and height, so that it also fits a mask of another size."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 1.0
+    bottom: float = 1.0
+
+    def cut(self, image: np.ndarray) -> np.ndarray:
+        """Return this part of an array (H, W)."""
+        return image[self.slices(image.shape)]
+
+    def slices(self, shape: tuple[int, ...]) -> tuple[slice, slice]:
+        """Return the rows and the columns that it covers in an array of `shape`: at least one of each."""
+        return _span(self.top, self.bottom, shape[0]), _span(self.left, self.right, shape[1])
+
+    def within(self, outer: "Box") -> "Box":
+        """Return the same part in shares of the image that `outer` was cut from."""
+        width, height = outer.right - outer.left, outer.bottom - outer.top
+        return Box(
+            outer.left + self.left * width,
+            outer.top + self.top * height,
+            outer.left + self.right * width,
+            outer.top + self.bottom * height,
+        )
+
+
+WHOLE = Box()
+
+
+def trim_margins(image: np.ndarray) -> np.ndarray:
+    """Cut off an image's margins, as a model with `trim_margins` does before it resizes the image.
+
+    Args:
+        image: float (H, W) in [0, 1], as `read_image` returns it.
+
+    Returns:
+        The part of `image` inside its margins, or all of it if it has none.
+    """
+    return content_box(image).cut(image)
+
+
+def content_box(image: np.ndarray) -> Box:
+    """Return the part of a float image (H, W) inside its black, white or evenly grey margins, however they nest."""
+    box, shape = WHOLE, None
+    while shape != box.cut(image).shape:
+        shape = box.cut(image).shape
+        box = _around(box.cut(image) > _BLACK).within(box)
+        for corner in (0, -1):
+            box = _inside_margin_at(box.cut(image), corner).within(box)
+    # This comes last since it depends on the length of a line, which margins on the other two sides would change.
+    box = _inside_faint_lines(box.cut(image)).within(box)
+    if (box.right - box.left) * (box.bottom - box.top) < _SMALLEST_CONTENT:
+        return WHOLE
+    return Box(*(round(edge, 9) for edge in box))
+
+
+def _inside_margin_at(image: np.ndarray, corner: int) -> Box:
+    """A white or grey margin fills the first row or column (`corner` 0), or the last (`corner` -1)."""
+    grey = image[corner, corner]
+    low, high = (_WHITE, 1) if grey >= _WHITE else (grey - _FLAT, grey + _FLAT)
+    if not any(low <= line.min() and line.max() <= high for line in (image[corner], image[:, corner])):
+        return WHOLE
+    return _around((image < low) | (image > high))
+
+
+def _around(is_content: np.ndarray) -> Box:
+    (left, right), (top, bottom) = (_without_labels(np.count_nonzero(is_content, axis=axis)) for axis in (0, 1))
+    return Box(left, top, right, bottom)
+
+
+def _without_labels(counts: np.ndarray) -> tuple[float, float]:
+    """From the content pixels in each line to where the content starts and ends, as shares of all lines."""
+    starts, stops = np.flatnonzero(np.diff(counts > 0, prepend=False, append=False)).reshape(-1, 2).T
+    before = np.concatenate([[0], counts.cumsum()])
+    large = np.flatnonzero(before[stops] - before[starts] > _LARGEST_LABEL * before[-1])
+    if not len(large):
+        return 0.0, 1.0
+    return int(starts[large[0]]) / len(counts), int(stops[large[-1]]) / len(counts)
+
+
+def _inside_faint_lines(image: np.ndarray) -> Box:
+    (left, right), (top, bottom) = (
+        _without_labels(((image.mean(axis=axis) > _FAINT_MEAN) | (image.max(axis=axis) > _FAINT_PEAK)).astype(int))
+        for axis in (0, 1)
+    )
+    return Box(left, top, right, bottom)
+
+
+def _span(start: float, stop: float, length: int) -> slice:
+    first = min(round(start * length), length - 1)
+    return slice(first, max(round(stop * length), first + 1))
