@@ -50,6 +50,10 @@ class SplitSettings(Settings):
     )
     nested: bool = Field(default=False, description="For tuning: leave the test set unused, and divide the rest again")
     seed: NonNegativeInt | None = Field(default=None, description="By default the run's")
+    test_seed: NonNegativeInt | None = Field(
+        default=None,
+        description="With `nested`: the seed of the test set to leave unused; by default the split's, and 0 in a study",
+    )
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -62,6 +66,12 @@ class SplitSettings(Settings):
         if self.leave_out and (self.folds or self.draw or self.nested):
             raise ValueError("leave_out cannot be combined with folds, draw or nested")
         return self
+
+    @property
+    def outer(self) -> "SplitSettings":
+        """The split whose test set a nested one leaves unused."""
+        seed = self.seed if self.test_seed is None else self.test_seed
+        return SplitSettings(**self.model_dump(include={"kind", "val", "test", "use_given"}), seed=seed)
 
     @property
     def shares(self) -> dict[str, float]:
@@ -139,8 +149,8 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
 
     divided = np.ones(len(rows), bool)
     if settings.nested:
-        whole = SplitSettings(**settings.model_dump(include={"kind", "val", "test", "use_given", "seed"}))
-        divided = divide_images(images, whole, seed, groups).images.rows["split"].isin(["train", "val"]).to_numpy()
+        outer = divide_images(images, settings.outer, seed, groups)
+        divided = outer.images.rows["split"].isin(["train", "val"]).to_numpy()
 
     def divide(shares: list[float], among: np.ndarray | None = None) -> np.ndarray:
         chosen = rows.index[divided] if among is None else rows.index[divided][among]

@@ -4,10 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chestlab.datamodules.layouts import Columns, find_samples
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts import Columns, Selection, choose_classes, find_samples
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.scan_slices import SMALL_SIZE
+from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
+from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.tables import read_csv
 from chestlab.ownership import LEDGER
 from chestlab.storage import FORMAT, read_versioned_json
@@ -70,7 +75,38 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
         config = config.model_copy(update={"balance": False})
     if stored_format < 4:
         config = config.model_copy(update={"data": config.data.model_copy(update={"trim_margins": False})})
+        config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": None})})
     return config
+
+
+def may_have_trained_on_validation(run: "RunFolder") -> bool:
+    """Before format 4, a run could validate on what the run behind its weights or segmenter had trained on."""
+    if format_of(run) >= 4:
+        return False
+    try:
+        settings = flatten(read_document(run / "config.yaml"))
+    except (ChestlabError, OSError):
+        return True
+    kinds = {run.done(name).get("kind") for name in run.record()["identity"]["steps"]}
+    return "borrowed_segmenter" in kinds or any(settings[key] for key in settings if key.endswith("checkpoint"))
+
+
+def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | None:
+    """Before format 4, a run recorded 8 slices of each scan. Return those `series` whole, if its data is there."""
+    if not series or format_of(run) >= 4:
+        return None
+    with suppress(ChestlabError, OSError):
+        is_of_scans = run.record()["identity"].get("level") == "scan"
+        if is_of_scans or read_csv(run / "splits.csv", ["id"])["id"].str.contains(r"s\d").any():
+            data = read_document(run / "config.yaml")["data"]
+            selection, reading = (
+                kind(**{key: data[key] for key in kind.model_fields if key in data})
+                for kind in (Selection, Preprocessing)
+            )
+            table = choose_classes(find_samples(Path(data["path"]), **dict(selection)), selection.classes)
+            scans = load_at_level(table, reading.model_copy(update={"image_size": SMALL_SIZE}), "scan")
+            return scans.where(scans.pictures(1)[0].rows["series"].isin(series))
+    return None
 
 
 def is_format_1_study(folder: Path) -> bool:

@@ -37,9 +37,12 @@ class _Outcome(NamedTuple):
     remark: str = ""
 
 
-def members_of(rows: pd.DataFrame, are_findings: bool) -> dict[str, Members]:
+def members_of(rows: pd.DataFrame, are_findings: bool, out_of_fold: bool) -> dict[str, Members]:
+    """Count who is in each split. Out of fold there is no training set, but some images may never be tested."""
     ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
     parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
+    if out_of_fold:
+        parts = {"test": parts["test"], "never_tested": parts["train"], "unused": parts["unused"]}
     return {
         name: Members(
             images=len(part),
@@ -83,7 +86,8 @@ def with_verdict(
             "point. To choose: --evaluation.positive CLASS"
         )
     verdict += concerns
-    return results.model_copy(update={"verdict": verdict, "members": members_of(rows, are_findings)})
+    members = members_of(rows, are_findings, out_of_fold=model.fold is not None)
+    return results.model_copy(update={"verdict": verdict, "members": members})
 
 
 def _of_findings(results: Results) -> list[str]:

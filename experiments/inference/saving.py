@@ -52,6 +52,6 @@ def save_model(
     store = FeatureStore(Cluster(choose_device()))
     calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
     seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
-    Seen.of(seen).write(folder)
+    Seen.of(seen, whole_volumes=data.split.kind != "random").write(folder)
     model.save(folder / "model")
     return folder.path

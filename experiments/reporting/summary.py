@@ -153,7 +153,8 @@ def member_rows(results: Results) -> list[list[str]]:
     for title, field in [("Class", "by_class"), ("Site", "by_site")]:
         names = sorted({name for one in parts.values() for name in getattr(one, field)})[:_MOST_LISTED]
         rows += [[f"{title} {name}", *(getattr(one, field).get(name, 0) for one in parts.values())] for name in names]
-    return [["", *parts], *(list(map(str, row)) for row in rows if any(row[1:]))] if parts else []
+    titles = [name.replace("_", " ") for name in parts]
+    return [["", *titles], *(list(map(str, row)) for row in rows if any(row[1:]))] if parts else []
 
 
 def segmenter_lines(results: SegmenterResults) -> list[str]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 from chestlab.datamodules.groups import find_groups
@@ -12,7 +14,7 @@ from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.earlier_runs import seen_earlier
+from chestlab.experiments.run.earlier_runs import EarlierRun, earlier_runs
 from chestlab.experiments.run.split import load_split
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.run.trained_on import Seen
@@ -26,14 +28,14 @@ class RunData:
     unlabeled: ImageSet | None
     pretrain: Split | None
     other_sets: list[str]  # fingerprints of those two, before anything was left out of them
-    earlier: Seen | None  # by the runs that the first weights come from
+    earlier: list[EarlierRun]  # the runs that the first weights or the segmenter come from
     notices: list[str]
 
     def trained_on(self) -> Seen:
         """All that any stage trains or chooses on, or an earlier run did."""
         sets = [self.split.part("train", "val"), self.unlabeled, self.pretrain and self.pretrain.part("train", "val")]
-        seen = Seen.of(images for images in sets if images)
-        return seen | self.earlier if self.earlier else seen
+        seen = Seen.of(filter(None, sets), whole_volumes=self.split.kind != "random")
+        return reduce(or_, [run.seen for run in self.earlier], seen)
 
 
 def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun]) -> RunData:
@@ -46,7 +48,7 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
     unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, labelled=False)
     pretrain_table = data.pretrain and _other_set("--pretrain-data", data.pretrain, labelled=True)
     notices: list[str] = []
-    earlier = seen_earlier(config, notices)
+    earlier = earlier_runs(config, notices)
 
     split, fingerprint, samples = load_split(data.path, config, own, () if earlier else relatives, earlier)
     notices += split.images.table.notices + split.images.notices + split.notices
@@ -73,7 +75,7 @@ def _of_segmenter(path: Path, config: RunConfig) -> RunData:
     images = those_with_masks(images, getattr(stage, "modality", "auto"), advice)
     split = divide_images(images, config.split, config.seed)
     notices = images.table.notices + images.notices + split.notices
-    return RunData(split, split_fingerprint(split.images.rows), images.fingerprint(), None, None, [], None, notices)
+    return RunData(split, split_fingerprint(split.images.rows), images.fingerprint(), None, None, [], [], notices)
 
 
 def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
@@ -87,7 +89,7 @@ def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
 
 
 def without_held_out(images: ImageSet, split: Split, name: str, notices: list[str]) -> ImageSet:
-    held_out = Seen.of([split.part("val", "test")])
+    held_out = Seen.of([split.part("val", "test")], whole_volumes=split.kind != "random")
     if split.kind == "random":
         leaks = held_out.pictures_in(images, None)
     else:

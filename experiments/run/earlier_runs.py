@@ -1,54 +1,163 @@
-"""Keeping what an earlier run trained on out of the test set of a run that starts from its weights."""
+"""Keeping what an earlier run saw out of the held-out sets of a run that takes its weights or its segmenter."""
 
-from dataclasses import replace
-from functools import reduce
-from operator import or_
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.patient_ids import patient_key
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.inference.card import has_card
+from chestlab.experiments.migrations import may_have_trained_on_validation
 from chestlab.experiments.run.first_weights import weights_file
 from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import Seen
 
+_HELD_OUT = {"test": "tested", "val": "used for validation"}
 
-def seen_earlier(config: RunConfig, notices: list[str]) -> Seen | None:
-    """What the runs saw whose weights `config` names, be it as a folder or as a file in one."""
-    seen, masks = [], config.data.masks
-    for path in config.checkpoints + ([masks] if masks and has_card(masks) else []):
+
+class Exposure(NamedTuple):
+    """What one earlier run knew of a new set. The arrays have a flag for each row."""
+
+    source: str  # how a message names that run
+    seen: np.ndarray  # it trained or chose on the image, or on its group
+    trained: np.ndarray  # seen, and not known to have served for validation alone
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A run whose weights or segmenter a new run starts from."""
+
+    source: str  # how a message names it
+    seen: Seen
+    rows: pd.DataFrame | None  # its splits.csv, if that tells what no stage trained on
+
+    @classmethod
+    def read(cls, folder: RunFolder, role: str) -> Self:
+        has_split = (folder / "run.json").is_file() and not may_have_trained_on_validation(folder)
+        stored = StoredRun.read(folder) if has_split else None
+        return cls(f"{role} {folder.path.resolve().name}", Seen.read(folder), stored.rows if stored else None)
+
+    def exposure(self, images: ImageSet, groups: np.ndarray | None) -> Exposure:
+        """`groups` names each row's group. Without them, as in a random split, each image stands alone."""
+        seen = self.seen.pictures_in(images, groups)
+        if groups is not None:
+            seen = seen | self.seen.patients_in(images, groups)
+        return Exposure(self.source, seen, seen & ~self._only_validated(images.rows, groups))
+
+    def _only_validated(self, rows: pd.DataFrame, groups: np.ndarray | None) -> np.ndarray:
+        if self.rows is None:
+            return np.zeros(len(rows), bool)
+        train, val = (self.rows[self.rows["split"] == name] for name in ("train", "val"))
+        validated, trained = (_content(rows).isin(_content(part)) for part in (val, train))
+        if groups is None:
+            return (validated & ~trained).to_numpy()
+        patients = set(map(patient_key, train["group"])) - {""}
+        trained |= rows[["patient", "header_patient"]].map(patient_key).isin(patients).any(axis=1)
+        return (validated.groupby(groups).transform("any") & ~trained.groupby(groups).transform("any")).to_numpy()
+
+
+def earlier_runs(config: RunConfig, notices: list[str]) -> list[EarlierRun]:
+    """The runs whose weights `config` names, as a folder or as a file in one. Other weights get a notice."""
+    roles: dict[Path, str] = dict.fromkeys(config.checkpoints, "the earlier run")
+    if config.data.masks and has_card(config.data.masks):
+        roles.setdefault(config.data.masks, "the segmenter's run")
+    runs = []
+    for path, role in roles.items():
         weights_file(path)
         folder = next((RunFolder(one) for one in [path, *path.parents[:3]] if Seen.is_in(RunFolder(one))), None)
         if folder:
-            seen.append(Seen.read(folder))
+            runs.append(EarlierRun.read(folder, role))
         else:
             notices.append(Concern("Nothing records what the checkpoint was trained on. It may have seen test images."))
-    return reduce(or_, seen) if seen else None
+    return runs
 
 
-def with_unseen_test_set(split: Split, seen: Seen, is_fixed: bool) -> Split:
-    """Test groups that were seen change sides with unseen ones. Where the test set `is_fixed`, they go unused."""
-    images = split.images
-    rows, groups = images.rows, images.rows["group"].to_numpy()
-    if split.kind == "random":
-        known, unit = seen.pictures_in(images, None), rows["id"]
-    else:
-        known, unit = seen.pictures_in(images, groups) | seen.patients_in(images, groups), rows["group"]
-    leaks = known & (rows["split"] == "test")
-    if not leaks.any():
-        return split
-    sides = rows["split"].mask(leaks, "unused" if is_fixed else "train")
-    for label, wanted in rows["label"][rows["split"] == "test"].value_counts().items():
-        of_class = rows["label"] == label
-        spare = unit[of_class & ~known & (sides == "train") & (not is_fixed)].value_counts(sort=False)
-        missing = wanted - (of_class & (sides == "test")).sum()
-        sides = sides.mask(unit.isin(spare.index[spare.cumsum() - spare < missing]), "test")
-        if not (of_class & (sides == "test")).any():
+def with_unseen_held_out_sets(split: Split, exposures: Sequence[Exposure], test_is_fixed: bool) -> Split:
+    """Keep what earlier runs saw out of the test set, and what they trained on out of the validation set.
+
+    Such groups move to the training set, and groups from there take their place as far as they may.
+
+    Args:
+        split: As it would be without the earlier runs.
+        exposures: What each of them knew of its images.
+        test_is_fixed: Whether the test set is given, a fold or a site. It then only shrinks, and what it loses is
+            not used.
+
+    Raises:
+        ChestlabError: If nothing of a class is left to test or to validate.
+    """
+    rows = split.images.with_one_label().rows
+    before, unit = rows["split"], rows["id" if split.kind == "random" else "group"]
+    barred = {
+        "test": np.any([one.seen for one in exposures], axis=0),
+        "val": np.any([one.trained for one in exposures], axis=0),
+    }
+    after = before.mask(barred["test"] & (before == "test"), "unused" if test_is_fixed else "train")
+    after = after.mask(barred["val"] & (before == "val"), "train")
+    for label in rows["label"].value_counts().index[::-1]:  # the rarest class has the first choice
+        after = _refilled(before, after, unit, rows["label"] == label, barred, test_is_fixed)
+
+    # A finding need not be in every split: one that is too rare is not scored.
+    kinds = pd.Series("", rows.index) if split.images.table.findings else rows["label"] + " "
+    for name, purpose in _HELD_OUT.items():
+        if lost := sorted(set(kinds[before == name]) - set(kinds[after == name])):
+            sources = " and ".join(one.source for one in exposures)
             raise ChestlabError(
-                f"The run that the weights come from trained on every {label} image or patient that could be tested. "
-                "Add images of new patients, or use that run's seed and split settings."
+                f"{sources[0].upper()}{sources[1:]} trained on every {lost[0]}image or patient that could be "
+                f"{purpose}. Add images of new patients, or use that run's seed and split settings."
             )
-    notice = f"Kept out of the test set, as the earlier run trained on them or their patients: {np.sum(leaks)} images."
-    return replace(split, images=images.assign(split=sides), notices=[*split.notices, notice])
+    notices = [notice for one in exposures for notice in _notices(split, one, test_is_fixed)]
+    return replace(split, images=split.images.assign(split=after), notices=[*split.notices, *notices])
+
+
+def _refilled(
+    before: pd.Series,
+    after: pd.Series,
+    unit: pd.Series,
+    of_class: pd.Series,
+    barred: dict[str, np.ndarray],
+    test_is_fixed: bool,
+) -> pd.Series:
+    """Give one class's training groups to the held-out set that lacks the larger share, until both are full."""
+    names = ["val"] if test_is_fixed else ["test", "val"]
+    wanted = {name: count for name in names if (count := (of_class & (before == name)).sum())}
+    held = {name: (of_class & (after == name)).sum() for name in wanted}
+    allowed = {name: set(unit[~barred[name]]) for name in wanted}
+    sizes, moves = unit[of_class & (after == "train")].value_counts(sort=False), {}
+    # Groups that can only validate go first, which leaves the unseen ones for the test set.
+    for one, size in sorted(sizes.items(), key=lambda item: item[0] in allowed.get("test", ())):
+        if takers := [name for name in wanted if held[name] < wanted[name] and one in allowed[name]]:
+            moves[one] = taker = min(takers, key=lambda name: held[name] / wanted[name])
+            held[taker] += size
+    after = unit.map(moves).fillna(after) if moves else after
+    if held.get("val") == 0 and not test_is_fixed:  # every unseen group is in the test set, so the two share them
+        after = after.mask(unit.isin(unit[of_class & (after == "test")].unique()[1::2]), "val")
+    return after
+
+
+def _notices(split: Split, exposure: Exposure, test_is_fixed: bool) -> list[str]:
+    """They are worded alike for every fold, so that a run with folds says each once, with the count for all."""
+    sides, level, notices = split.images.rows["split"].to_numpy(), split.images.level, list[str]()
+    if (exposure.seen & (sides == "test")).any():
+        seen, whole = (exposure.seen[sides == "test"], "given test") if split.given else (exposure.seen, "set's")
+        notice = (
+            f"Kept out of the test set, as {exposure.source} trained or chose on them or their patients: "
+            f"{seen.sum()} of the {whole} {len(seen)} {level}s ({seen.mean():.0%})."
+        )
+        notices.append(Concern(notice) if test_is_fixed else notice)
+    if (exposure.trained & (sides == "val")).any():
+        notices.append(f"Kept out of the validation set: the {level}s and patients that {exposure.source} trained on.")
+    return notices
+
+
+def _content(rows: pd.DataFrame) -> pd.Series:
+    """Each id without the number that tells identical files apart."""
+    return rows["id"].str.replace(r"^(img-\w+)-\d+$", r"\1", regex=True)

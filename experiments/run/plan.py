@@ -31,7 +31,8 @@ class Plan:
 
     def trained_on(self) -> Seen:
         plans = self.folds or [self]
-        for_masks = [Seen.of(parts) for one in plans if any(map(len, parts := one.segmenter_parts))]
+        whole_volumes = self.data.split.kind != "random"
+        for_masks = [Seen.of(parts, whole_volumes) for one in plans if any(map(len, parts := one.segmenter_parts))]
         return reduce(or_, [one.data.trained_on() for one in plans] + for_masks)
 
     @property

@@ -36,7 +36,7 @@ def lacking_results(folder: RunFolder) -> list[str]:
     """Those that are missing or cannot be read. One that the user has added to is not among them."""
     checks: dict[str, Callable[[], object]] = {
         "model": lambda: _model_is_whole(folder),
-        "trained_on": lambda: Seen.read(folder),
+        "trained_on": lambda: Seen.as_recorded(folder),
         "predictions": lambda: len(read_predictions(folder)),
         "report": lambda: b"</html>" in (folder / "report.html").read_bytes(),
         "metrics": folder.results,

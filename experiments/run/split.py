@@ -17,9 +17,8 @@ from chestlab.datamodules.scans import load_at_level
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.earlier_runs import with_unseen_test_set
+from chestlab.experiments.run.earlier_runs import EarlierRun, with_unseen_held_out_sets
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
-from chestlab.experiments.run.trained_on import Seen
 
 _CONTENT = len("img-") + 16  # the part of an id that comes from the file
 
@@ -31,7 +30,7 @@ class RunSplit(NamedTuple):
 
 
 def load_split(
-    path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], earlier: Seen | None
+    path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], earlier: Sequence[EarlierRun]
 ) -> RunSplit:
     """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
     data = config.data
@@ -60,13 +59,17 @@ def load_split(
     return new
 
 
-def _new(images: ImageSet, groups: Groups, config: RunConfig, earlier: Seen | None) -> RunSplit:
-    split = make_split(images, config.split, config.seed, groups)
-    split = (
-        with_unseen_test_set(split, earlier, split.given or config.split.member or bool(config.split.leave_out))
-        if earlier
-        else split
-    )
+def _new(images: ImageSet, groups: Groups, config: RunConfig, earlier: Sequence[EarlierRun]) -> RunSplit:
+    settings = config.split
+    split = make_split(images, settings, config.seed, groups)
+    if earlier:
+        exposures = [run.exposure(images, None if split.kind == "random" else groups.names) for run in earlier]
+        if settings.nested:  # the real test set takes unseen groups in place of seen ones, so those stay out too
+            real = make_split(images, settings.outer, config.seed, groups)
+            tested = with_unseen_held_out_sets(real, exposures, real.given).images.rows["split"] == "test"
+            split = replace(split, images=split.images.assign(split=split.images.rows["split"].mask(tested, "unused")))
+        test_is_fixed = split.given or settings.member or bool(settings.leave_out)
+        split = with_unseen_held_out_sets(split, exposures, test_is_fixed)
     return RunSplit(split, split_fingerprint(split.images.rows), _samples(images, config.split.leave_out))
 
 

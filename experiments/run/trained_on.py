@@ -1,17 +1,18 @@
 """The pictures and patients that a run trained or chose on, and finding them again in another set."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.duplicates import find_matches
-from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.scan_slices import scan_thumbnails
 from chestlab.errors import ChestlabError
-from chestlab.experiments.migrations import format_1_patients
+from chestlab.experiments.migrations import format_1_patients, scans_recorded_in_part
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.tables import read_csv
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
@@ -30,18 +31,27 @@ class Seen:
     series: set[str]
 
     @classmethod
-    def of(cls, sets: Iterable[ImageSet]) -> Self:
-        sets = [images.pictures(KEY_SLICES)[0] for images in sets]
-        rows = pd.concat(images.rows for images in sets)
+    def of(cls, sets: Iterable[ImageSet], whole_volumes: bool = True) -> Self:
+        """Record some sets.
+
+        Args:
+            sets: Of single images or of scans.
+            whole_volumes: Whether a volume counts from end to end where a set has only some of its slices. It must
+                not for a random split, which tests other slices of the same volume.
+        """
+        sets = list(sets)
+        thumbnails = [images.thumbnails for images in sets if images.level == "image"]
+        thumbnails += [scan_thumbnails(images)[0] for images in sets if whole_volumes or images.level == "scan"]
+        rows = pd.concat(images.pictures()[0].rows for images in sets)
         patients = set(map(patient_key, {*rows["patient"], *rows["header_patient"]}))
-        return cls(np.concatenate([images.thumbnails for images in sets]), patients - {""}, set(rows["series"]) - {""})
+        return cls(np.concatenate(thumbnails), patients - {""}, set(rows["series"]) - {""})
 
     @staticmethod
     def is_in(folder: RunFolder) -> bool:
         return (folder / _THUMBNAILS).is_file()
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Self:
+    def as_recorded(cls, folder: RunFolder) -> Self:
         if not cls.is_in(folder):
             raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
         thumbnails = _read_thumbnails(folder)
@@ -49,6 +59,14 @@ class Seen:
             return cls(thumbnails, format_1_patients(folder.path), set())
         ids = read_versioned_json(folder / _IDS)
         return cls(thumbnails, set(ids["patients"]), set(ids["series"]))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """Read a run's record to search with. Scans that it holds only in part are completed from the run's data."""
+        seen = cls.as_recorded(folder)
+        if slices := scans_recorded_in_part(folder, seen.series):
+            return replace(seen, thumbnails=np.concatenate([seen.thumbnails, scan_thumbnails(slices)[0]]))
+        return seen
 
     def __or__(self, other: "Seen") -> "Seen":
         known = {thumbnail.tobytes() for thumbnail in self.thumbnails}
@@ -64,8 +82,11 @@ class Seen:
 
     def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
         """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
-        pictures, owner = images.pictures(KEY_SLICES)
-        found = np.bincount(owner, find_matches(pictures.thumbnails, self.thumbnails) >= 0, len(images)) > 0
+        asked = [(images.thumbnails, np.arange(len(images)))]
+        if groups is not None or images.level == "scan":
+            asked.append(scan_thumbnails(images))
+        thumbnails, owner = map(np.concatenate, zip(*asked, strict=True))
+        found = np.bincount(owner, find_matches(thumbnails, self.thumbnails) >= 0, len(images)) > 0
         if groups is None:
             return found
         return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)

@@ -103,6 +103,9 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
                 raise ChestlabError(
                     f"A study compares classifiers, and its variant '{variant}' trains a segmenter alone."
                 )
+            if config.split.nested and config.seed and config.split.seed is None and config.split.test_seed is None:
+                # Every repeat must leave out one test set: that of a final run with the default seed.
+                config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": 0})})
             unread = {"data": dict.fromkeys({*OTHER_DATA} - config.readable_data)}
             settings = merge(config.model_dump(), unread)
             standing_in |= {real for real in stand_ins if _with_stand_ins(settings, {real: ""}) != settings}

@@ -53,11 +53,7 @@ def report_study(
     caption = (
         "SYNTHETIC DATA. " * runs[0][1].results().synthetic
         + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
-        + (
-            "The splits are nested and leave out the real test set, so any column may choose."
-            if config.split.nested
-            else "Choose by the validation column; the others are on the test sets."
-        )
+        + _how_to_choose([folder for _, folder in runs])
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
     if any(sites_left_out(folder) for _, folder in runs):
@@ -82,6 +78,24 @@ def report_study(
         say(drawn)
         say(f"{table.caption}\n")
     say(f"Table: {out / 'results.md'}")
+
+
+def _how_to_choose(runs: Sequence[RunFolder]) -> str:
+    """This goes by what the runs recorded, since a stored one keeps its split and a variant may set its own."""
+    each = [folder.record()["identity"]["settings"] for folder in runs]
+    if not all(settings["split.nested"] for settings in each):
+        return "Choose by the validation column; the others are on the test sets."
+    keys = ("split.test_seed", "split.seed", "seed")
+    seeds = {next(settings[key] for key in keys if settings.get(key) is not None) for settings in each}
+    if len(seeds) > 1:
+        return (
+            "The splits are nested, but the runs leave out different test sets, so choosing by any column touches "
+            "them. A study in a new folder, with one split.test_seed, leaves out one."
+        )
+    return (
+        f"The splits are nested and leave out the real test set of seed {seeds.pop()}, so any column may choose. "
+        "Give the final run that seed, as --seed or --split.seed."
+    )
 
 
 def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:

@@ -124,6 +124,25 @@ def test_what_the_earlier_run_saw_is_not_tested(small_run, grown, part, seed):
     assert not set(test["group"]) & set(before["group"][before["split"] != "test"])
     assert test.groupby("label")["group"].nunique().min() >= 3
     assert "Kept out of the test set" in " ".join(data.notices)
+    val = data.split.part("val").rows
+    assert not set(val["group"]) & set(before["group"][before["split"] == "train"])
+    assert val.groupby("label")["group"].nunique().min() >= 2
+
+
+def test_on_the_same_data_and_seed_the_earlier_runs_split_stands(small_run, ct):
+    settings = {"profile": "smoke", "data": {"path": ct}, "network": {"checkpoint": small_run}}
+    data = make_plan(load_config("tsrnet", settings)).data
+    assert data.split.images.rows["split"].tolist() == read_csv(small_run / "splits.csv")["split"].tolist()
+    assert "Kept out" not in " ".join(data.notices)
+
+
+def test_a_nested_split_also_leaves_out_what_the_real_test_set_takes_in_exchange(small_run, grown):
+    settings = {"profile": "smoke", "seed": 1, "data": {"path": grown}, "network": {"checkpoint": small_run}}
+    real, nested = (
+        make_plan(load_config("tsrnet", settings | {"split": {"nested": is_nested}})).data.split
+        for is_nested in (False, True)
+    )
+    assert set(real.part("test").rows["id"]) <= set(nested.part("unused").rows["id"])
 
 
 def test_evaluate_leaves_out_what_either_run_saw(small_run, ct, second_ct, tmp_path):
