@@ -40,7 +40,7 @@ __all__ = [
 
 BOX_COLUMNS = [f"box_{edge}" for edge in Box._fields]  # the part of the file that the pixels show
 _COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode"]
-_COLUMNS += ["header_patient", "series", "position", "modality", *BOX_COLUMNS]
+_COLUMNS += ["header_patient", "series", "stack", "position", "modality", *BOX_COLUMNS]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -148,7 +148,7 @@ def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | s
     evidence, notes = pictures[0].evidence, pictures[0].notes
     pixels, boxes = zip(*(picture.for_model(preprocessing) for picture in pictures), strict=True)
     facts = [
-        [p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.position, p.modality, *box]
+        [p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.stack, p.position, p.modality, *box]
         for p, box in zip(pictures, boxes, strict=True)
     ]
     return (

@@ -11,7 +11,7 @@ from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import SCALE_SETTINGS, choose_scale
 from chestlab.storage import fingerprint
 
-_VERSION = 4  # raise it when a reader's output changes
+_VERSION = 5  # raise it when a reader's output changes
 _SMALL_PACK_BYTES = 32_000_000
 _MOST_SMALL_PACKS = 16  # each pack keeps two files open
 

@@ -10,7 +10,7 @@ from chestlab.datamodules.batches import BatchDataModule
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.samples import SPLITS
+from chestlab.datamodules.samples import SPLITS, PatientIds
 from chestlab.datamodules.scans import Level, load_at_level
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
@@ -32,6 +32,7 @@ class ImageDataModule(BatchDataModule):
         columns: A manifest's headings, where they are not the usual ones.
         where: For a column of the manifest, the values whose rows are kept, with commas between them.
         patient_pattern: A regular expression for the patient id in a path.
+        patient_ids: `per_site` if each site numbers its own patients, and `shared` if an id is one person everywhere.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
         balance: Show each class equally often in training, where their sizes differ.
@@ -54,6 +55,7 @@ class ImageDataModule(BatchDataModule):
         columns: Columns | None = None,
         where: Mapping[str, str] | None = None,
         patient_pattern: str | None = None,
+        patient_ids: PatientIds = "auto",
         level: Level = "image",
         augmentation: Augmentation | None = None,
         balance: bool = True,
@@ -61,7 +63,13 @@ class ImageDataModule(BatchDataModule):
         cache: Path | None = None,
     ) -> None:
         table = find_samples(
-            path, labelled=self.labelled, columns=columns, classes=classes, where=where, patient_pattern=patient_pattern
+            path,
+            labelled=self.labelled,
+            columns=columns,
+            classes=classes,
+            where=where,
+            patient_pattern=patient_pattern,
+            patient_ids=patient_ids,
         )
         self.table = choose_classes(table, classes)
         if self.layout not in (None, self.table.layout):

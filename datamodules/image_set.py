@@ -11,10 +11,12 @@ import pandas as pd
 from chestlab.datamodules.cache import BOX_COLUMNS, cache_folder, decode_once
 from chestlab.datamodules.cache_packs import JoinedRows
 from chestlab.datamodules.findings import rarest_findings
+from chestlab.datamodules.patient_sites import with_issuers
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.datamodules.series import rejoined_series
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.storage import fingerprint
 
@@ -117,7 +119,11 @@ def load_images(
         raise ChestlabError(f"{table.root} holds no picture to classify:{bullet_list(notices)}")
 
     samples = pd.DataFrame(table.samples, columns=list(Sample._fields)).assign(digest=decoded.digests)
-    rows = _in_series_order(decoded.pictures.join(samples, on="file"))
+    rows = decoded.pictures.join(samples, on="file")
+    series = rejoined_series(*(rows[column].tolist() for column in ("series", "stack", "position")))
+    if moved := int((rows["series"] != series).sum()):
+        notices.append(f"{moved} CT slices have no series UID in common, and were joined by their study and positions.")
+    rows = _in_series_order(rows.assign(series=pd.Series(series, rows.index, dtype=str)))
     in_volume = rows["slice"] >= 0
     suffix = ("#" + rows["slice"].astype(str)).where(in_volume, "")
     content = "img-" + rows["digest"] + suffix.str.replace("#", "s")
@@ -130,7 +136,7 @@ def load_images(
     )
     return ImageSet(
         table,
-        rows.drop(columns="digest"),
+        with_issuers(rows.drop(columns="digest"), table, notices),
         decoded.pixels,
         decoded.thumbnails,
         unreadable,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 SPLITS = ("train", "val", "test")
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
@@ -28,6 +28,8 @@ _WORD_GAP = re.compile(rf"(?<={_LETTER}){_GAP}(?=[^\W_])|(?<=\d){_GAP}(?={_LETTE
 
 PUBLIC_CLASSES = frozenset(_PUBLIC_SPELLINGS.values())
 
+PatientIds = Literal["auto", "shared", "per_site"]  # whether an id is one person at every site
+
 
 class Sample(NamedTuple):
     """One file. An empty field is unknown."""
@@ -37,6 +39,8 @@ class Sample(NamedTuple):
     patient: str = ""
     source: str = ""
     split: str = ""  # as given with the data
+    scan_id: str = ""  # the narrower id that `patient` was widened from, which still tells that patient's scans apart
+    issuer: str = ""  # who gave out the patient id, such as its set, if the id holds only there
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class SampleTable:
     repeated_cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # if a label can list several
     site_headings: tuple[str, ...] = ()
+    patient_ids: PatientIds = "auto"
 
     @property
     def synthetic(self) -> bool:

@@ -41,7 +41,7 @@ def all_slices_of_volumes(images: ImageSet) -> tuple[ImageSet, np.ndarray]:
     first_row = dict(zip(volumes, volumes.index, strict=True))
     table = replace(images.table, samples=[one for one in images.table.samples if one.path in first_row])
     small = with_all_slices(images.preprocessing).model_copy(update={"image_size": SMALL_SIZE})
-    slices = load_images(table, small, images.cache)
+    slices = load_images(replace(table, patient_ids="shared"), small, images.cache)  # their ids are not used
     return slices, slices.rows["file"].map(first_row).to_numpy()
 
 

@@ -50,7 +50,8 @@ def as_scans(slices: ImageSet) -> ImageSet:
     rows, notices = slices.rows, list(slices.notices)
     if slices.table.numbered_by_patient:
         rows = rows.assign(patient=infer_patients(slices, notices))
-    folder, patient = rows["file"].map(posixpath.dirname), rows["patient"].map(patient_key)
+    folder = rows["file"].map(posixpath.dirname)
+    patient = (rows["patient"].map(patient_key) + " " + rows["scan_id"].map(patient_key)).str.strip()
     if (
         ((rows["series"] == "") & (patient == "")).any()
         and folder.nunique() <= 3 * max(len(slices.classes), 1)
@@ -77,7 +78,8 @@ def as_scans(slices: ImageSet) -> ImageSet:
         ["img-" + fingerprint(sorted(ids.str.replace(r"-\d+$", "", regex=True))) for _, ids in each["id"]]
     )
     place = scans["file"].where((scans["slice"] >= 0) | (count == 1), scans["file"].map(posixpath.dirname))
-    name = scans["patient"].mask(scans["series"] != "", scans["series"].str[:8])
+    name = scans["scan_id"].mask(scans["scan_id"] == "", scans["patient"])
+    name = name.mask(scans["series"] != "", scans["series"].str[:8])
     scans = scans.assign(id=_numbered(content), path=place.mask(place.duplicated(keep=False), place + "#" + name))
     return replace(slices, rows=scans, notices=notices, slices=replace(slices, rows=rows))
 

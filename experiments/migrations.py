@@ -74,7 +74,8 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
     if stored_format < 2:
         config = config.model_copy(update={"balance": False})
     if stored_format < 4:
-        config = config.model_copy(update={"data": config.data.model_copy(update={"trim_margins": False})})
+        changes = {"trim_margins": False, "patient_ids": config.data.patient_ids.replace("auto", "shared")}
+        config = config.model_copy(update={"data": config.data.model_copy(update=changes)})
         config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": None})})
     return config
 
@@ -103,6 +104,7 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
                 kind(**{key: data[key] for key in kind.model_fields if key in data})
                 for kind in (Selection, Preprocessing)
             )
+            selection = selection.model_copy(update={"patient_ids": "shared"})
             table = choose_classes(find_samples(Path(data["path"]), **dict(selection)), selection.classes)
             scans = load_at_level(table, reading.model_copy(update={"image_size": SMALL_SIZE}), "scan")
             return scans.where(scans.pictures(1)[0].rows["series"].isin(series))

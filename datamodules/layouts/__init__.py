@@ -17,7 +17,7 @@ from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.readers import looks_like_image
-from chestlab.datamodules.samples import Sample, SampleTable, class_key
+from chestlab.datamodules.samples import PatientIds, Sample, SampleTable, class_key
 from chestlab.errors import ChestlabError, some_of
 
 __all__ = ["Columns", "Selection", "choose_classes", "find_samples"]
@@ -33,6 +33,7 @@ def find_samples(
     classes: Sequence[str] | None = None,
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
+    patient_ids: PatientIds = "auto",
     **about_findings: Any,
 ) -> SampleTable:
     path = Path(location)
@@ -41,11 +42,13 @@ def find_samples(
         columns=columns or Columns(),
         where=dict(where or {}),
         patient_pattern=patient_pattern or None,
+        patient_ids=patient_ids,
         **about_findings,
     )
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
     table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
+    table = replace(table, patient_ids=selection.patient_ids)
     if patient_pattern and patient_pattern.casefold() != NO_PATTERN:
         table = with_patients_by_pattern(table, patient_pattern)
     if table.numbered_by_patient and all(sample.patient for sample in table.samples):

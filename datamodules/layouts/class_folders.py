@@ -5,7 +5,7 @@ from pathlib import Path
 
 from chestlab.datamodules.layouts.patient_folders import Branch, look_like_ids
 from chestlab.datamodules.layouts.patient_names import names_a_person
-from chestlab.datamodules.layouts.patients import Place, infer_patients
+from chestlab.datamodules.layouts.patients import Ids, Place, infer_patients
 from chestlab.datamodules.layouts.vocabulary import (
     has_digit,
     holds_many_patients,
@@ -39,10 +39,10 @@ def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_i
         notices.append(f"Left out, as they are in no class folder: {some_of(loose, 3)}.")
     paths = [path for path in paths if folders[_parent(path)]]
     places = _places(paths, folders)
-    patients = infer_patients(places, notices, within_classes=True) if infer_ids else [""] * len(paths)
+    ids = infer_patients(places, notices, within_classes=True) if infer_ids else Ids.unknown(len(paths))
     samples = [
-        Sample(path, place.branch.label, patient, split=splits[_parent(path)])
-        for path, place, patient in zip(paths, places, patients, strict=True)
+        Sample(path, place.branch.label, patient, split=splits[_parent(path)], scan_id=scan)
+        for path, place, patient, scan in zip(paths, places, *ids, strict=True)
     ]
     return SampleTable(root, "class folders", samples, notices)
 
@@ -55,8 +55,8 @@ def read_unlabelled(root: Path, paths: list[str], notices: list[str], infer_ids:
     if not in_classes:
         folders = {folder: ["", *_meaningful(folder)] for folder in folders}
     places = _places(paths, folders)
-    patients = infer_patients(places, notices, within_classes=in_classes) if infer_ids else [""] * len(paths)
-    samples = [Sample(path, patient=patient) for path, patient in zip(paths, patients, strict=True)]
+    ids = infer_patients(places, notices, within_classes=in_classes) if infer_ids else Ids.unknown(len(paths))
+    samples = [Sample(path, patient=patient, scan_id=scan) for path, patient, scan in zip(paths, *ids, strict=True)]
     return SampleTable(root, UNLABELLED, samples, notices)
 
 

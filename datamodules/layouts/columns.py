@@ -116,7 +116,9 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
             )
     by_case = "patient" in found and not columns.patient and _first(keys, _PATIENT) is None
     if "patient" in found and not columns.patient:
-        found["patient"] = _widest_ids(sheet, keys, found, _CASE if by_case else _PATIENT)
+        widest = _widest_ids(sheet, keys, found, _CASE if by_case else _PATIENT)
+        if widest != found["patient"]:
+            found |= {"patient": widest, "scan_id": found["patient"]}
     if by_case and not _names_cases(sheet, found):
         del found["patient"]
     free = [position for position, key in enumerate(keys) if key and position not in found.values()]

@@ -31,6 +31,7 @@ class Entry:
     source: str = ""
     split: str = ""
     folder: str = ""
+    scan_id: str = ""
 
     def cell(self, key: str) -> str:
         """The text under the heading with this `heading_key`."""

@@ -106,7 +106,7 @@ def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[
         # Several files from one row are a series, and so one patient's.
         patient = row.patient or (row.path if len(paths) > 1 else "")
         for path in paths:
-            sample = Sample(path, row.label, patient, row.source, split)
+            sample = Sample(path, row.label, patient, row.source, split, row.scan_id)
             if merged := _merged(samples.get(path, sample), sample):
                 samples[path] = merged
             else:
@@ -168,7 +168,10 @@ def _sheets_as_sources(files: Files) -> dict[str, str]:
 def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:
     """Where a column's ids name scans, such as 7a and 7b, their patient's id replaces them."""
     wider = wider_ids((sample.patient for sample in samples), may_be_scans=by_case)
-    widened = [sample._replace(patient=wider.get(sample.patient, sample.patient)) for sample in samples]
+    widened = [
+        one._replace(patient=wider[one.patient], scan_id=one.scan_id or one.patient) if one.patient in wider else one
+        for one in samples
+    ]
     before, after = (count_patients(sample.patient for sample in some) for some in (samples, widened))
     sites = defaultdict(set)
     for sample, old in zip(widened, samples, strict=True):
@@ -188,7 +191,8 @@ def _with_patients_from_paths(samples: list[Sample], by_case: bool, notices: lis
     if all(sample.patient for sample in samples) and not by_case:
         return samples
     inferred: list[str] = []
-    ids = infer_patients([_place(sample) for sample in samples], inferred, within_classes=False)
+    ids, scans = infer_patients([_place(sample) for sample in samples], inferred, within_classes=False)
+    samples = [one if one.patient else one._replace(scan_id=scan) for one, scan in zip(samples, scans, strict=True)]
     pairs = list(zip(samples, ids, strict=True))
     known = {(found, patient_key(sample.patient)) for sample, found in pairs if sample.patient}
     if by_case and all(ids) and count_patients(ids) < len({case for _, case in known}) == len(known):

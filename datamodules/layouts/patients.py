@@ -27,7 +27,18 @@ class Place(NamedTuple):
     file_name: str
 
 
-def infer_patients(places: Sequence[Place], notices: list[str], *, within_classes: bool) -> list[str]:
+class Ids(NamedTuple):
+    """For each image, the `Sample` fields `patient` and `scan_id`."""
+
+    patients: list[str]
+    scans: list[str]
+
+    @classmethod
+    def unknown(cls, count: int) -> "Ids":
+        return cls([""] * count, [""] * count)
+
+
+def infer_patients(places: Sequence[Place], notices: list[str], *, within_classes: bool) -> Ids:
     """An id for each image, or an empty one: a marked id, else the patient's folder, else the start of its name."""
     labels = [place.branch.label for place in places]
     names = [bare_name(place.file_name) for place in places]
@@ -40,6 +51,7 @@ def infer_patients(places: Sequence[Place], notices: list[str], *, within_classe
     for row, found in zip(left, ids_in_names([names[r] for r in left], [labels[r] for r in left]), strict=True):
         ids[row] = found or original_of_copy(places[row].file_name)
     wider = wider_ids(ids, may_be_scans=not any(marked))
+    scans = [found if found in wider else "" for found in ids]
     ids = [wider.get(found, found) for found in ids]
     by_date = [row for row in left if not ids[row] and places[row].branch in folders.dates]
     if within_classes and (passed := set(folders.passed_over) - {folders.dates[places[r].branch] for r in by_date}):
@@ -50,7 +62,7 @@ def infer_patients(places: Sequence[Place], notices: list[str], *, within_classe
         ids[row] = folders.dates[places[row].branch]
     if by_date:
         notices.append(f"Each dated folder is kept together, as it may be one scan. {_SETTING} decides otherwise.")
-    return _apart_where_numbers_restart(ids, labels, names, notices) if within_classes else ids
+    return Ids(_apart_where_numbers_restart(ids, labels, names, notices) if within_classes else ids, scans)
 
 
 def with_patients_by_pattern(table: SampleTable, pattern: str) -> SampleTable:
@@ -66,7 +78,9 @@ def with_patients_by_pattern(table: SampleTable, pattern: str) -> SampleTable:
             f"{_SETTING} '{pattern}' matches no path, such as {table.samples[0].path}. "
             f"Give a regular expression with the id in parentheses, or {NO_PATTERN}."
         )
-    samples = [s._replace(patient=found or s.patient) for s, found in zip(table.samples, ids, strict=True)]
+    samples = [
+        s._replace(patient=found, scan_id="") if found else s for s, found in zip(table.samples, ids, strict=True)
+    ]
     notices = [f"{_SETTING} does not match {ids.count('')} of {len(ids)} paths."] * (not all(ids))
     return replace(table, samples=samples, notices=table.notices + notices)
 

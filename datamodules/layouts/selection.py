@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.labels import matching_classes
-from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.samples import PatientIds, SampleTable
 from chestlab.settings import Listed, Settings
 
 
@@ -32,6 +32,10 @@ class Selection(Settings):
     )
     patient_pattern: str | None = Field(
         default=None, description="A regular expression for the id in a path, or `none`; else inferred"
+    )
+    patient_ids: PatientIds = Field(
+        default="auto",
+        description="Whether sites share their patient ids. `auto` stops where the data does not show it",
     )
     findings: bool | None = Field(default=None, description="An image can have several labels; else inferred")
     uncertain: Literal["unknown", "present", "absent"] = Field(

@@ -11,6 +11,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
 from chestlab.datamodules.readers.dicom_contents import check_is_chest_picture, modality_of
 from chestlab.datamodules.readers.dicom_display import choose_display
 from chestlab.datamodules.readers.dicom_frames import frame_positions, is_axial, rescale_tags, upright
+from chestlab.datamodules.readers.htj2k import decode_htj2k, is_htj2k
 from chestlab.datamodules.readers.jpeg_12_bit import decode_jpeg_12_bit, is_jpeg_12_bit
 from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size
 from chestlab.datamodules.readers.volume import choose_slices
@@ -45,6 +46,7 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     feet_first = sorted(range(frames), key=positions.__getitem__)
     chosen = choose_slices(lambda place: shown(feet_first[place]), frames, preprocessing.slices_per_scan)
     patient = str(header.get("PatientID") or "").strip()
+    patient = "" if patient.casefold() in _PLACEHOLDER_IDS else patient
     series = header.get("SeriesInstanceUID")
     return [
         Picture(
@@ -52,9 +54,10 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
             format="DICOM",
             mode=f"{header.BitsStored}-bit",
             slice=frame if frames > 1 else -1,
-            patient="" if patient.casefold() in _PLACEHOLDER_IDS else patient,
+            patient=patient,
             modality=modality_of(header),
             series=fingerprint(str(series)) if series else "",
+            stack=_stack(header, patient) if frames == 1 else "",
             position=positions[frame],
             evidence=display.evidence,
             notes=display.notes + (_NOT_AXIAL,) * (header.get("Modality") == "CT" and not is_axial(header, 0)),
@@ -63,9 +66,24 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     ]
 
 
+def _stack(header: pydicom.Dataset, patient: str) -> str:
+    """A hash of what the axial CT slices of one series have in common besides its UID. Empty for other images."""
+    study, place = header.get("StudyInstanceUID"), header.get("ImagePositionPatient")
+    if header.get("Modality") != "CT" or not (study or patient) or not place or not is_axial(header, 0):
+        return ""
+    tags = ["SeriesNumber", "Rows", "Columns", "PixelSpacing", "SliceThickness", "ConvolutionKernel"]
+    # Of the position only x, since a tilted gantry shifts y from slice to slice.
+    return fingerprint([patient, str(study), round(float(place[0])), *(str(header.get(tag)) for tag in tags)])
+
+
 def _modality_values(header: pydicom.Dataset, frame: int) -> np.ndarray:
     """(H, W) after the rescale or modality LUT, or (H, W, 3) of colours."""
-    stored = decode_jpeg_12_bit(header, frame) if is_jpeg_12_bit(header) else pixel_array(header, index=frame)
+    if is_jpeg_12_bit(header):
+        stored = decode_jpeg_12_bit(header, frame)
+    elif is_htj2k(header):
+        stored = decode_htj2k(header, frame)
+    else:
+        stored = pixel_array(header, index=frame)
     if header.PhotometricInterpretation == "PALETTE COLOR":
         return apply_color_lut(stored, header)
     return stored if stored.ndim == 3 else apply_modality_lut(stored, rescale_tags(header, frame))

@@ -8,6 +8,7 @@ from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut, apply_voi, apply_windowing
 
 from chestlab.datamodules.readers.dicom_frames import rescale_tags
+from chestlab.datamodules.readers.dicom_polarity import is_negative
 from chestlab.datamodules.readers.evidence import BONE, USUAL_CT_OFFSET, Evidence, examine, sample_of
 from chestlab.datamodules.readers.grey_scale import Scale, choose_scale, is_of_lower_depth
 from chestlab.datamodules.readers.picture import Preprocessing, apply_window, luminance
@@ -37,9 +38,8 @@ def choose_display(frames: np.ndarray, header: Dataset, preprocessing: Preproces
         grey = Display(window)
     else:
         grey = _by_depth(frames, header, preprocessing)._replace(notes=(_STALE_WINDOW,) if window else ())
-    if header.PhotometricInterpretation == "MONOCHROME1":
-        return grey._replace(show=lambda values: 1 - grey.show(values))
-    return grey
+    inverts, notes = is_negative(header, lambda: grey.show(frames[len(frames) // 2]))
+    return Display((lambda values: 1 - grey.show(values)) if inverts else grey.show, grey.evidence, grey.notes + notes)
 
 
 def _by_evidence(evidence: Evidence | None, preprocessing: Preprocessing) -> Display:

@@ -47,6 +47,7 @@ class Picture:
     patient: str = ""
     modality: str = ""  # `CT`, `X-ray` or another of DICOM's codes, where the file says
     series: str = ""  # a hash: no header text but the patient id is kept
+    stack: str = ""  # a hash that the CT slices of one series share, even if their series UIDs differ
     position: float = 0.0  # within a series, from feet to head
     evidence: Evidence | None = None  # on the grey scale, where the file does not state one
     notes: tuple[str, ...] = ()  # for `Notes`

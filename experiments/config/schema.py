@@ -231,7 +231,7 @@ class RunConfig(Settings):
         settings = self.model_dump(
             mode="json",
             exclude={
-                "data": {"path", *OTHER_DATA, "cache", "columns", "where", "patient_pattern"},
+                "data": {"path", *OTHER_DATA, "cache", "columns", "where", "patient_pattern", "patient_ids"},
                 "hardware": {"accelerator", "compile", "workers", "slurm"},
                 "wandb": True,
                 "loggers": True,

@@ -38,6 +38,7 @@ class Item(NamedTuple):
     size: tuple[int, int] = (0, 0)  # width and height as stored
     relative: str = ""  # its file, from the folder that was given
     slice: int = -1  # within that file
+    stack: str = ""  # as in `Picture`
     box: Box = WHOLE  # the part of the image that `pixels` show
 
 
@@ -104,7 +105,7 @@ def _read_files(
             scan = (file, "") if picture.slice >= 0 else series or (file.parent, patients.get(file, ""))
             pixels, box = picture.for_model(preprocessing)
             facts = picture.position, picture.modality, picture.size
-            yield Item(name, pixels, scan, series, *facts, relative, picture.slice, box)
+            yield Item(name, pixels, scan, series, *facts, relative, picture.slice, picture.stack, box)
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:
@@ -113,7 +114,8 @@ def _patients(paths: Sequence[Location]) -> dict[Path, str]:
     for folder in filter(Path.is_dir, map(Path, paths)):
         with suppress(ChestlabError, OSError):  # it is reported when its turn comes
             patients |= {
-                folder / sample.path: sample.patient for sample in find_samples(folder, labelled=False).samples
+                folder / sample.path: sample.scan_id or sample.patient
+                for sample in find_samples(folder, labelled=False).samples
             }
     sizes = Counter((file.parent, patient) for file, patient in patients.items())
     grouped = {folder for (folder, _), size in sizes.items() if size > 1}  # elsewhere the ids only number the slices

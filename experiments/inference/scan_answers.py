@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from chestlab.datamodules.series import rejoined_series
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import Item
 from chestlab.experiments.inference.model import Answers, Model
@@ -52,9 +53,10 @@ def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
     open_scans: dict[tuple[Path, str], list[Item]] = {}
 
     def close(keys: list[tuple[Path, str]]) -> Iterator[tuple[str, list[Item]]]:
-        for place, name in keys:
-            is_alone = sum(other == place for other, _ in keys) == 1
-            slices = sorted(open_scans.pop((place, name)), key=lambda item: item.position)
+        scans = _by_scan([item for key in keys for item in open_scans.pop(key)])
+        for (place, name), members in scans.items():
+            is_alone = sum(other == place for other, _ in scans) == 1
+            slices = sorted(members, key=lambda item: item.position)
             yield slices[0].path if len(slices) == 1 else str(place) if is_alone else f"{place}#{name[:24]}", slices
 
     for item in items:
@@ -62,3 +64,13 @@ def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
             yield from close([key for key in open_scans if not item.scan[0].is_relative_to(key[0])])
         open_scans.setdefault(item.scan, []).append(item)
     yield from close(list(open_scans))
+
+
+def _by_scan(items: list[Item]) -> dict[tuple[Path, str], list[Item]]:
+    """As in training, slices that have a series UID each are one scan if they stack."""
+    series = [item.series[1] if item.series else "" for item in items]
+    joined = rejoined_series(series, [item.stack for item in items], [item.position for item in items])
+    scans: dict[tuple[Path, str], list[Item]] = {}
+    for item, before, after in zip(items, series, joined, strict=True):
+        scans.setdefault(item.scan if after == before else (item.scan[0], after), []).append(item)
+    return scans

@@ -28,7 +28,7 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
     except NoClassFoldersError:
         table = find_samples(path, labelled=False, **options)
     check_outside_data(out, [*data_places(path, (sample.path for sample in table.samples)), against])
-    other_table = against and find_samples(against, labelled=False)
+    other_table = against and find_samples(against, labelled=False, patient_ids="shared")  # its ids are not used
     images = load_images(table, PREVIEW, allow_unreadable=True).with_one_label()
     if table.findings:
         table.notices.append("The audit takes each image's rarest finding as its class.")

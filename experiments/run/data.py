@@ -10,7 +10,7 @@ from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.masks.pairs import load_for_masks, those_with_masks
-from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.samples import PatientIds, SampleTable
 from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
@@ -45,8 +45,8 @@ def load_run_data(config: RunConfig, own: StoredRun | None, relatives: Sequence[
     if config.only_segments:
         return _of_segmenter(data.path, config)
     # Every path is looked at before any image is decoded.
-    unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, labelled=False)
-    pretrain_table = data.pretrain and _other_set("--pretrain-data", data.pretrain, labelled=True)
+    unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, data.patient_ids, labelled=False)
+    pretrain_table = data.pretrain and _other_set("--pretrain-data", data.pretrain, data.patient_ids, labelled=True)
     notices: list[str] = []
     earlier = earlier_runs(config, notices)
 
@@ -78,9 +78,9 @@ def _of_segmenter(path: Path, config: RunConfig) -> RunData:
     return RunData(split, split_fingerprint(split.images.rows), images.fingerprint(), None, None, [], [], notices)
 
 
-def _other_set(option: str, path: Path, labelled: bool) -> SampleTable:
+def _other_set(option: str, path: Path, patient_ids: PatientIds, labelled: bool) -> SampleTable:
     try:
-        return choose_classes(find_samples(path, labelled=labelled), None)
+        return choose_classes(find_samples(path, labelled=labelled, patient_ids=patient_ids), None)
     except ChestlabError as error:
         advice = (
             f"\nThe --data options do not apply to {option}. Give it a manifest with just the rows and columns to use."

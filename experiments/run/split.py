@@ -135,7 +135,7 @@ def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, confi
     today = {sample.path: sample for sample in table.samples} if table else {}
     samples = [today.get(file, Sample(file))._replace(label=label) for file, label in files["label"].items()]
     root, layout = (path.parent, "manifest") if path.is_file() else (path, "class folders")
-    table = SampleTable(root, table.layout if table else layout, samples)
+    table = SampleTable(root, table.layout if table else layout, samples, patient_ids=config.data.patient_ids)
     images = load_images(table, config.preprocessing, config.data.cache, allow_unreadable=True)
     then = images.rows["file"].map(files["id"])
     if images.unreadable or (images.rows["id"].str[:_CONTENT] != then.str[:_CONTENT]).any():

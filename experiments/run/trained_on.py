@@ -9,7 +9,7 @@ import pandas as pd
 
 from chestlab.datamodules.duplicates import find_matches
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patient_sites import PatientId, are_among, patients_of
 from chestlab.datamodules.scan_slices import scan_thumbnails
 from chestlab.errors import ChestlabError
 from chestlab.experiments.migrations import format_1_patients, scans_recorded_in_part
@@ -27,7 +27,7 @@ class Seen:
     """Enough of some pictures to recognise them, their scans and their patients."""
 
     thumbnails: np.ndarray
-    patients: set[str]
+    patients: set[PatientId]
     series: set[str]
 
     @classmethod
@@ -43,8 +43,7 @@ class Seen:
         thumbnails = [images.thumbnails for images in sets if images.level == "image"]
         thumbnails += [scan_thumbnails(images)[0] for images in sets if whole_volumes or images.level == "scan"]
         rows = pd.concat(images.pictures()[0].rows for images in sets)
-        patients = set(map(patient_key, {*rows["patient"], *rows["header_patient"]}))
-        return cls(np.concatenate(thumbnails), patients - {""}, set(rows["series"]) - {""})
+        return cls(np.concatenate(thumbnails), patients_of(rows), set(rows["series"]) - {""})
 
     @staticmethod
     def is_in(folder: RunFolder) -> bool:
@@ -56,9 +55,12 @@ class Seen:
             raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
         thumbnails = _read_thumbnails(folder)
         if not (folder / _IDS).is_file() and folder.record()["format"] == 1:
-            return cls(thumbnails, format_1_patients(folder.path), set())
+            return cls(thumbnails, set(map(PatientId, format_1_patients(folder.path))), set())
         ids = read_versioned_json(folder / _IDS)
-        return cls(thumbnails, set(ids["patients"]), set(ids["series"]))
+        patients = (
+            map(PatientId._make, ids["patient_sites"]) if "patient_sites" in ids else map(PatientId, ids["patients"])
+        )
+        return cls(thumbnails, set(patients), set(ids["series"]))
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -78,7 +80,10 @@ class Seen:
     def write(self, folder: RunFolder) -> None:
         with atomic_write(folder / _THUMBNAILS) as file:
             np.save(file, self.thumbnails)
-        write_json(folder / _IDS, {"format": FORMAT, "patients": sorted(self.patients), "series": sorted(self.series)})
+        ids = {"format": FORMAT, "patients": sorted({one.key for one in self.patients}), "series": sorted(self.series)}
+        if any(one.site or one.issuer for one in self.patients):
+            ids["patient_sites"] = sorted(self.patients)
+        write_json(folder / _IDS, ids)
 
     def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
         """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
@@ -92,9 +97,8 @@ class Seen:
         return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)
 
     def patients_in(self, images: ImageSet, groups: np.ndarray) -> np.ndarray:
-        """Which of `images` have the id of a patient who was seen."""
-        ids = images.rows[["patient", "header_patient"]].map(patient_key)
-        return _whole_groups(ids.isin(self.patients).any(axis=1).to_numpy(), groups)
+        """Which of `images` have the id of a patient who was seen, and are not known to be another site's patient."""
+        return _whole_groups(are_among(images.rows, self.patients, images.table.patient_ids == "shared"), groups)
 
 
 def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:

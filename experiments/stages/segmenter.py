@@ -134,7 +134,7 @@ class SegmenterStage(FittingStage):
     def _of_mask_data(self, path: Path, planner: Planner) -> dict[str, ImageSet]:
         config, notices = planner.config, planner.data.notices
         preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
-        images = load_for_masks(path, Selection(), preprocessing, config.data.cache)
+        images = load_for_masks(path, Selection(patient_ids=config.data.patient_ids), preprocessing, config.data.cache)
         images = those_with_masks(
             images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter."
         )

@@ -1,3 +1,4 @@
+import base64
 from pathlib import Path
 
 import numpy as np
@@ -5,12 +6,17 @@ import pydicom
 import pytest
 import SimpleITK
 from pydicom import uid
+from pydicom.encaps import encapsulate
 
 from chestlab.datamodules import Preprocessing, read_image
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.readers import LeftOutError, UnreadableError, read_pictures
+from chestlab.datamodules.scans import as_scans
 from chestlab.errors import ChestlabError
+from chestlab.experiments.inference.inputs import read_inputs
+from chestlab.experiments.inference.scan_answers import whole_scans
+from tests.chests import draw_xray
 from tests.files import chest_slice, chest_volume, item, lung_window, picture, up_to, write_dicom
 
 TWELVE_BITS = up_to(4095)
@@ -155,3 +161,72 @@ def test_a_captured_x_ray_is_read_and_a_picture_that_lost_its_pixels_is_not_pass
 def test_ct_that_is_not_axial_gets_a_notice(tmp_path):
     write_dicom(tmp_path / "a.dcm", chest_slice(), Modality="CT", ImageOrientationPatient=[1, 0, 0, 0, 0, -1])
     assert ["not axial" in notice for notice in load(tmp_path).notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("photometric", "shape", "stored_as_negative", "contradict"),
+    [
+        ("MONOCHROME2", None, False, False),
+        ("MONOCHROME2", "IDENTITY", False, False),
+        ("MONOCHROME1", None, True, False),
+        ("MONOCHROME1", "INVERSE", True, False),
+        ("MONOCHROME2", "INVERSE", True, True),
+        ("MONOCHROME2", "INVERSE", False, True),
+        ("MONOCHROME1", "IDENTITY", True, True),
+        ("MONOCHROME1", "IDENTITY", False, True),
+    ],
+)
+def test_dense_tissue_is_bright_whatever_the_tags(tmp_path, photometric, shape, stored_as_negative, contradict):
+    film = draw_xray(0)[0]
+    tags = {"PhotometricInterpretation": photometric, "PresentationLUTShape": shape}
+    path = write_dicom(tmp_path / "a.dcm", 255 - film if stored_as_negative else film, **tags)
+    np.testing.assert_allclose(read_image(path), film / 255, atol=1e-6)
+    assert ("contradict each other in 1 file" in " ".join(load(tmp_path).notices)) == contradict
+
+
+@pytest.mark.parametrize(("photometric", "shape"), [("MONOCHROME2", "INVERSE"), ("MONOCHROME1", "IDENTITY")])
+def test_without_clear_anatomy_either_tag_inverts(tmp_path, photometric, shape):
+    tags = {"PhotometricInterpretation": photometric, "PresentationLUTShape": shape}
+    np.testing.assert_allclose(
+        read_image(write_dicom(tmp_path / "a.dcm", ~picture(), **tags)), picture() / 255, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("tags_of", "sizes"),
+    [
+        (lambda n: {}, [8]),
+        (lambda n: {"SeriesInstanceUID": None}, [8]),
+        (lambda n: {"SeriesNumber": n // 4}, [4, 4]),
+        (lambda n: {"PatientID": "AB"[n // 4]}, [4, 4]),
+        (lambda n: {"SeriesInstanceUID": f"1.2.{n // 4}"}, [4, 4]),
+        (lambda n: {"ImagePositionPatient": [0, 0, 0]}, [1] * 8),
+    ],
+)
+def test_slices_with_a_series_uid_each_are_one_scan_if_they_stack(tmp_path, tags_of, sizes):
+    for n in range(8):
+        tags = {"Modality": "CT", "StudyInstanceUID": "1.2.3", "SeriesNumber": 2, "SeriesInstanceUID": f"1.2.3.{n}"}
+        tags |= {"ImagePositionPatient": [0, 0, -5 * n], "RescaleSlope": 1, "RescaleIntercept": 0}
+        write_dicom(tmp_path / f"{n}.dcm", chest_slice(n), **tags | tags_of(n))
+    scans = as_scans(load(tmp_path))
+    assert scans.rows["count"].tolist() == sizes
+    items = read_inputs([tmp_path], scans.preprocessing, pytest.fail, [], in_scans=True)
+    predicted = [[Path(item.path).name for item in slices] for _, slices in whole_scans(items)]
+    assert predicted == [
+        part.tolist() for part in np.split(scans.slices.rows["file"].to_numpy(), np.cumsum(sizes)[:-1])
+    ]
+
+
+def test_high_throughput_jpeg_2000_is_read(tmp_path):
+    ramp = 60 * np.arange(64, dtype=np.uint16).reshape(8, 8)
+    # Nothing installed can write one. This is that ramp, from OpenJPH's `ojph_compress -reversible true`.
+    codestream = base64.b64decode(
+        "/0//UQApQAAAAAAIAAAACAAAAAAAAAAAAAAACAAAAAgAAAAAAAAAAAABCwEB/1AACAACAAAABv9SAAwAAgABAAIEBEAB/1wACiBocHBw"
+        "aGho/2QAFwABT3BlbkpQSCBWZXIgMC4zMS4wLv+QAAoAAAAAAEcAAf+TwAKo/1eR7frsAYC0AMABNAATgAwMAYJ0AG7ohgDDVADAAqIA"
+        "FWC2bduqcIJ1AL779u37wEIB7LYA/9k="
+    )
+    header = pydicom.dcmread(write_dicom(tmp_path / "a.dcm", ramp, bits=12))
+    header.file_meta.TransferSyntaxUID = uid.HTJ2KLossless
+    header.add_new("PixelData", "OB", encapsulate([codestream]))
+    header.save_as(tmp_path / "a.dcm")
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm"), ramp / 4095, atol=1e-6)

@@ -2,10 +2,12 @@
 
 import pytest
 
-from chestlab.datamodules import ImageDataModule
+from chestlab.datamodules import ImageDataModule, Preprocessing
 from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError
 from tests.data.named_files import column, groups, manifest, said, save_csv, touch
+from tests.files import write_pictures
 
 NAMES = [first + second for first in ("al", "bo", "ki", "lu", "ro", "ti") for second in ("na", "sa", "vin", "mo")]
 
@@ -236,3 +238,14 @@ def test_of_nested_ids_in_columns_the_wider_is_the_patient(tmp_path, header, cel
     ids = [cells.format(p=n // 2 + 1, i=n % 2 + 1, n=n, letter="ab"[n % 2], sex="MF"[n % 2]) for n in range(16)]
     rows = [[f"{n}.png", n // 4 % 2, *ids[n // 2].split(",")] for n in range(32)]
     assert len(set(column(find_samples(manifest(tmp_path, f"path,label,{header}", rows)), "patient"))) == patients
+
+
+@pytest.mark.parametrize("header", ["", "patient", "series_id,study_id"])
+def test_a_patients_scans_in_one_folder_stay_two_scans(tmp_path, header):
+    slices = [(patient, scan, number) for patient in range(1, 7) for scan in "ab" for number in range(2)]
+    names = [f"{p}{scan}_{n}.png" if not header else f"x{row}.png" for row, (p, scan, n) in enumerate(slices)]
+    rows = [[name, p % 2, f"{p}{scan}", p] for name, (p, scan, _) in zip(names, slices, strict=True)]
+    headings = ["path", "label", *filter(None, header.split(","))]
+    path = save_csv(write_pictures(tmp_path, names) / "m.csv", [headings, *(row[: len(headings)] for row in rows)])
+    scans = load_at_level(find_samples(path), Preprocessing(image_size=32), "scan")
+    assert (len(scans), scans.rows["path"].nunique(), scans.rows["patient"].nunique()) == (12, 12, 6)
