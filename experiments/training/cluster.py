@@ -121,18 +121,23 @@ def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bo
     if fault or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    if count == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-        index = 0  # srun can show each task its own GPU alone
     if index >= count:
         raise ChestlabError(f"At least {index + 1} GPUs are needed on this machine, and PyTorch sees {count}.")
     return torch.device("cuda", index)
+
+
+def gpu_of_this_rank() -> int:
+    """The index of the GPU for a process that a launcher started. srun can show each of its tasks one GPU alone."""
+    local_rank = os.environ.get("LOCAL_RANK", "0")
+    is_task_of_srun = os.environ.get("SLURM_LOCALID") == local_rank and "TORCHELASTIC_RUN_ID" not in os.environ
+    return 0 if is_task_of_srun and torch.cuda.device_count() == 1 else int(local_rank)
 
 
 @contextmanager
 def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[Cluster]:
     """Start the process group at once, if a launcher started several processes. Lightning then reuses it."""
     size = launched_processes() or 1
-    device = choose_device(accelerator, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, for_training=True)
+    device = choose_device(accelerator, gpu_of_this_rank() if size > 1 else 0, for_training=True)
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
         torch.set_num_threads(usable_cores())
     if size == 1:

@@ -1,6 +1,8 @@
 """Places where whole runs go on side by side: a process for each device of this machine, or jobs on SLURM."""
 
+import math
 import os
+import re
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -96,6 +98,35 @@ def _get_ready(parent: int) -> None:
     import_module("chestlab.experiments.run.runner")
 
 
+def slurm_options(hardware: HardwareSettings) -> dict[str, Any]:
+    """`hardware.slurm` with its defaults, as submitit takes it.
+
+    Raises:
+        ChestlabError: If `time` or `max_num_timeout` cannot be read.
+    """
+    given = hardware.slurm or {}
+    options = {"job_name": "chestlab", "time": 240, "cpus_per_task": 4, "max_num_timeout": 20} | given
+    if hardware.accelerator != "cpu" and not any(key.startswith(("gpus", "gres")) for key in given):
+        options["gpus_per_node"] = 1
+    timeouts = options["max_num_timeout"]
+    if not isinstance(timeouts, int) or timeouts < 1:
+        raise ChestlabError(f"--hardware.slurm.max_num_timeout must be a whole number of at least 1, not {timeouts}.")
+    return options | {"time": _minutes(str(options["time"]))}
+
+
+def _minutes(time: str) -> int:
+    """Of a time limit in any form of sbatch. submitit computes with it when the job is about to end."""
+    forms = (r"(?P<m>\d+)(:(?P<s>\d+))?", r"(?P<h>\d+):(?P<m>\d+):(?P<s>\d+)")
+    with_days = r"(?P<d>\d+)-(?P<h>\d+)(:(?P<m>\d+)(:(?P<s>\d+))?)?"
+    if time.upper() in ("UNLIMITED", "INFINITE"):
+        return 0  # which sbatch reads as no limit
+    for form in (*forms, with_days):
+        if found := re.fullmatch(form, time):
+            seconds = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+            return math.ceil(sum(seconds[unit] * int(count) for unit, count in found.groupdict("0").items()) / 60)
+    raise ChestlabError(f"--hardware.slurm.time is minutes, HH:MM:SS or DAYS-HH:MM:SS, and not '{time}'.")
+
+
 class _SlurmWorkers:
     def __init__(self, hardware: HardwareSettings) -> None:
         try:
@@ -104,15 +135,12 @@ class _SlurmWorkers:
             raise ChestlabError("--hardware.slurm needs submitit: pip install '.[slurm]'") from None
         if not shutil.which("sbatch"):
             raise ChestlabError("--hardware.slurm submits jobs, but this machine has no sbatch. Use a login node.")
-        given = hardware.slurm or {}
-        wants_gpu = hardware.accelerator != "cpu" and not any(key.startswith(("gpus", "gres")) for key in given)
-        defaults = {"job_name": "chestlab", "time": 240, "cpus_per_task": 4}
-        defaults |= {"gpus_per_node": 1} if wants_gpu else {}
-        self.count, self._submitit, self._options = hardware.workers, submitit, defaults | given
+        self.count, self._submitit, self._options = hardware.workers, submitit, slurm_options(hardware)
+        self._timeouts = self._options.pop("max_num_timeout")
         self._jobs: list[Any] = []
 
     def start(self, work: Work, place: int, folder: Path) -> Started:
-        executor = self._submitit.SlurmExecutor(folder / "slurm")
+        executor = self._submitit.SlurmExecutor(folder / "slurm", max_num_timeout=self._timeouts)
         try:
             executor.update_parameters(**self._options)
             self._jobs.append(executor.submit(_Requeued(work)))

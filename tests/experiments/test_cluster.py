@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from chestlab.cores import threads_for_each
-from chestlab.experiments.training.cluster import choose_device
+from chestlab.errors import ChestlabError
+from chestlab.experiments.training.cluster import choose_device, gpu_of_this_rank
 from chestlab.experiments.training.gpus import gpu_fault
 from chestlab.experiments.training.launch import adopt_launcher
 from chestlab.experiments.training.rendezvous import Route, interface_of, reachable_address
@@ -124,3 +125,15 @@ def test_a_gpu_that_the_wheel_has_no_kernels_for(monkeypatch, capability, runs):
     fault = gpu_fault()
     assert (fault is None) == runs
     assert runs or ("no kernels for the Tesla V100" in fault and "/whl/cu126" in fault)
+
+
+def test_under_slurm_one_gpu_serves_a_task_of_srun_but_not_several_devices_or_workers(env, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    env.update(SLURM_LOCALID="0", LOCAL_RANK="1")
+    with pytest.raises(ChestlabError, match="At least 4 GPUs"):
+        choose_device("auto", 3)
+    assert gpu_of_this_rank() == 1  # started by another launcher, within one task
+    env.update(SLURM_LOCALID="1")
+    assert gpu_of_this_rank() == 0

@@ -11,10 +11,12 @@ import torch
 import yaml
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.schema import HardwareSettings
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.side_by_side import Job as WorkersJob
 from chestlab.experiments.run.side_by_side import _Stage, run_side_by_side
 from chestlab.experiments.training import workers
+from chestlab.experiments.training.workers import open_workers, slurm_options
 from tests.experiments.running import Job, chestlab, read_json, results, smoke, succeed
 from tests.experiments.test_launch import CPU, assert_all_gone
 
@@ -119,5 +121,31 @@ def test_a_study_through_submitit_equals_the_serial_one(ct, tmp_path, monkeypatc
     assert read_json(tmp_path / "slurm/snn/seed-0/stages/finetune/done.json")["reused"]
     assert "0 of 2 runs to do" in succeed(*words, tmp_path / "slurm", *on_slurm)
     scripts = [script.read_text() for script in programs.glob("submitted-*")]
-    wanted = ("--partition=gpu", "--gpus-per-node=1", "--time=12:00:00")
+    wanted = ("--partition=gpu", "--gpus-per-node=1", "--time=720")
     assert [all(option in script for option in wanted) for script in scripts] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [(90, 90), ("90", 90), ("1:30", 2), ("12:00:00", 720), ("2-0", 2880), ("1-2:03", 1563), ("1-00:00:01", 1441)],
+)
+def test_a_time_limit_reaches_submitit_in_minutes(time, minutes):
+    assert slurm_options(HardwareSettings(slurm={"time": time}))["time"] == minutes
+
+
+@pytest.mark.parametrize("option", [{"time": "two hours"}, {"time": "-5"}, {"max_num_timeout": "many"}])
+def test_a_slurm_option_that_cannot_be_read_is_refused(option):
+    with pytest.raises(ChestlabError, match=next(iter(option))):
+        slurm_options(HardwareSettings(slurm=option))
+
+
+def test_a_submitted_job_knows_its_limit_and_how_often_to_requeue(tmp_path, monkeypatch):
+    from submitit.core.utils import DelayedSubmission
+
+    for name, script in {"sbatch": "echo Submitted batch job 7", "srun": "", "sacct": "", "scancel": ""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with open_workers(HardwareSettings(slurm={"time": "2:00:00", "max_num_timeout": 9})) as workers:
+        submitted = DelayedSubmission.load(workers.start(str, 0, tmp_path).paths.submitted_pickle)
+    assert (submitted._timeout_min, submitted._timeout_countdown) == (120, 9)
