@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from chestlab.datamodules.batch import Batch
 from chestlab.lightning_modules.gathering import SampleOutputs
-from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, loss_from_description
+from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, is_binary, loss_from_description
 from chestlab.lightning_modules.metrics import Metrics, score
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import Optimization
@@ -28,6 +28,8 @@ class Classifier(RestorableModule):
     """Trains `network`, which maps images (B, 1, H, W) to logits (B, classes).
 
     Logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy`, `auc` and each of `metrics`.
+    Labels are class numbers (B,), soft labels (B, classes) of floats, or findings (B, findings) of integers. For
+    findings, cross-entropy becomes binary cross-entropy. Soft labels are scored by their most probable class.
     `optimizer`, a function of the parameters, replaces `optimization`; `lr_scheduler` is a function of its result.
     The dicts and strings among the arguments' types are their forms in `hparams`.
     """
@@ -59,17 +61,17 @@ class Classifier(RestorableModule):
             "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(batch.image)
         )
         self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
-        return {"loss": loss, **_for_callbacks(logits, batch)}
+        return {"loss": loss, **self._for_callbacks(logits, batch)}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         logits = self(batch.image).float()
         self._outputs.add(batch.sample, logits, batch.label)
-        return _for_callbacks(logits, batch)
+        return self._for_callbacks(logits, batch)
 
     test_step = validation_step
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return _for_callbacks(self(batch.image), batch)["probabilities"]
+        return self._for_callbacks(self(batch.image), batch)["probabilities"]
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -78,24 +80,28 @@ class Classifier(RestorableModule):
         self._log_scores("test")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
         if not isinstance(self.loss, nn.Module):  # it may have been one, with weights, when it was saved
             checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("loss.")}
 
+    def _are_findings(self, label: Tensor) -> bool:
+        """Floats are soft labels of one class, unless the loss is a binary one."""
+        return label.ndim == 2 and (not label.is_floating_point() or is_binary(self.loss))
+
     def _loss(self, logits: Tensor, label: Tensor) -> Tensor:
-        takes_default = self.loss is F.cross_entropy or getattr(self.loss, "func", None) is F.cross_entropy
-        return (findings_cross_entropy if takes_default and label.ndim == 2 else given("loss", self.loss))(
-            logits, label
-        )
+        if getattr(self.loss, "func", self.loss) is F.cross_entropy and self._are_findings(label):
+            return findings_cross_entropy(logits, label)
+        return given("loss", self.loss)(logits, label)
 
     def _log_scores(self, part: str) -> None:
         logits, label = self._outputs.collect()
-        scores = score(logits, label, self._metrics)
+        are_soft = label.ndim == 2 and not self._are_findings(label)
+        scores = score(logits, label.argmax(dim=1) if are_soft else label, self._metrics)
         if callable(self.loss):
             scores["loss"] = self._loss(logits.to(self.device), label.to(self.device)).item()
         self.log_dict({f"{part}/{name}": value for name, value in scores.items()}, sync_dist=True)
 
-
-def _for_callbacks(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-    logits = logits.detach().float()
-    probabilities = logits.sigmoid() if batch.label.ndim == 2 else logits.softmax(dim=1)
-    return {"logits": logits, "probabilities": probabilities, "label": batch.label, "sample": batch.sample}
+    def _for_callbacks(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+        logits = logits.detach().float()
+        probabilities = logits.sigmoid() if self._are_findings(batch.label) else logits.softmax(dim=1)
+        return {"logits": logits, "probabilities": probabilities, "label": batch.label, "sample": batch.sample}

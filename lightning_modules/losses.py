@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0) -> Tensor:
     """The batch mean of `-log p_true + penalty * (max_j p_j - p_true)`; the second term is 0 on a correct sample.
 
-    `logits` is (B, classes) and `target` (B,). It is computed in at least float32, whatever the precision of training.
+    `logits` is (B, classes). `target` is (B,), or soft labels (B, classes), which weigh the loss of each class.
+    It is computed in at least float32, whatever the precision of training.
     """
     log_p = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(dim=1)
+    if target.ndim == 2:
+        of_each_class = -log_p + penalty * (log_p.amax(dim=1, keepdim=True).exp() - log_p.exp())
+        return (target * of_each_class).sum(dim=1).mean()
     log_p_true = log_p.gather(1, target[:, None]).squeeze(1)
     return (-log_p_true + penalty * (log_p.amax(dim=1).exp() - log_p_true.exp())).mean()
 
@@ -30,6 +34,13 @@ def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] 
         logits, target.clamp(min=0).float(), pos_weight=present, reduction="none"
     )
     return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def is_binary(loss: Any) -> bool:
+    """Whether `loss` is known to take each logit as a yes or no of its own."""
+    functions = (findings_cross_entropy, F.binary_cross_entropy_with_logits, F.multilabel_soft_margin_loss)
+    modules = (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
+    return getattr(loss, "func", loss) in functions or isinstance(loss, modules)
 
 
 def describe_loss(loss: Any) -> dict[str, Any] | None:

@@ -51,6 +51,7 @@ class LogOddsAUROC(Metric):
 def score(logits: Tensor, labels: Tensor, extra: Metrics) -> dict[str, float]:
     """Of a whole epoch, which every rank has. A metric with a value for each class gives `name_0`, `name_1`, ..."""
     if labels.ndim == 2:
+        labels = labels.round().long() if labels.is_floating_point() else labels
         return _mean_over_findings(logits, labels) | _computed(dict(extra.items()), logits.double().sigmoid(), labels)
     classes = logits.shape[1]
     metrics = {"accuracy": MulticlassAccuracy(classes, average="micro"), "balanced_accuracy": BalancedAccuracy(classes)}

@@ -77,7 +77,7 @@ class Network(nn.Module):
         attended = [attend(one) for attend, one in zip(self.attention, maps, strict=True)]
         pooled = [one.mean(dim=(2, 3)) for one in attended]
         if self.options["spread"]:
-            pooled += [(one.var(dim=(2, 3), correction=0) + 1e-8).sqrt() for one in attended]
+            pooled += [_spread(one) for one in attended]
         return self.hidden(torch.cat(pooled, dim=1))
 
     def features(self, images: Tensor, mirror: bool = False) -> Tensor:
@@ -91,3 +91,9 @@ class Network(nn.Module):
         if self.pooling is None:
             raise ChestlabError("These are scans, so the Network needs a `pooling`, such as 'attention'.")
         return self.output(self.pooling(self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])))
+
+
+def _spread(maps: Tensor) -> Tensor:
+    """Each channel's standard deviation. In float16 the 1e-8 would round to 0, where the root has no gradient."""
+    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    return (exact.var(dim=(2, 3), correction=0) + 1e-8).sqrt().to(maps.dtype)

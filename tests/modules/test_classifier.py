@@ -1,7 +1,9 @@
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, roc_auc_score
 from torch import nn
 from torch.utils.data import DataLoader
@@ -48,6 +50,45 @@ def test_metrics_equal_scikit_learns_on_imbalanced_data_at_batch_size_one(scale)
     assert scores["test/accuracy"] == pytest.approx(accuracy_score(label, logits.argmax(1)))
     assert scores["test/balanced_accuracy"] == pytest.approx(balanced_accuracy_score(label, logits.argmax(1)))
     assert scores["test/auc"] == pytest.approx(roc_auc_score(label, logits[:, 1] - logits[:, 0]))
+
+
+def batches_of(logits, label):
+    return DataLoader([Batch(logits, label, *[torch.arange(len(label))] * 2)], batch_size=None)
+
+
+@pytest.mark.parametrize(
+    "loss", [F.cross_entropy, partial(F.cross_entropy, label_smoothing=0.1), nn.CrossEntropyLoss()]
+)
+def test_soft_labels_get_cross_entropy_and_probabilities_that_sum_to_one(loss):
+    torch.manual_seed(0)
+    logits, soft = torch.randn(12, 3), torch.randn(12, 3).softmax(dim=1)
+    module, trainer = Classifier(nn.Identity(), loss=loss), plain_trainer()
+    (scores,) = trainer.test(module, batches_of(logits, soft), verbose=False)
+    assert scores["test/loss"] == pytest.approx(loss(logits, soft).item())
+    assert scores["test/accuracy"] == pytest.approx(accuracy_score(soft.argmax(1), logits.argmax(1)))
+    torch.testing.assert_close(trainer.predict(module, batches_of(logits, soft))[0].cpu(), logits.softmax(dim=1))
+
+
+@pytest.mark.parametrize(("loss", "dtype"), [(F.cross_entropy, torch.int64), (nn.BCEWithLogitsLoss(), torch.float32)])
+def test_findings_get_binary_cross_entropy(loss, dtype):
+    torch.manual_seed(0)
+    logits, present = torch.randn(12, 3), torch.randint(2, (12, 3))
+    module, trainer, batches = (
+        Classifier(nn.Identity(), loss=loss),
+        plain_trainer(),
+        batches_of(logits, present.to(dtype)),
+    )
+    (scores,) = trainer.test(module, batches, verbose=False)
+    assert scores["test/loss"] == pytest.approx(F.binary_cross_entropy_with_logits(logits, present.float()).item())
+    torch.testing.assert_close(trainer.predict(module, batches)[0].cpu(), logits.sigmoid())
+
+
+def test_the_penalised_loss_of_a_mixture_is_the_mixture_of_the_losses():
+    torch.manual_seed(0)
+    logits, (first, second) = torch.randn(8, 3), torch.randint(3, (2, 8))
+    mixed = 0.3 * F.one_hot(first, 3) + 0.7 * F.one_hot(second, 3)
+    expected = 0.3 * penalized_cross_entropy(logits, first) + 0.7 * penalized_cross_entropy(logits, second)
+    torch.testing.assert_close(penalized_cross_entropy(logits, mixed), expected)
 
 
 def test_a_plain_trainer_fits_tests_and_predicts(xray):

@@ -113,3 +113,13 @@ def test_a_view_hides_the_margin_and_the_exposure(name):
     torch.testing.assert_close(backbone(0.5 * framed + 0.3), backbone(framed), atol=1e-4, rtol=1e-3)
     assert not torch.equal(backbone(framed), backbone(framed.flip(-1)))
     assert backbone(torch.zeros_like(framed)).isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-4, 1e3])
+def test_the_spread_and_its_gradient_are_finite_in_float16(scale):
+    torch.manual_seed(0)
+    maps = (scale * torch.randn(2, 32, 4, 4)).half().requires_grad_()
+    features = Network([tiny()], 0, spread=True).embed([maps])
+    features.float().sum().backward()
+    assert features.isfinite().all()
+    assert maps.grad.isfinite().all()
