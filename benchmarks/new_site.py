@@ -41,9 +41,8 @@ def guard_shares(model: Model, own: ImageSet, site: ImageSet, others: list[Path]
 
 
 def gains(fold: Path, site: ImageSet, scratch: Path) -> dict[str, float]:
-    """In balanced accuracy on the site's other images, as a mean over the draws."""
+    """From adapting with labels, in balanced accuracy on the site's other images, as a mean over the draws."""
     store, rows = FeatureStore(Cluster(_CPU)), site.rows.assign(path=[site.table.root / p for p in site.rows["path"]])
-    is_ill = rows["label"] == Model.load(fold).card.positive
 
     def score(run: Path, left_out: pd.Index) -> float:
         predictions = run_model(Model.load(run), site.where(~rows.index.isin(left_out)), store).predictions
@@ -51,19 +50,14 @@ def gains(fold: Path, site: ImageSet, scratch: Path) -> dict[str, float]:
 
     found = []
     for draw in range(_DRAWS):
-        shuffled, figures = rows.sample(frac=1, random_state=draw), {}
-        lists = {"40 labels": shuffled[["path", "label"]][:_IMAGES], "40 unlabelled": shuffled[["path"]][:_IMAGES]}
-        for ill in (2, 38):
-            parts = shuffled[is_ill[shuffled.index]][:ill], shuffled[~is_ill[shuffled.index]][: _IMAGES - ill]
-            lists[f"40 unlabelled, {ill} ill"] = pd.concat(parts)[["path"]]
-        for name, chosen in lists.items():
-            chosen.to_csv(scratch / "list.csv", index=False)
-            started = time.perf_counter()
-            with contextlib.redirect_stdout(io.StringIO()):
-                adapted = chestlab.adapt(fold, scratch / "list.csv", out=scratch / "model").path
-            figures["seconds"] = max(figures.get("seconds", 0), time.perf_counter() - started)
-            figures[name] = 100 * (score(adapted, chosen.index) - score(fold, chosen.index))
-        found.append(figures)
+        chosen = rows.sample(frac=1, random_state=draw)[["path", "label"]][:_IMAGES]
+        chosen.to_csv(scratch / "list.csv", index=False)
+        started = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):
+            adapted = chestlab.adapt(fold, scratch / "list.csv", out=scratch / f"model-{draw}").path
+        seconds = time.perf_counter() - started
+        gain = 100 * (score(adapted, chosen.index) - score(fold, chosen.index))
+        found.append({f"{_IMAGES} labels": gain, "seconds": seconds})
     return {"before": round(100 * score(fold, pd.Index([])), 1), **pd.DataFrame(found).mean().round(1)}
 
 

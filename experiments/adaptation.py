@@ -14,26 +14,30 @@ from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
-from chestlab.experiments.evaluation.external import OUTPUTS, check_outputs, write_outputs
+from chestlab.experiments.evaluation.external import OUTPUTS, input_places, write_outputs
 from chestlab.experiments.evaluation.intervals import paired_difference
 from chestlab.experiments.evaluation.other_set import OtherSet, meanings_of, read_other_set
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.model import Model
-from chestlab.experiments.inference.refitting import FEWEST_GROUPS, correct_for_site, refit_on_labels, refittable
+from chestlab.experiments.inference.refitting import FEWEST_GROUPS, refit_on_labels, refittable
+from chestlab.experiments.output_folder import OutputFolder, model_hashes
 from chestlab.experiments.reporting.report import Examples
 from chestlab.experiments.reporting.summary import format_difference
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.repair import RESULTS
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.training.cluster import Cluster, choose_device
-from chestlab.ownership import remember
 from chestlab.terminal import notify
 
 _FEWEST_IMAGES = 10
 _MOSTLY = 0.9
 _MODEL_FILES = (*RESULTS["model"], *RESULTS["trained_on"])
+_WITHOUT_LABELS = (
+    "Without labels the model's answers stay as they are, because a drift in the scores cannot be told from another "
+    "rate of disease. Some 40 labelled images are usually enough to correct them."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class AdaptResult(NamedTuple):
 
 
 def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptResult:
+    """Teach the guard the new site and, if its images have labels, refit the heads, calibration and threshold.
+
+    Raises:
+        ChestlabError: If there are too few images, or `out` holds anything but this same adaptation.
+    """
     folder, model = RunFolder(run), Model.load(run, options.trust)
     if model.card.are_findings:
         raise ChestlabError(f"{run} is a model of several findings, and adapt takes only models of classes.")
@@ -63,12 +72,19 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
     table = find_samples(data, labelled=False, **dict(options.selection) | {"classes": None})
     if out.resolve() in (run.resolve(), run.resolve().parent):
         raise ChestlabError("--out is the model that is being adapted. Choose a new folder.")
-    check_outputs(out, [*OUTPUTS, *_MODEL_FILES], "an adapted model", data, table, folder)
+    inputs = input_places(run, data, table)
     if options.selection.classes and labelled:
         table = labelled.images.table
     images = load_at_level(table, model.card.preprocessing, model.card.level)
     if len(images) < _FEWEST_IMAGES:
         raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {data} has {len(images)}.")
+    origin = {
+        "the model": model_hashes(run),
+        "the images": images.fingerprint(),
+        "the labels": labelled.scored.fingerprint("label") if labelled else None,
+    }
+    output = OutputFolder(out, "an adapted model", [*OUTPUTS, *_MODEL_FILES], origin)
+    output.check(inputs)
     notices += labelled.notices if labelled else table.notices + images.notices
 
     before = run_model(model, labelled.scored, store).predictions if labelled else None
@@ -98,15 +114,14 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
         results = results.model_copy(
             update={"verdict": [f"Adapting changes the balanced accuracy by {change}.", *results.verdict]}
         )
-        write_outputs(out, labelled.images, results, after, Examples(labelled.scored, after, [model]))
     else:
-        notices.append(correct_for_site(model, images, store))
-        for name in OUTPUTS:
-            (out / name).unlink(missing_ok=True)  # of an earlier adaptation with labels
+        notices.append(_WITHOUT_LABELS)
     learnt = Seen.of([labelled.scored if labelled else images.where(np.zeros(len(images)))])
-    (seen | learnt if seen else learnt).write(RunFolder(out))
-    model.save(out / "model")
-    remember(*(out / name for name in _MODEL_FILES))
+    with output.writing() as staging:
+        if labelled and results:
+            write_outputs(staging, labelled.images, results, after, Examples(labelled.scored, after, [model]))
+        (seen | learnt if seen else learnt).write(RunFolder(staging))
+        model.save(staging / "model")
     for notice in notices:
         notify(notice)
     return AdaptResult(out, results, notices)

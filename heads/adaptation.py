@@ -1,19 +1,14 @@
-"""Correcting a decision's logits for a new site, from its features there and nothing of the old images."""
+"""Correcting a decision's logits for a new site, from labelled features there and nothing of the old images."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 from sklearn.linear_model import Ridge
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.extmath import randomized_svd
 
 from chestlab.heads.calibration import fit_logit_scale
 
-FEWEST_FOR_PROFILE = 5  # of each choice, so that no mean gives one image's features away
-_FADING = 3  # how fast a class's scores fade towards the boundary, with the squared distance of a site
-_CONFIDENT_SHARE = 0.03
 _MOST_COMPONENTS = 512
 _PENALTY, _LOGIT_WEIGHT = 2.0, 0.4  # for features of unit length, and logits of unit spread
 
@@ -27,45 +22,6 @@ class LinearCorrection(NamedTuple):
 
     def apply(self, logits: np.ndarray, features: np.ndarray) -> np.ndarray:
         return self.scale * logits + self.shift + (0 if self.weights is None else features @ self.weights)
-
-
-class SiteProfile(NamedTuple):
-    """How a decision saw each of its choices on held-out images of its own site."""
-
-    features: np.ndarray  # (choices, features): means
-    spread: np.ndarray  # (features,): within the choices
-    logits: np.ndarray  # (choices, choices): means
-    counts: np.ndarray  # (choices,)
-
-    @classmethod
-    def of(cls, features: np.ndarray, logits: np.ndarray, target: np.ndarray) -> Self | None:
-        one_hot = np.eye(logits.shape[1])[target]
-        if (counts := one_hot.sum(axis=0)).min() < FEWEST_FOR_PROFILE:
-            return None
-        means, mean_logits = (one_hot.T @ values / counts[:, None] for values in (features, logits))
-        return cls(means, (features - means[target]).std(axis=0), mean_logits, counts)
-
-    @classmethod
-    def empty(cls, choices: int, width: int) -> Self:
-        return cls(np.zeros((choices, width)), np.zeros(width), np.zeros((choices, choices)), np.zeros(choices))
-
-
-def correct_without_labels(
-    profile: SiteProfile, features: np.ndarray, logits: np.ndarray, is_healthy: Sequence[bool]
-) -> LinearCorrection:
-    """Lower a choice's logit only by what no share of the classes could explain.
-
-    Centring the scores would make a screening site look as ill as the training set. So a choice may average as high as
-    if every image were of it. Scores fade at a site whose features lie far from any mix of the old classes, and the
-    allowance fades with them. It stays whole for a healthy choice, and where confident calls of the others persist.
-    """
-    scores, old = _against_the_rest(logits), _against_the_rest(profile.logits)
-    own = old.diagonal()
-    others = np.array([np.delete(old[:, choice], choice).max() for choice in range(len(own))])
-    stays_whole = np.asarray(is_healthy) | (np.quantile(scores, _CONFIDENT_SHARE, axis=0) <= others)
-    allowance = own.clip(min=0) * np.where(stays_whole, 1, 1 / (1 + _FADING * _site_distance(profile, features)))
-    error = np.sqrt(scores.var(axis=0) * (1 / len(scores) + stays_whole / profile.counts))
-    return LinearCorrection(1.0, -(scores.mean(axis=0) - error - allowance).clip(min=0))
 
 
 class HeadRefit:
@@ -109,21 +65,6 @@ class HeadRefit:
         weights = self._projection @ (ridge.coef_[:choices] - gain * ridge.coef_[choices:]).T
         shift = ridge.intercept_[:choices] - gain * ridge.intercept_[choices:] - self._mean @ weights
         return LinearCorrection(float(gain * self._logit_scale), shift, weights)
-
-
-def _against_the_rest(logits: np.ndarray) -> np.ndarray:
-    others = np.where(np.eye(logits.shape[1], dtype=bool), -np.inf, logits[:, None, :])
-    return logits - logsumexp(others, axis=2)
-
-
-def _site_distance(profile: SiteProfile, features: np.ndarray) -> float:
-    """From the nearest mix of the old classes, squared, in units of the site's own spread, and beyond chance."""
-    spread = _softened(profile.spread)
-    first, *rest = profile.features / spread
-    gap, directions = features.mean(axis=0) / spread - first, (np.array(rest) - first).T
-    gap -= directions @ np.linalg.lstsq(directions, gap)[0]
-    distance = np.square(gap).mean() / max((features / spread).var(axis=0).mean(), 1e-12)
-    return max(0, distance - 1 / len(features) - 1 / profile.counts.min())
 
 
 def _softened(spread: np.ndarray) -> np.ndarray:

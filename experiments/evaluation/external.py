@@ -1,6 +1,6 @@
 """Scoring a finished run on another set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +20,13 @@ from chestlab.experiments.evaluation.scoring import run_model
 from chestlab.experiments.evaluation.target import Rule
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.model import NO_GUARD, Model
+from chestlab.experiments.output_folder import OutputFolder, model_hashes
 from chestlab.experiments.reporting.report import Examples, Page, write_report
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, choose_device
-from chestlab.ownership import check_outside_data, check_replaceable, data_places, remember
+from chestlab.ownership import data_places
 from chestlab.terminal import notify
 
 OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv")
@@ -51,7 +52,7 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
     table = find_samples(data, **dict(options.selection.for_model(model.card.are_findings)))
-    check_outputs(out, OUTPUTS, "an evaluation", data, table, folder)
+    output = evaluation_folder(out, run, data, table, options)
     meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, options.mapping)
     table = (
         choose_classes(table, list(meanings))
@@ -85,18 +86,22 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
         notices=notices + evidence.notices,
         **evidence.blocks,
     )
-    write_outputs(out, other.images, results, predictions, Examples(scored, raw, [model]))
+    with output.writing() as staging:
+        write_outputs(staging, other.images, results, predictions, Examples(scored, raw, [model]))
     return results, predictions
 
 
-def check_outputs(out: Path, names: Sequence[str], what: str, data: Path, table: SampleTable, run: RunFolder) -> None:
-    own = {Path(name).parts[0] for name in names}
-    if out.exists() and (out.is_file() or any(path.name not in own for path in out.glob("[!.]*"))):
-        raise ChestlabError(f"{out} holds something other than {what}. Choose a new folder as --out.")
-    inputs = data_places(data, (sample.path for sample in table.samples)) + run.data_places()
-    for name in names:
-        check_outside_data(out / name, inputs)
-    check_replaceable(out / name for name in names)
+def evaluation_folder(out: Path, run: Path, data: Path, table: SampleTable, options: Evaluation) -> OutputFolder:
+    """`out`, checked. The same model and data may be scored there again, with any options."""
+    origin = {"the model": model_hashes(run), "the data": [str(data.resolve()), options.selection.where]}
+    output = OutputFolder(out, "an evaluation", OUTPUTS, origin)
+    output.check(input_places(run, data, table))
+    return output
+
+
+def input_places(run: Path, data: Path, table: SampleTable) -> list[Path]:
+    """Where the run's own data lies, and the new `data`."""
+    return data_places(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
 
 
 def write_outputs(out: Path, images: ImageSet, results: Results, predictions: Predictions, examples: Examples) -> None:
@@ -105,4 +110,3 @@ def write_outputs(out: Path, images: ImageSet, results: Results, predictions: Pr
     write_csv(out / "predictions.csv", predictions.to_table())
     write_report(out / "report.html", page, results, predictions, examples)
     results.write(out / "metrics.json")
-    remember(*(out / name for name in OUTPUTS))

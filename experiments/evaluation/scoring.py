@@ -21,7 +21,7 @@ from chestlab.experiments.inference.guard_fitting import fit_guard, modalities_o
 from chestlab.experiments.inference.model import Answers, Model
 from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.training.cluster import Cluster
-from chestlab.heads.adaptation import LinearCorrection, SiteProfile
+from chestlab.heads.adaptation import LinearCorrection
 from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
 from chestlab.lightning_modules.networks.lung_view import LungView
 
@@ -140,20 +140,19 @@ def calibrate(
     With `balance`, the probabilities are those of a world in which all classes are equally common.
     """
     features, labels = features_of(model, val, store), val.rows["label"]
-    for decision, node, own, logits in zip(
-        model.target.tree.decisions, model.nodes, features, node_logits(model, features), strict=True
+    for decision, node, logits in zip(
+        model.target.tree.decisions, model.nodes, node_logits(model, features), strict=True
     ):
         if model.card.are_findings:
             node.correct(_calibrate_findings(logits, model.target.numbers(labels), balance))
             continue
         choice = model.target.choices_at(decision, labels)
-        own, logits, classes, choice = (one[choice >= 0] for one in (own, logits, labels, choice))
+        logits, classes, choice = (one[choice >= 0] for one in (logits, labels, choice))
         if balance and is_imbalanced(train):
             correction = LinearCorrection(*fit_balanced_calibration(logits, choice, equalising_weights(classes)))
         else:
             correction = LinearCorrection(fit_logit_scale(logits, choice), np.zeros(logits.shape[1]))
         node.correct(correction)
-        node.keep_profile(SiteProfile.of(own, correction.apply(logits, own), choice))
     calibrated = node_logits(model, features)
     choose_threshold(model, predictions_from(model, calibrated, val), sensitivity)
     add_guard(model, train, val, store.cluster)

@@ -1,41 +1,20 @@
-"""Correcting every node of a model for a new site, with that site's labels or without."""
+"""Correcting every node of a model for a new site, with that site's labels."""
 
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.dealing import deal
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.scoring import choose_threshold, features_of, node_logits, predictions_from
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.model import Model
-from chestlab.heads.adaptation import HeadRefit, LinearCorrection, SiteProfile, correct_without_labels
+from chestlab.heads.adaptation import HeadRefit, LinearCorrection
 from chestlab.lightning_modules.class_tree import Node
 
 FEWEST_GROUPS = 3  # of each choice: one to score, one to calibrate on and one to fit
 _FOLDS = 5
 _SENSITIVITY = 0.95  # for a model that does not say what its threshold was chosen for
-
-
-def correct_for_site(model: Model, images: ImageSet, store: FeatureStore) -> str:
-    """Without labels. Returns what was done, in words."""
-    features, decisions = features_of(model, images, store), model.target.tree.decisions
-    logits = node_logits(model, features)
-    before = predictions_from(model, logits, images).predicted
-    for place, node in enumerate(model.nodes):
-        decision = decisions[place % len(decisions)]
-        routed = np.isin(np.array(model.card.classes)[before], decision.leaves)
-        if (profile := node.profile) and routed.sum() > FEWEST_GROUPS:
-            is_healthy = [sounds_healthy(name, decision.choices) for name in decision.choices]
-            node.correct(correct_without_labels(profile, features[place][routed], logits[place][routed], is_healthy))
-    if not any(node.card.has_profile for node in model.nodes):
-        return "The model holds no summary of its own site, so without labels its answers stay as they are."
-    changed = (predictions_from(model, node_logits(model, features), images).predicted != before).sum()
-    return (
-        f"Without labels, only a drift that no prevalence explains is corrected. That changes {changed} of "
-        f"{len(images)} answers here. Some 40 labels usually gain much more, and show how much."
-    )
 
 
 def refittable(model: Model, images: ImageSet) -> list[Node]:
@@ -80,13 +59,9 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
     for fold in np.unique(outer):
         unseen = fit(outer != fold)[1]
         parts.append(predictions_from(model, unseen, images).at(np.flatnonzero(outer == fold)))
-    corrections, unseen = fit(np.ones(len(images), bool))
+    corrections, _ = fit(np.ones(len(images), bool))
     for place, correction in corrections.items():
-        beneath = choices[place] >= 0
         model.nodes[place].correct(correction)
-        model.nodes[place].keep_profile(
-            SiteProfile.of(features[place][beneath], unseen[place][beneath], choices[place][beneath])
-        )
     return Predictions.joined(parts).at(np.argsort(np.argsort(outer, kind="stable")))
 
 

@@ -16,7 +16,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, those_with_masks
 from chestlab.datamodules.masks.reading import resized
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.external import OUTPUTS, Evaluation, check_outputs
+from chestlab.experiments.evaluation.external import Evaluation, evaluation_folder
 from chestlab.experiments.evaluation.other_set import without_seen
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.masks import mask_at
@@ -31,7 +31,6 @@ from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.through_lungs import finder_of
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import choose_device
-from chestlab.ownership import remember
 from chestlab.terminal import notify
 
 if TYPE_CHECKING:
@@ -70,17 +69,17 @@ def evaluate_segmenter(run: Path, data: Path, out: Path, options: Evaluation) ->
         raise ChestlabError(f"{run} is a lung segmenter. --map, --blank and --rule are for classifiers.")
     folder, model = RunFolder(run), SegmenterModel.load(run)
     images = load_for_masks(data, options.selection, model.card.preprocessing, None)
-    check_outputs(out, OUTPUTS, "an evaluation", data, images.table, folder)
+    output = evaluation_folder(out, run, data, images.table, options)
     images = those_with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
     other = without_seen(images, find_groups(images), Seen.read(folder), "", options.only_split, options.other_patients)
     for notice in other.notices:
         notify(notice)
     facts = {"split_description": "another set", "notices": other.notices}
-    results, table, writers = _score(model, other.scored, options.by, choose_device(), out, facts)
-    write_csv(out / "splits.csv", other.images.rows[SPLIT_COLUMNS])
-    for write in writers.values():
-        write()
-    remember(*(out / name for name in OUTPUTS))
+    with output.writing() as staging:
+        results, table, writers = _score(model, other.scored, options.by, choose_device(), staging, facts)
+        write_csv(staging / "splits.csv", other.images.rows[SPLIT_COLUMNS])
+        for write in writers.values():
+            write()
     return results, table
 
 

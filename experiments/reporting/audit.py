@@ -12,7 +12,7 @@ from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.ownership import check_outside_data, check_replaceable, data_places, remember
+from chestlab.ownership import check_outside_data, check_replaceable, data_places, locked, staged
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 
@@ -21,7 +21,7 @@ _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
 
 
 def write_audit(path: Path, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
-    check_replaceable(outputs := [out / "audit.html", out / "audit.json"])
+    check_replaceable([out / "audit.html", out / "audit.json"])
     options = dict(selection or Selection())
     try:
         table = find_samples(path, **options)
@@ -36,20 +36,20 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
     audit = audit_images(images, others)
 
     shared = np.flatnonzero(audit.matches >= 0)[:_SETS_SHOWN]
-    write_page(
-        out / "audit.html",
-        "audit.html",
-        name=path.resolve().name,
-        audit=audit.content,
-        sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
-        duplicates=[
-            [_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
-        ],
-        similar=[[_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]],
-        shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
-    )
-    write_json(out / "audit.json", audit.content)
-    remember(*outputs)
+    with locked(out), staged(out) as staging:
+        write_page(
+            staging / "audit.html",
+            "audit.html",
+            name=path.resolve().name,
+            audit=audit.content,
+            sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
+            duplicates=[
+                [_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
+            ],
+            similar=[[_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]],
+            shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
+        )
+        write_json(staging / "audit.json", audit.content)
     result = AuditResult(**audit.content)
     _print_summary(result)
     if against and not len(shared):

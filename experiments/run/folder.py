@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from chestlab import __version__
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.tables import read_csv
-from chestlab.ownership import data_places
+from chestlab.ownership import LOCK, data_places, locked
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
 CHECKPOINT = "last.ckpt"
@@ -27,7 +26,7 @@ WEIGHTS = "weights.safetensors"
 SPLIT_COLUMNS = ["id", "path", "label", "group", "split"]
 _DONE = "done.json"
 _RESULTS = ("metrics.json", "predictions.csv", "report.html", "model/model.json")
-_OWN_HIDDEN_FILES = {".lock", ".run.json.partial"}
+_OWN_HIDDEN_FILES = {LOCK, ".run.json.partial"}
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,8 @@ class RunFolder:
 
     @contextmanager
     def claim(self, identity: dict[str, Any], wandb_id: str | None, check: Callable[[], None]) -> Iterator[None]:
-        """Hold the folder for this run alone. The lock ends with the process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self / ".lock").acquire(timeout=3)  # time enough for a killed run's workers to leave
-        except Timeout:
-            raise ChestlabError(f"Another chestlab process is using {self.path}. Wait for it, or stop it.") from None
-        with lock:
+        """Hold the folder for this run alone."""
+        with locked(self.path):
             check()  # again, as another run may have taken the folder meanwhile
             if not (self / "run.json").is_file():
                 record = {"format": FORMAT, "chestlab": __version__, "wandb_id": wandb_id or secrets.token_hex(5)}

@@ -5,21 +5,58 @@ any file name signs its entries with `by`, so that it cannot replace another com
 """
 
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from chestlab.errors import ChestlabError, some_of
 from chestlab.storage import file_hash, fingerprint
 from chestlab.terminal import notify
 
 LEDGER = ".chestlab-written"
+LOCK = ".lock"
+_STAGING = ".chestlab-partial"
 
 
 def remember(*paths: Path, root: Path | None = None, by: str = "") -> None:
     for path in paths:
-        with ((root or path.parent) / LEDGER).open("a") as ledger:  # appended, so that jobs can share a folder
-            ledger.write(f"{_entry(path, by)}\n")
+        _enter(path, root or path.parent, by)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold `folder` for this process alone. The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(timeout=3)  # time enough for a killed run's workers to leave
+    except Timeout:
+        raise ChestlabError(f"Another chestlab process is using {folder}. Wait for it, or stop it.") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files move into `folder` once all are written. Hold `locked(folder)` meanwhile.
+
+    Each file is listed before it moves, so a command that is killed at any point still knows its own files.
+    """
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)  # what a killed command left
+    staging.mkdir()
+    try:
+        yield staging
+        for file in sorted(path for path in staging.rglob("[!.]*") if path.is_file()):
+            target = folder / file.relative_to(staging)
+            target.parent.mkdir(exist_ok=True)
+            _enter(file, target.parent, "")
+            file.replace(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def foreign(paths: Iterable[Path], root: Path | None = None, by: str = "") -> list[Path]:
@@ -65,6 +102,11 @@ def data_places(location: Path, files: Iterable[str]) -> list[Path]:
         return [location]
     folders = {Path(os.path.realpath(location.parent / folder)) for folder in set(map(os.path.dirname, files))}
     return [location, *(folder for folder in folders if not location.resolve().is_relative_to(folder))]
+
+
+def _enter(path: Path, folder: Path, by: str) -> None:
+    with (folder / LEDGER).open("a") as ledger:  # appended, so that jobs can share a folder
+        ledger.write(f"{_entry(path, by)}\n")
 
 
 def _entry(path: Path, by: str) -> str:

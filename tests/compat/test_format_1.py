@@ -91,7 +91,7 @@ def test_it_adapts(stored):
     printed = succeed("adapt", stored.run, "--data", "images", "--out", "adapted", "--ignore-labels")
     before, after = (Predictor(run).predict("images") for run in (stored.run, "adapted"))
     pd.testing.assert_frame_equal(after.drop(columns="unfamiliar"), before)
-    assert "its answers stay as they are" in printed
+    assert "answers stay as they are" in printed
 
 
 def test_its_config_trains_nothing_and_changes_nothing(stored):

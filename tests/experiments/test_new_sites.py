@@ -18,6 +18,7 @@ from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.experiments.inference.batching import as_input
 from chestlab.experiments.inference.guard_fitting import fit_guard
+from tests.chests import save
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, smoke, succeed
 from tests.experiments.test_using_a_model import model_input
@@ -96,14 +97,17 @@ def test_cross_validation_finds_no_gain_from_random_labels(small_run, foggy, tmp
     assert chestlab.adapt(small_run, tmp_path / "list.csv", out=tmp_path / "new").results.test.auc < 0.65
 
 
-def test_without_labels_a_site_of_one_class_is_not_harmed(demo, second_ct, tmp_path):
-    for name in ("covid", "non_covid"):
-        files = sorted((second_ct / name).rglob("*.png"))
-        pd.DataFrame({"path": files}).to_csv(tmp_path / "list.csv", index=False)
-        adapted = chestlab.adapt(demo[0] / "tsrnet", tmp_path / "list.csv", out=tmp_path / "new")
-        before, after = (chestlab.Predictor(run).predict(second_ct) for run in (demo[0] / "tsrnet", adapted.path))
-        assert adapted.results is None
-        assert (before["predicted"] == after["predicted"]).mean() > 0.95
+def test_without_labels_the_guard_learns_the_site_and_no_score_changes(demo, foggy, tmp_path):
+    old, ill = demo[0] / "tsrnet", sorted((foggy / "covid").rglob("*.png"))
+    for number, file in enumerate(ill):  # the site's scanner also stores half of its slices inverted
+        pixels = np.asarray(Image.open(file))
+        save(tmp_path / f"site/{number}.png", 255 - pixels if number % 2 else pixels)
+    adapted = chestlab.adapt(old, tmp_path / "site", out=tmp_path / "new")
+    before, after = (chestlab.Predictor(run).predict(tmp_path / "site") for run in (old, adapted.path))
+    assert adapted.results is None
+    pd.testing.assert_frame_equal(after.drop(columns="unfamiliar"), before.drop(columns="unfamiliar"), check_exact=True)
+    assert before["unfamiliar"].mean() > 0.4
+    assert after["unfamiliar"].mean() < 0.1
 
 
 def test_adapting_to_another_kind_of_image_does_not_silence_the_guard(small_run, xray, tmp_path):
