@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from chestlab.experiments.config.schema import RunConfig
     from chestlab.experiments.run.folder import RunFolder
+    from chestlab.experiments.run.stored import StoredRun
     from chestlab.experiments.stages.step import Step
 
 # Format 1 put these into its stages' keys even when they were switched off. Never add to them.
@@ -55,7 +56,18 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
     for node in card.get("nodes", []) if card["format"] == 1 else []:
         for name in ("pretrained", "checkpoint"):
             node.get("network", {}).pop(name, None)
+    for node in card.get("nodes", []):
+        node.pop("has_profile", None)  # a summary of the site, by which scores were once shifted without labels
+        node.setdefault("timm_vit_only", card["format"] < 4)
     return card
+
+
+def has_legacy_networks(run: "StoredRun | None") -> bool:
+    """Whether a run began before 0.4.0, and so must go on building its networks as its finished stages did.
+
+    There, `network.blocks` applied to timm's `VisionTransformer` alone, and a checkpoint's own normalisation was lost.
+    """
+    return run is not None and run.version in ("0.1.0", "0.2.0", "0.3.0")
 
 
 def current_weights(weights: dict[str, Any], model: "Module", stored_format: int) -> dict[str, Any]:

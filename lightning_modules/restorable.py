@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from chestlab.component import reading_stored
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.blueprint import Blueprint
+from chestlab.lightning_modules.networks.renaming import with_current_names
 from chestlab.lightning_modules.optimization import Optimization
+from chestlab.terminal import notify
 
 OptimizerMaker = Callable[[Iterable[nn.Parameter]], Optimizer]
 SchedulerMaker = Callable[[Optimizer], Any]
@@ -45,6 +47,17 @@ class RestorableModule(LightningModule):
         """Nothing is downloaded. A user's class that the checkpoint names is imported only with `trust`."""
         with reading_stored(checkpoint_path, trust):
             return super().load_from_checkpoint(checkpoint_path, map_location, weights_only=weights_only, **options)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint["state_dict"]
+        current = with_current_names(self, stored)
+        if current.keys() == stored.keys():
+            return
+        checkpoint["state_dict"] = current
+        # An optimizer knows its weights by their order, which changes with their names.
+        if self._trainer and checkpoint.get("optimizer_states"):
+            checkpoint["optimizer_states"] = []
+            notify("An upgrade has renamed the backbone's weights. They are kept, and the optimizer's moments restart.")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         if self._optimizer is None:

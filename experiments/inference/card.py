@@ -29,6 +29,7 @@ class LungsCard(Settings):
 
 class NodeCard(Settings):
     network: Shape
+    timm_vit_only: bool = False  # `network.blocks` applies to no other transformer
     mirror: bool = False
     has_output: bool  # False where no classifier stage trained the network
     head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
@@ -36,7 +37,6 @@ class NodeCard(Settings):
     lungs: NonNegativeInt | None = None  # which of the model's views frames its pictures
     scales_each: bool = False  # each logit has a temperature of its own
     refitted: bool = False  # on a new site's labels
-    has_profile: bool = False  # of its site, against which `adapt` sets a new one
 
 
 class ModelCard(Settings):

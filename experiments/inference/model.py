@@ -203,9 +203,8 @@ class Model(nn.Module):
         for place, node in enumerate(card.nodes):
             if node.network_of is None:
                 with reading_stored(path, trust):
-                    network = node.network.build(
-                        size, len(decisions[place % len(decisions)].children) * node.has_output
-                    )
+                    choices = len(decisions[place % len(decisions)].children) if node.has_output else 0
+                    network = node.network.build(size, choices, timm_vit_only=node.timm_vit_only)
             else:
                 network, owner = nodes[node.network_of].network, f"decisions.{node.network_of}.network."
                 shared = {key.removeprefix(owner): value for key, value in weights.items() if key.startswith(owner)}

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.inference.card import NodeCard
-from chestlab.heads.adaptation import LinearCorrection, SiteProfile
+from chestlab.heads.adaptation import LinearCorrection
 from chestlab.heads.pipeline import Layer
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint, Shape
@@ -35,7 +34,6 @@ class NodeModel(nn.Module):
         self.register_buffer("logit_scale", torch.ones((choices,) * card.scales_each))
         self.register_buffer("logit_shift", torch.zeros(choices))
         self.register_buffer("site_weights", torch.zeros(width, choices) if card.refitted else None)
-        self._store_profile(SiteProfile.empty(choices, width) if card.has_profile else None)
 
     @classmethod
     def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
@@ -47,6 +45,7 @@ class NodeModel(nn.Module):
             )
         card = NodeCard(
             network=Shape(**blueprint.model_dump(include=set(Shape.model_fields))),
+            timm_vit_only=blueprint.timm_vit_only,
             mirror=mirror,
             has_output=bool(network.num_classes),
             head=[(len(layer.bias), layer.activation) for layer in head],  # type: ignore[misc]
@@ -79,17 +78,3 @@ class NodeModel(nn.Module):
             before = self.site_weights * scale if self.card.refitted else 0
             self.site_weights = before + torch.tensor(0 if correction.weights is None else correction.weights).float()
             self.card = self.card.model_copy(update={"refitted": True})
-
-    @property
-    def profile(self) -> SiteProfile | None:
-        if not self.card.has_profile:
-            return None
-        return SiteProfile(*(self.get_buffer(f"profile_{name}").cpu().numpy() for name in SiteProfile._fields))
-
-    def keep_profile(self, profile: SiteProfile | None) -> None:
-        self.card = self.card.model_copy(update={"has_profile": profile is not None})
-        self._store_profile(profile)
-
-    def _store_profile(self, profile: SiteProfile | None) -> None:
-        for name in SiteProfile._fields:
-            self.register_buffer(f"profile_{name}", profile and torch.tensor(np.float32(getattr(profile, name))))

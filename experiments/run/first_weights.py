@@ -1,9 +1,10 @@
 """The weights that a run starts from: published ones, a file, or an earlier run's."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -12,23 +13,34 @@ from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.inference.card import CARD, read_card
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Backbone, Network
-from chestlab.lightning_modules.networks.sources import local_folder
+from chestlab.lightning_modules.networks.sources import TRANSFORMERS, local_folder
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
+from chestlab.lightning_modules.networks.transformer_trunks import published_statistics
+from chestlab.lightning_modules.networks.trunks import may_be_another_transformer
 from chestlab.storage import file_hash, fingerprint
 
-_IN_A_FOLDER = (f"model/{WEIGHTS}", WEIGHTS, "model.safetensors", "pytorch_model.bin")
+_ON_A_HUB = ("model.safetensors", "pytorch_model.bin")
+_IN_A_FOLDER = (f"model/{WEIGHTS}", WEIGHTS, *_ON_A_HUB)
 
 
-def first_network(settings: NetworkSettings, image_size: int, classes: list[str], fresh: Sequence[int]) -> Network:
-    """The backbones at the `fresh` positions get the weights that `settings` asks for. The others stay random."""
+def first_network(
+    settings: NetworkSettings, image_size: int, classes: list[str], fresh: Sequence[int], legacy: bool = False
+) -> Network:
+    """The backbones at the `fresh` positions get the weights that `settings` asks for. The others stay random.
+
+    A `legacy` network is built as `migrations.has_legacy_networks` describes.
+    """
     checkpoints = settings.checkpoints
     published = [place for place in fresh if settings.pretrained and not checkpoints[place]]
-    network = settings.build(image_size, len(classes), published)
+    network = settings.build(image_size, len(classes), published, timm_vit_only=legacy)
     for place in fresh:
         if path := checkpoints[place]:
             weights = _same_decision(path, classes) or read_checkpoint(weights_file(path))
             twins_first = dict(sorted(weights.items(), key=lambda item: f"backbones.{place}." not in item[0]))
-            load_backbone(cast(Backbone, network.backbones[place]), twins_first, path)
+            backbone = cast(Backbone, network.backbones[place])
+            if not legacy and (statistics := _own_statistics(settings.names[place], path)):
+                backbone.use_statistics(statistics)  # chestlab's own weights hold theirs, which replace these
+            load_backbone(backbone, twins_first, path)
     if checkpoints[0] and (weights := _same_decision(checkpoints[0], classes)):
         with suppress(ChestlabError):  # of another shape, so they start anew
             layers = {name: getattr(network, name) for name in ("attention", "hidden", "output")}
@@ -47,13 +59,71 @@ def weights_file(checkpoint: Path) -> Path:
 
 def weights_hash(settings: NetworkSettings) -> str | None:
     """Of the content of the local weights that `settings` names."""
-    places = [*settings.checkpoints, *map(local_folder, settings.backbones)]
+    folders = list(map(local_folder, settings.backbones))
+    for place, (folder, checkpoint) in enumerate(zip(folders, settings.checkpoints, strict=True)):
+        if folder and checkpoint and not any((folder / name).is_file() for name in _IN_A_FOLDER):
+            folders[place] = None  # it gives the architecture alone
+    places = [*settings.checkpoints, *folders]
     hashes = {path: file_hash(weights_file(path)) for path in set(places) if path}
     return (
         fingerprint([path and hashes[path] for path in places])
         if any(places[1:])
         else next(iter(hashes.values()), None)
     )
+
+
+def building_key(settings: NetworkSettings) -> dict[str, Any]:
+    """For a stage's key: all in which the network may differ from a `legacy` one with the same settings."""
+    reads_blocks = bool(settings.blocks) and any(map(may_be_another_transformer, settings.backbones))
+    return {"reads_blocks": reads_blocks, "normalisation": normalisation_key(settings)}
+
+
+def normalisation_key(settings: NetworkSettings) -> list[Any]:
+    """What decides the normalisation of each checkpoint, besides its backbone's name. It needs no download."""
+    parts: list[Any] = []
+    for name, checkpoint in zip(settings.names, settings.checkpoints, strict=True):
+        if checkpoint is None or weights_file(checkpoint).name == WEIGHTS:
+            continue
+        if name.startswith(TRANSFORMERS) and not local_folder(name):
+            parts.append(_statistics_beside(checkpoint) or "the repository's")
+        elif statistics := _own_statistics(name, checkpoint):
+            parts.append(statistics)
+    return parts
+
+
+def _own_statistics(backbone: str, checkpoint: Path) -> dict[str, Any]:
+    """The `mean` and `std` that go with a checkpoint. Empty where timm's name or ImageNet's must serve."""
+    statistics = _statistics_beside(checkpoint)
+    if not statistics and backbone.startswith(TRANSFORMERS):
+        folder = local_folder(backbone)
+        statistics = _statistics_in(folder) if folder else published_statistics(backbone.removeprefix(TRANSFORMERS))
+    return statistics if len(statistics) == 2 else {}
+
+
+def _statistics_beside(checkpoint: Path) -> dict[str, Any]:
+    """A file of any other name than a hub gives it may have nothing to do with its neighbours."""
+    file = weights_file(checkpoint)
+    return _statistics_in(file.parent) if file.name in _ON_A_HUB else {}
+
+
+def _statistics_in(folder: Path) -> dict[str, Any]:
+    """From the files that transformers or timm publishes with a model."""
+    for name, section, prefix in [
+        ("preprocessor_config.json", "", "image_"),
+        ("processor_config.json", "image_processor", "image_"),
+        ("config.json", "pretrained_cfg", ""),
+    ]:
+        if not (folder / name).is_file():
+            continue
+        try:
+            content = json.loads((folder / name).read_bytes())
+            settings = content.get(section, content)
+            statistics = {key: settings.get(prefix + key) for key in ("mean", "std")}
+        except (ValueError, AttributeError) as error:
+            raise ChestlabError(f"{folder / name} is damaged, so the weights' normalisation is unknown.") from error
+        if None not in statistics.values():
+            return statistics
+    return {}
 
 
 def _same_decision(checkpoint: Path, classes: list[str]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.target import Target
+from chestlab.experiments.migrations import has_legacy_networks
 from chestlab.experiments.run.data import RunData, load_run_data
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import Seen
@@ -54,7 +55,8 @@ def make_plan(
         else Target.for_data(data.split.images, config.tree, config.evaluation.positive)
     )
     target.check_rule(config.evaluation.rule)
-    planner, last_steps = Planner(config, data, target, precision, own.done if own else {}), {}
+    planner = Planner(config, data, target, precision, own.done if own else {}, has_legacy_networks(own))
+    last_steps = {}
     for name, stage in config.stages.items():
         stage.plan_once(name, planner)
     if config.only_segments:

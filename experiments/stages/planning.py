@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from chestlab.datamodules.image_set import ImageSet
@@ -27,6 +27,7 @@ class Planner:
     target: Target
     precision: str
     done: Mapping[str, dict[str, Any]]
+    legacy: bool = False  # as in `Step`
     steps: list[Step] = field(default_factory=list)
     _latest: dict[str, Step] = field(default_factory=dict)  # by backbone
     _lungs: Lungs | None = None
@@ -52,9 +53,10 @@ class Planner:
     ) -> Step:
         starts = {} if source else {one: self._latest[one] for one in network.names if one in self._latest}
         done = self.done.get(name, {})
-        self.steps.append(
-            Step(name, stage, self.config, self.precision, network, parts, classes, starts, source, done, self._lungs)
+        step = Step(
+            name, stage, self.config, self.precision, network, parts, classes, starts, source, done, self._lungs
         )
+        self.steps.append(replace(step, legacy=self.legacy))
         return self.steps[-1]
 
 

@@ -12,7 +12,7 @@ from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.migrations import FORMAT_1_SETTINGS
-from chestlab.experiments.run.first_weights import weights_hash
+from chestlab.experiments.run.first_weights import building_key, weights_hash
 from chestlab.experiments.stages.stage import Stage
 from chestlab.lightning_modules.networks.lung_view import Framing
 from chestlab.lightning_modules.networks.sources import users_class, without_path
@@ -39,6 +39,7 @@ class Step:
     source: "Step | None" = None  # the step whose whole output this one reads
     done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
     lungs: Lungs | None = None  # through which it sees its `parts`, once it runs
+    legacy: bool = False  # of a run that `migrations.has_legacy_networks`
 
     @property
     def inputs(self) -> list["Step"]:
@@ -88,7 +89,8 @@ class Step:
         weighs_findings = self.config.balance and self.stage.learns_labels and bool(self.parts["train"].table.findings)
         balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
         framing = self.lungs and self.lungs.framing.model_dump()
-        return fingerprint(parts | _in_effect({"code": code, "balanced": balanced, "lungs": framing}))
+        building = {} if self.legacy else building_key(self.network)
+        return fingerprint(parts | _in_effect({"code": code, "balanced": balanced, "lungs": framing} | building))
 
     def _preprocessing(self) -> dict[str, Any]:
         """Trimming counts only where some image has margins, as it changes nothing otherwise."""

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+from chestlab.errors import ChestlabError
+from chestlab.experiments.config.documents import shipped
+from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.first_weights import first_network
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
@@ -11,6 +14,7 @@ from chestlab.experiments.stages.step import Step
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights
+from chestlab.terminal import notify
 
 
 def check_steps(steps: Iterable[Step]) -> None:
@@ -23,6 +27,7 @@ def check_steps(steps: Iterable[Step]) -> None:
         needed = step.network, _fresh_backbones(step), step.classes
         if network is None or needed != description:
             description, network = needed, _first_network(step, with_output=True)
+            _check_blocks(step, network)
         step.stage.check(step, network)
 
 
@@ -51,7 +56,7 @@ def _network(step: Step, context: Context, trained_in: Step | None, with_output:
     def build() -> Blueprint | None:
         torch.manual_seed(step.seed)
         if trained_in:
-            network = step.network.build(step.config.data.image_size, len(step.classes))
+            network = step.network.build(step.config.data.image_size, len(step.classes), timm_vit_only=step.legacy)
             load_weights(network, read_weights(context.folder.stage(trained_in.name) / WEIGHTS))
         else:
             network = _first_network(step, with_output)
@@ -70,7 +75,24 @@ def _network(step: Step, context: Context, trained_in: Step | None, with_output:
 
 
 def _first_network(step: Step, with_output: bool) -> Network:
-    return first_network(step.network, step.config.data.image_size, step.classes * with_output, _fresh_backbones(step))
+    classes = step.classes if with_output else []
+    return first_network(step.network, step.config.data.image_size, classes, _fresh_backbones(step), step.legacy)
+
+
+def _check_blocks(step: Step, network: Network) -> None:
+    """A recipe's blocks are meant for its own transformer, so a network that replaces it may be used whole."""
+    config = step.config
+    is_one_of_several = len(step.network.backbones) < len(config.network.backbones)  # as in pretraining
+    if not step.network.blocks or step.legacy or is_one_of_several:
+        return
+    if any(backbone.reads_blocks for backbone in network.backbones):
+        return
+    problem = (
+        f"network.blocks needs a vision transformer whose blocks give maps of one size, unlike {step.network.names[0]}."
+    )
+    if config.recipe in shipped("recipe") and not load_config(config.recipe).network.blocks:
+        raise ChestlabError(f"{problem} Leave the setting out.")
+    notify(f"{problem} The whole network is used.")
 
 
 def _fresh_backbones(step: Step) -> list[int]:

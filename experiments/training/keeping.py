@@ -9,6 +9,8 @@ from pytorch_lightning.callbacks import EarlyStopping
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from chestlab.lightning_modules.networks.renaming import with_current_names
+
 Keep = Literal["best", "last", "average"]
 
 _MONITOR = "val/balanced_accuracy"
@@ -38,6 +40,9 @@ class KeepBest(Callback):
         self._until = until or math.inf
         self.best: dict[str, Any] = {}
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._module = module
+
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         score, epoch = float(trainer.callback_metrics.get(_MONITOR, math.nan)), trainer.current_epoch + 1
         if epoch >= self._until:
@@ -58,6 +63,8 @@ class KeepBest(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = state
+        if state:
+            self.best["weights"] = with_current_names(self._module, state["weights"])
 
 
 class KeepAverage(Callback):
@@ -86,7 +93,7 @@ class KeepAverage(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._has_begun = bool(state["mean"])
         if self._has_begun:
-            self._average.module.load_state_dict(state["mean"])
+            self._average.module.load_state_dict(with_current_names(self._average.module, state["mean"]))
 
 
 def _mean(mean: Tensor, now: Tensor, earlier: Tensor | int) -> Tensor:

@@ -1,7 +1,7 @@
 """Feature extractors: a network from any source, and RANet."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from chestlab.lightning_modules.networks.attention import CBAM
 from chestlab.lightning_modules.networks.feature_maps import UnusableOutputError, as_feature_map
 from chestlab.lightning_modules.networks.narrow_convolutions import unstride_narrow_convolutions
 from chestlab.lightning_modules.networks.sources import RANET, Architecture, Source, users_class
+from chestlab.lightning_modules.networks.transformer_trunks import TransformersTrunk
 from chestlab.lightning_modules.networks.trunks import create_trunk
 from chestlab.lightning_modules.networks.view import View
 
@@ -22,7 +23,8 @@ from chestlab.lightning_modules.networks.view import View
 class Backbone(nn.Module):
     """Grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w).
 
-    Of timm's vision transformer, the map joins the outputs of `blocks`, counted from 1, and later blocks are dropped.
+    Of a vision transformer, the map joins the outputs of `blocks`, counted from 1, and later blocks are dropped.
+    Any other network is used whole. With `timm_vit_only`, so is any but timm's class `VisionTransformer`.
     """
 
     mean: Tensor
@@ -36,21 +38,18 @@ class Backbone(nn.Module):
         image_size: int = 224,
         view: View | None = None,
         blocks: Sequence[int] = (),
+        timm_vit_only: bool = False,
     ) -> None:
         super().__init__()
         self.view, self.image_size, self.blocks = view or View(), image_size, sorted(set(blocks))
         self.trunk, self.source = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
         unstride_narrow_convolutions(self.trunk)
-        if self.reads_blocks:
-            if self.blocks[-1] > len(self.trunk.blocks):
-                raise ChestlabError(
-                    f"network.blocks names block {self.blocks[-1]}, but {name} has {len(self.trunk.blocks)}."
-                )
-            self.trunk.blocks = self.trunk.blocks[: self.blocks[-1]]
-        statistics = resolve_model_data_config(self.trunk)
-        for key in ("mean", "std"):
-            values = torch.tensor(statistics[key]).view(1, -1, 1, 1)
-            self.register_buffer(key, values.mean(dim=1, keepdim=True) if _takes_grey(self.trunk) else values)
+        self.is_timm_vit = isinstance(self.trunk, VisionTransformer)
+        uses_blocks = self.blocks and (self.is_timm_vit or not timm_vit_only)
+        self.blocks_path = _blocks_path(self.trunk) if uses_blocks else None  # within the trunk
+        if self.blocks_path:
+            self._drop_later_blocks(self.blocks_path, name)
+        self.use_statistics(resolve_model_data_config(self.trunk))
         try:
             self.num_features = self._trace(image_size)
             if users_class(name):
@@ -64,9 +63,22 @@ class Backbone(nn.Module):
 
     @property
     def reads_blocks(self) -> bool:
-        return bool(self.blocks) and isinstance(self.trunk, VisionTransformer)
+        return self.blocks_path is not None
+
+    def use_statistics(self, statistics: Mapping[str, Any]) -> None:
+        """Normalise images by this `mean` and `std`, each of which is one number or one for each colour."""
+        for key in ("mean", "std"):
+            values = torch.tensor(statistics[key], dtype=torch.float32).view(1, -1, 1, 1)
+            if _takes_grey(self.trunk):
+                values = values.mean(dim=1, keepdim=True)
+            elif values.numel() == 1:
+                values = values.repeat(1, 3, 1, 1)
+            self.register_buffer(key, values)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.reads_blocks and isinstance(self.trunk, TransformersTrunk):
+            outputs = self.trunk.block_outputs(self.normalise(images), self.blocks)
+            return torch.cat([as_feature_map(tokens, self.trunk, images.shape[0]) for tokens in outputs], dim=1)
         if self.reads_blocks:
             places = [block - 1 for block in self.blocks]
             maps = self.trunk.forward_intermediates(self.normalise(images), places, norm=True, intermediates_only=True)
@@ -76,6 +88,14 @@ class Backbone(nn.Module):
 
     def normalise(self, images: Tensor) -> Tensor:
         return ((self.view(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def _drop_later_blocks(self, path: str, name: Source) -> None:
+        every, last = self.trunk.get_submodule(path), self.blocks[-1]
+        if last > len(every):
+            raise ChestlabError(f"network.blocks names block {last}, but {name} has {len(every)}.")
+        self.trunk.set_submodule(path, every[:last])
+        if isinstance(self.trunk, TransformersTrunk):
+            self.trunk.model.config.num_hidden_layers = last
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -141,13 +161,24 @@ def create_backbone(
     image_size: int = 224,
     view: View | None = None,
     blocks: Sequence[int] = (),
+    timm_vit_only: bool = False,
 ) -> Backbone:
     """`name` is a timm name, `hf-hub:REPO`, `transformers:REPO`, or a user's class. `ranet:` may precede a ResNet's."""
     is_ranet = name.startswith(RANET) if isinstance(name, str) else getattr(name, "ranet", False)
     name = name.removeprefix(RANET) if isinstance(name, str) else name
-    return (RANet if is_ranet else Backbone)(
-        name, pretrained=pretrained, image_size=image_size, view=view, blocks=blocks
-    )
+    options: dict[str, Any] = {"pretrained": pretrained, "image_size": image_size, "view": view, "blocks": blocks}
+    return RANet(name, **options) if is_ranet else Backbone(name, **options, timm_vit_only=timm_vit_only)
+
+
+def _blocks_path(trunk: Any) -> str | None:
+    """The name of the trunk's list of blocks, if it can give the output of each, and all are maps of one size."""
+    if isinstance(trunk, TransformersTrunk):
+        return trunk.blocks_path()
+    blocks, outputs = getattr(trunk, "blocks", None), getattr(trunk, "feature_info", None)
+    if not (isinstance(blocks, nn.Sequential | nn.ModuleList) and hasattr(trunk, "forward_intermediates")):
+        return None
+    has_one_scale = isinstance(outputs, list) and len({str(output["reduction"]) for output in outputs}) == 1
+    return "blocks" if has_one_scale and len(outputs or []) >= len(blocks) else None
 
 
 def _takes_grey(trunk: nn.Module) -> bool:

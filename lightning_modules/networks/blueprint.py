@@ -26,7 +26,7 @@ class Shape(Settings):
     blocks: Annotated[list[PositiveInt], Listed] = Field(
         default=[],
         max_length=64,
-        description="The blocks of a timm vision transformer that give the features, from 1; by default its last",
+        description="The blocks of a vision transformer that give the features, from 1; by default its last",
     )
     spread: bool = Field(default=False, description="Take each feature's spread over the picture, beside its mean")
     squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
@@ -40,12 +40,16 @@ class Shape(Settings):
         default=None, description="Of a scan's slices: `attention` (the default), `mean`, `max` or `top_k`"
     )
 
-    def build(self, image_size: int, num_classes: int, pretrained: Collection[int] = ()) -> Network:
-        """`pretrained` has the positions of the backbones whose published weights are downloaded."""
+    def build(
+        self, image_size: int, num_classes: int, pretrained: Collection[int] = (), timm_vit_only: bool = False
+    ) -> Network:
+        """`pretrained` has the positions of the backbones whose published weights are downloaded.
+
+        `timm_vit_only` limits `blocks` as `Backbone` describes.
+        """
+        shared: dict[str, Any] = {"image_size": image_size, "view": self.view, "blocks": self.blocks}
         backbones = [
-            create_backbone(
-                source, pretrained=position in pretrained, image_size=image_size, view=self.view, blocks=self.blocks
-            )
+            create_backbone(source, pretrained=position in pretrained, timm_vit_only=timm_vit_only, **shared)
             for position, source in enumerate(self.backbones)
         ]
         options: dict[str, Any] = {
@@ -57,6 +61,7 @@ class Shape(Settings):
 class Blueprint(Shape):
     image_size: PositiveInt
     num_classes: NonNegativeInt
+    timm_vit_only: bool = True  # `of` always sets it, so the default serves checkpoints from before it existed
 
     @classmethod
     def of(cls, module: nn.Module) -> Self | None:
@@ -75,8 +80,10 @@ class Blueprint(Shape):
             if network
             else {"num_classes": 0}
         )
+        # So a network that is used whole stays whole, even if a later timm can give its blocks.
+        options["timm_vit_only"] = all(one.is_timm_vit for one in backbones if one.reads_blocks)
         return cls(**options, backbones=sources, view=first.view, blocks=first.blocks, image_size=first.image_size)
 
     def network(self) -> Network:
         """With random weights."""
-        return self.build(self.image_size, self.num_classes)
+        return self.build(self.image_size, self.num_classes, timm_vit_only=self.timm_vit_only)

@@ -2,9 +2,7 @@
 
 import pickle
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError, some_of
 from chestlab.lightning_modules.networks.backbones import Backbone
+from chestlab.lightning_modules.networks.renaming import translated, with_current_names, with_published_names
 from chestlab.lightning_modules.networks.transformer_trunks import TransformersTrunk
 from chestlab.storage import write_file
 
@@ -23,13 +22,14 @@ _OUTPUT_LAYERS = ("fc", "head", "classifier")
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:
     """Fill all of `module` from the `weights` whose names start with `prefix`."""
+    weights = with_current_names(module, weights, prefix)
     if unfit := _unfit(module, weights, prefix):
         raise ChestlabError(f"The weights do not fit the network. Missing or of another shape: {some_of(unfit, 3)}.")
     module.load_state_dict({key: weights[prefix + key] for key in module.state_dict()})
 
 
 def save_weights(path: Path, module: nn.Module, leave_out: tuple[str, ...] = ()) -> None:
-    kept = {key: value for key, value in module.state_dict().items() if not key.startswith(leave_out)}
+    kept = {key: value for key, value in with_published_names(module).items() if not key.startswith(leave_out)}
     # Cloned, because safetensors refuses tied weights.
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in kept.items()}
     write_file(path, safetensors.torch.save(tensors))
@@ -73,8 +73,7 @@ def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: obj
     for module in (backbone, inner):
         for prefix in _prefixes(module, weights):
             part = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
-            if backbone.reads_blocks:
-                part = {key: value for key, value in part.items() if _block_of(key) <= backbone.blocks[-1]}
+            part = _without_dropped_blocks(backbone, module, _as_named_in(module, part))
             try:
                 return _load_exactly(module, part)
             except ChestlabError as error:
@@ -83,10 +82,26 @@ def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: obj
     raise ChestlabError(f"{origin} cannot start the backbone {backbone.source}. {problem}")
 
 
-def _block_of(key: str) -> int:
-    """Counted from 1; 0 for a weight outside a transformer's blocks."""
-    found = re.match(r"(?:trunk\.)?blocks\.(\d+)\.", key)
-    return int(found[1]) + 1 if found else 0
+def _as_named_in(module: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    if isinstance(module, Backbone):
+        return with_current_names(module, weights)
+    if not _unfit(module, weights):
+        return weights
+    return min(weights, translated(module, weights), key=lambda one: len(_unfit(module, one)))
+
+
+def _without_dropped_blocks(backbone: Backbone, module: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` are those of `module`, which is the backbone or the network in it."""
+    if backbone.blocks_path is None:
+        return weights
+    blocks = backbone.trunk.get_submodule(backbone.blocks_path)
+    path = next(name for name, part in module.named_modules() if part is blocks)
+
+    def is_dropped(key: str) -> bool:
+        found = re.match(rf"{re.escape(path)}\.(\d+)\.", key)
+        return found is not None and int(found[1]) >= len(blocks)
+
+    return {key: value for key, value in weights.items() if not is_dropped(key)}
 
 
 def _unfit(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> list[str]:
@@ -102,11 +117,6 @@ def _prefixes(module: nn.Module, weights: Mapping[str, Tensor]) -> list[str]:
 
 def _load_exactly(module: nn.Module, weights: dict[str, Tensor]) -> None:
     own = module.state_dict()
-    # timm's own filter resizes a transformer's position embedding, and renames the keys of its sources.
-    adapt = getattr(sys.modules[type(module).__module__], "checkpoint_filter_fn", None)
-    if adapt and _unfit(module, weights):
-        with suppress(KeyError, RuntimeError, AssertionError, ValueError):  # the misfit is named below
-            weights = min(weights, adapt(dict(weights), module), key=lambda one: len(_unfit(module, one)))
     counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}  # old files lack them
     parts = {key.split(".")[0] for key in own} - set(_OUTPUT_LAYERS)
     extra = [key for key in weights if key not in own and key.split(".")[0] in parts]

@@ -14,7 +14,7 @@ from torch import nn
 from chestlab.component import refuse_if_untrusted
 from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.lightning_modules.networks import transformer_trunks
-from chestlab.lightning_modules.networks.sources import TIMM_HUB, TRANSFORMERS, Architecture, Source, users_class
+from chestlab.lightning_modules.networks.sources import RANET, TIMM_HUB, TRANSFORMERS, Architecture, Source, users_class
 
 # For the smoke profile, the demo and the tests. They have no pretrained weights.
 TINY: dict[str, Callable[[], Any]] = {
@@ -56,6 +56,16 @@ def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any
         if name.startswith(TRANSFORMERS):
             return transformer_trunks.from_hub(name.removeprefix(TRANSFORMERS), pretrained)
         return _from_timm_hub(name, pretrained, image_size)
+
+
+def may_be_another_transformer(source: Source) -> bool:
+    """Whether it could be a transformer of another class than timm's `VisionTransformer`, without building it."""
+    name = str(source)
+    if name in TINY or name.startswith(RANET):
+        return False
+    if ":" in name or not timm.is_model(name):
+        return True
+    return timm.model_entrypoint(name).__module__ not in (VisionTransformer.__module__, ResNet.__module__)
 
 
 def _from_registry(name: str, pretrained: bool, image_size: int, options: dict[str, Any]) -> Any:

@@ -8,8 +8,16 @@ RUNS = {
     "findings": f"run finetune --data chart/list.csv {_SMOKE}",
     "scans": f"run tsrnet --data volumes {_SMOKE}",
 }
+# Stored under transformers 5.0.0. 0.3.0 ignored the blocks of the first, and the normalisation of the second.
+_OF_TRANSFORMERS = f"--data few --network.backbones transformers:vit --network.pretrained true {_SMOKE}"
+WITH_TRANSFORMERS = {
+    "blocks": f"run finetune {_OF_TRANSFORMERS} --network.blocks 1,2",
+    "checkpoint": f"run probe {_OF_TRANSFORMERS} --network.checkpoint vit/model.safetensors",
+    "plain": f"run finetune {_OF_TRANSFORMERS}",
+}
 ADAPTATIONS = {
     "adapted": "adapt folds --data new-site",
     "adapted-without-labels": "adapt folds --data new-site --ignore-labels",
 }
 PREDICTED_ON = dict.fromkeys([*RUNS, *ADAPTATIONS], "new-site") | {"scans": "volumes"}
+PREDICTED_ON |= dict.fromkeys(WITH_TRANSFORMERS, "few")

@@ -1,11 +1,16 @@
-"""Wrote runs.tar.xz with chestlab 0.3.0. Do not write it again with a later version.
+"""Wrote the two archives with chestlab 0.3.0. Do not write them again with a later version.
 
-In a checkout of 0.3.0, with this folder copied to the same place:  python -m tests.compat.format3.make
+In a checkout of 0.3.0, with this folder and tests/modules/families_of_transformers.py copied to the same places:
+
+    python -m tests.compat.format3.make runs
+    python -m tests.compat.format3.make transformers    # with transformers 5.0.0
 """
 
 import io
+import json
 import os
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -19,8 +24,9 @@ import chestlab
 from chestlab.datamodules.phantoms import write_scan_phantoms
 from chestlab.experiments.evaluation import scoring
 from tests.chests import draw_xray, save, write_xrays
-from tests.compat.format3.commands import ADAPTATIONS, PREDICTED_ON, RUNS
+from tests.compat.format3.commands import ADAPTATIONS, PREDICTED_ON, RUNS, WITH_TRANSFORMERS
 from tests.experiments.running import succeed
+from tests.modules.families_of_transformers import publish
 
 
 def write_data() -> None:
@@ -37,6 +43,12 @@ def write_data() -> None:
         save(Path(f"chart/{number}.png"), pixels)
         rows.append([f"{number}.png", has_effusion, -1 if number % 10 == 0 else has_drain])
     pd.DataFrame(rows, columns=["Path", "Effusion", "Drain"]).to_csv("chart/list.csv", index=False)
+
+
+def write_data_and_transformer() -> None:
+    write_xrays(Path("few"), count=12, masks=False)
+    publish("vit", "vit")
+    Path("vit/preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
 
 
 def round_guards() -> None:
@@ -59,7 +71,7 @@ def pack(archive: Path) -> None:
         config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "w:xz", preset=9) as packed:
         for file in sorted(Path().rglob("*")):
-            if file.is_file() and file.name not in (".lock", "last.ckpt"):
+            if file.is_file() and file.name != ".lock" and (file.suffix != ".ckpt" or "plain" in file.parts):
                 if str(Path.cwd()).encode() in file.read_bytes():
                     raise ValueError(f"{file} holds a path of this machine.")
                 entry = tarfile.TarInfo(str(file))  # without an owner or a date
@@ -72,10 +84,14 @@ if __name__ == "__main__":
         raise SystemExit("Only chestlab 0.3.0 writes these runs.")
     here, scratch = Path(__file__).resolve().parent, tempfile.mkdtemp()
     os.chdir(scratch)
-    write_data()
+    write, commands = {
+        "runs": (write_data, RUNS | ADAPTATIONS),
+        "transformers": (write_data_and_transformer, WITH_TRANSFORMERS),
+    }[sys.argv[1]]
+    write()
     round_guards()
-    for name, command in (RUNS | ADAPTATIONS).items():
+    for name, command in commands.items():
         print(succeed(*command.split(), "--out", name))
         succeed("predict", name, PREDICTED_ON[name], "--out", f"expected/{name}.csv")
-    pack(here / "runs.tar.xz")
+    pack(here / f"{sys.argv[1]}.tar.xz")
     shutil.rmtree(scratch)
