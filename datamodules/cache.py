@@ -18,12 +18,12 @@ from chestlab.cores import usable_cores
 from chestlab.datamodules.cache_packs import THUMBNAIL_SIZE, Entry, JoinedRows, Pack, Place, Stored
 from chestlab.datamodules.cache_shelf import Shelf, scale_key, settings_key
 from chestlab.datamodules.cache_space import cache_limit, cache_usage, clear_cache
-from chestlab.datamodules.digests import file_digest
+from chestlab.datamodules.digests import HashedFile, file_digest
 from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
 from chestlab.datamodules.readers.grey_scale import choose_scale, infer_scale
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.volume import is_volume
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.storage import fingerprint
 from chestlab.terminal import progress
 
@@ -36,11 +36,13 @@ __all__ = [
     "cache_usage",
     "clear_cache",
     "decode_once",
+    "hash_files",
 ]
 
 BOX_COLUMNS = [f"box_{edge}" for edge in Box._fields]  # the part of the file that the pixels show
 _COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode"]
 _COLUMNS += ["header_patient", "series", "stack", "position", "modality", *BOX_COLUMNS]
+_CHANGED = "changed while it was being read"
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,12 +67,30 @@ def cache_folder(chosen: Path | None = None) -> Path:
     return chosen or Path(os.environ.get("CHESTLAB_CACHE") or user_cache_path("chestlab"))
 
 
-def decode_once(files: Sequence[Path], preprocessing: Preprocessing, cache: Path) -> Decoded:
-    """Decode the files that the cache lacks. Of processes that share a disk and a set, one does it."""
+def hash_files(files: Sequence[Path], cache: Path) -> list[str]:
+    """The digest of each file's content, or an empty one if it cannot be opened."""
+    if not files:
+        return []
     with _explaining_faults(cache):
-        digests = list(_in_threads(lambda file: file_digest(file, cache), files, "Checking files"))
+        return list(_in_threads(lambda file: file_digest(file, cache), files, "Checking files"))
+
+
+def decode_once(
+    files: Sequence[Path], preprocessing: Preprocessing, cache: Path, fixed: list[str] | None = None
+) -> Decoded:
+    """Decode the files that the cache lacks. Of processes that share a disk and a set, one does it.
+
+    `fixed` has the files' digests, if they were hashed earlier. A file that the cache holds is then not opened, and
+    any other raises a `DataChangedError` if its content has changed.
+    """
+    digests = fixed or hash_files(files, cache)
+    hashed = [HashedFile(file, digest, cache) for file, digest in zip(files, digests, strict=True)]
     with writing_in_turn(cache, [settings_key(preprocessing), digests]):
-        return _fill(Shelf(cache, preprocessing, set(digests)), files, digests, preprocessing)
+        decoded = _fill(Shelf(cache, preprocessing, set(digests)), hashed, preprocessing)
+    changed = [files[number] for number, reason in decoded.unreadable.items() if reason == _CHANGED]
+    if fixed and changed:
+        raise DataChangedError.of(changed)
+    return decoded
 
 
 @contextmanager
@@ -108,15 +128,18 @@ def _explaining_faults(cache: Path) -> Iterator[None]:
         ) from error
 
 
-def _fill(shelf: Shelf, files: Sequence[Path], digests: list[str], given: Preprocessing) -> Decoded:
+def _fill(shelf: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> Decoded:
     """A new file may change the set's grey scale. Then those that were read with another are decoded again."""
     failures: dict[int, str] = {}  # never stored, since a failure may be a passing one
+    digests = [file.digest for file in files]
+
+    def read(number: int, preprocessing: Preprocessing) -> Stored | str:
+        result = _decode(files[number].path, digests[number], preprocessing)
+        return _CHANGED if files[number].has_changed() else result  # or its pixels would go under the old digest
 
     def decoded(numbers: list[int], preprocessing: Preprocessing) -> Iterator[Stored]:
-        threads = 2 if any(is_volume(files[number]) for number in numbers) else 8  # each holds one whole volume
-        results = _in_threads(
-            lambda number: _decode(files[number], digests[number], preprocessing), numbers, "Decoding images", threads
-        )
+        threads = 2 if any(is_volume(files[number].path) for number in numbers) else 8  # each holds one whole volume
+        results = _in_threads(lambda number: read(number, preprocessing), numbers, "Decoding images", threads)
         for number, result in zip(numbers, results, strict=True):
             if isinstance(result, str):
                 failures[number] = result
@@ -144,7 +167,7 @@ def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | s
     except UnreadableError as error:
         return error.reason
     if not digest:
-        return "changed while it was being read"
+        return _CHANGED
     evidence, notes = pictures[0].evidence, pictures[0].notes
     pixels, boxes = zip(*(picture.for_model(preprocessing) for picture in pictures), strict=True)
     facts = [

@@ -4,12 +4,24 @@ import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from chestlab.datamodules.readers.volume import voxel_file
 from chestlab.storage import fingerprint
 
 MEMO_FOLDER = "hashes"
 _LARGE_FILE_BYTES = 16_000_000
+
+
+class HashedFile(NamedTuple):
+    """A file, and the digest that it had when it was first read."""
+
+    path: Path
+    digest: str
+    cache: Path
+
+    def has_changed(self) -> bool:
+        return file_digest(self.path, self.cache) != self.digest
 
 
 def file_digest(file: Path, cache: Path) -> str:

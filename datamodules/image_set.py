@@ -98,14 +98,21 @@ class ImageSet:
         return fingerprint([self.rows[column].tolist() for column in ("id", *columns)])
 
 
+def cache_for(table: SampleTable, chosen: Path | None) -> Path:
+    """The cache folder to use for a set. One that would lie inside the set is refused."""
+    cache = cache_folder(chosen)
+    if table.layout != "manifest" and Path(os.path.realpath(cache)).is_relative_to(table.root.resolve()):
+        raise ChestlabError(f"The cache {cache} would lie inside the data, {table.root}. Set CHESTLAB_CACHE elsewhere.")
+    return cache
+
+
 def load_images(
     table: SampleTable, preprocessing: Preprocessing, cache: Path | None = None, *, allow_unreadable: bool = False
 ) -> ImageSet:
-    cache = cache_folder(cache)
-    if table.layout != "manifest" and Path(os.path.realpath(cache)).is_relative_to(table.root.resolve()):
-        raise ChestlabError(f"The cache {cache} would lie inside the data, {table.root}. Set CHESTLAB_CACHE elsewhere.")
+    cache = cache_for(table, cache)
     files = [table.root / sample.path for sample in table.samples]
-    decoded = decode_once(files, preprocessing, cache)
+    fixed = [table.digests[sample.path] for sample in table.samples] if table.digests else None
+    decoded = decode_once(files, preprocessing, cache, fixed)
     unreadable = {table.samples[number].path: reason for number, reason in decoded.unreadable.items()}
     if unreadable and not allow_unreadable:
         listed = bullet_list(f"{path} {reason}" for path, reason in unreadable.items())

@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from chestlab.datamodules.masks.finding import Mask, MaskKind
 
 SPLITS = ("train", "val", "test")
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
@@ -57,6 +60,14 @@ class SampleTable:
     findings: list[str] = field(default_factory=list)  # if a label can list several
     site_headings: tuple[str, ...] = ()
     patient_ids: PatientIds = "auto"
+    # What a snapshot has fixed. While these are empty, the files count as they are whenever they are read.
+    digests: dict[str, str] = field(default_factory=dict)  # of each sample's content, by path
+    sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by path
+    masks: "dict[MaskKind, dict[str, Mask] | str]" = field(default_factory=dict)  # or why they cannot be used
+
+    def file_size(self, path: str) -> int:
+        """A sample's size in bytes, as a snapshot fixed it or else as it is now."""
+        return self.sizes[path] if path in self.sizes else (self.root / path).stat().st_size
 
     @property
     def synthetic(self) -> bool:

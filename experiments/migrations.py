@@ -112,10 +112,8 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
         is_of_scans = run.record()["identity"].get("level") == "scan"
         if is_of_scans or read_csv(run / "splits.csv", ["id"])["id"].str.contains(r"s\d").any():
             data = read_document(run / "config.yaml")["data"]
-            selection, reading = (
-                kind(**{key: data[key] for key in kind.model_fields if key in data})
-                for kind in (Selection, Preprocessing)
-            )
+            selection = Selection(**{key: data[key] for key in Selection.model_fields if key in data})
+            reading = Preprocessing(**{key: data[key] for key in Preprocessing.model_fields if key in data})
             selection = selection.model_copy(update={"patient_ids": "shared"})
             table = choose_classes(find_samples(Path(data["path"]), **dict(selection)), selection.classes)
             scans = load_at_level(table, reading.model_copy(update={"image_size": SMALL_SIZE}), "scan")

@@ -38,7 +38,7 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
     """A random forest on width, height, file size, format and colour mode."""
     train = _at_most(train, _MOST_FITTED)
     rows = pd.concat([train.rows, test.rows], ignore_index=True)
-    sizes = np.array([(train.table.root / file).stat().st_size for file in rows["file"]])
+    sizes = np.array([train.table.file_size(file) for file in rows["file"]])
     numbers = [
         rows["width"],
         rows["height"],

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from chestlab.datamodules.digests import HashedFile
 from chestlab.datamodules.layouts.class_folders import NEUTRAL_FOLDERS
 from chestlab.datamodules.layouts.columns import state_of
 from chestlab.datamodules.layouts.spreadsheet import heading_key
@@ -30,6 +31,7 @@ class Mask(NamedTuple):
 
     image: Path
     files: tuple[Path, ...]
+    hashed: tuple[HashedFile, ...] = ()  # once it is fixed: every file that reading it opens
 
 
 def _one_lung(side: str) -> MaskKind:
@@ -54,7 +56,7 @@ Files = dict[str, list[Path]]  # by the sample's path
 
 
 def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
-    """Find the masks of a set, in a manifest's columns or else by their names.
+    """Find the masks of a set, in a manifest's columns or else by their names. Fixed masks are not sought again.
 
     Returns:
         The mask of each sample that has one, by the sample's path.
@@ -62,6 +64,10 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
     Raises:
         ChestlabError: If a mask is named and missing, fits several images, or has only one of its parts.
     """
+    if isinstance(fixed := table.masks.get(kind), str):
+        raise ChestlabError(fixed)
+    if fixed is not None:
+        return fixed
     files = _find_in_columns(table, kind) or _find_by_name(table, kind)
     return {path: Mask(table.root / path, tuple(sorted(set(found)))) for path, found in files.items()}
 
@@ -103,7 +109,11 @@ def _named_in_column(table: SampleTable, heading: str, kind: MaskKind) -> Files:
     paths = [sample.path for sample in table.samples if sample.path in cells]
     written = [(path, cell) for path in paths for cell in repeated.get(path, [cells[path]])]
     by_ending = _by_ending(table.root) if not all(_as_written(table.root, cell) for _, cell in written) else {}
-    images, files, missing = {table.root / sample.path for sample in table.samples}, defaultdict(list), []
+    images, files, missing = (
+        {table.root / sample.path for sample in table.samples},
+        defaultdict[str, list[Path]](list),
+        [],
+    )
     for path, cell in written:
         file = _as_written(table.root, cell)
         fits = [file] if file else next(filter(None, map(by_ending.get, _endings(cell))), [])

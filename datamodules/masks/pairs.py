@@ -7,27 +7,36 @@ from typing import Literal
 
 import numpy as np
 
-from chestlab.datamodules.digests import file_digest
-from chestlab.datamodules.image_set import ImageSet, load_images
+from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.masks.finding import Mask, find_masks
+from chestlab.datamodules.masks.fixed import with_fixed_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.masks.rule import looks_like_ct, rule_mask
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
-from chestlab.datamodules.samples import split_name
+from chestlab.datamodules.samples import SampleTable, split_name
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, some_of
 
 Modality = Literal["auto", "ct", "xray"]
 
 _RULE = "threshold rule"
+_UNREADABLE = "unreadable"  # it has no hash, and reading it will say why
 _PICTURES_JUDGED = 40
-_BETWEEN_FILES = "\n"  # in the column `mask`
 
 
-def load_for_masks(path: Path, selection: Selection, preprocessing: Preprocessing, cache: Path | None) -> ImageSet:
+def load_for_masks(
+    path: Path, selection: Selection, preprocessing: Preprocessing, cache: Path | None, snapshot: Snapshot | None = None
+) -> ImageSet:
     """A set whose classes, if it has any, do not matter. A split that its folders give is kept."""
-    table = find_samples(path, labelled=False, **dict(selection) | {"classes": None})
+    snapshot, name = snapshot or Snapshot(), ["for masks", str(path), selection.model_dump(mode="json")]
+    table = snapshot.table(name, lambda: _find_for_masks(path, selection), cache, masks=True)
+    return snapshot.images(table, preprocessing, "image", cache).assign(label="lungs")
+
+
+def _find_for_masks(path: Path, selection: Selection) -> SampleTable:
+    table = find_samples(path, labelled=False, **dict(selection.model_copy(update={"classes": None})))
     samples = [
         one._replace(split=one.split or next(filter(None, map(split_name, one.path.split("/")[:-1])), ""))
         for one in table.samples
@@ -35,7 +44,7 @@ def load_for_masks(path: Path, selection: Selection, preprocessing: Preprocessin
     if len({one.split for one in samples}) == 1:
         samples = table.samples
     notices = [notice for notice in table.notices if not notice.startswith("Masks are not read")]
-    return load_images(replace(table, samples=samples, notices=notices), preprocessing, cache).assign(label="lungs")
+    return replace(table, samples=samples, notices=notices)
 
 
 def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
@@ -48,8 +57,9 @@ def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
 
 
 def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
-    """With a column `mask`: its files, or the rule. It is empty for the images without one in a set that has some."""
-    files = {path: _BETWEEN_FILES.join(map(str, mask.files)) for path, mask in find_masks(images.table).items()}
+    """With a column `mask`: a hash of its files, or the rule. In a set that has masks, an image without has ""."""
+    images = replace(images, table=with_fixed_masks(images.table, images.cache))
+    files = {path: _digest(mask) or _UNREADABLE for path, mask in find_masks(images.table).items()}
     if not files and not is_ct(images, modality):
         raise ChestlabError(
             f"No lung masks were found for {images.table.root}, and its pictures do not look like CT, whose lungs "
@@ -73,17 +83,11 @@ def labelled_by_masks(images: ImageSet, most: int) -> ImageSet:
     """Up to `most` of the pictures that have a mask. The label of each is a hash of its mask's files."""
     images = images.where(images.rows["mask"] != "")
     images = images.where(np.random.default_rng(0).permutation(len(images)) < most)
-    masks = images.rows["mask"]
-    hashes = {cell: cell if cell == _RULE else _digest(cell, images.cache) for cell in masks.unique()}
-    return images.assign(label=masks.map(hashes))
+    return images.assign(label=images.rows["mask"])
 
 
-def _digest(cell: str, cache: Path) -> str:
-    return "+".join(sorted(file_digest(file, cache) for file in _files(cell)))
-
-
-def _files(cell: str) -> tuple[Path, ...]:
-    return tuple(map(Path, cell.split(_BETWEEN_FILES)))
+def _digest(mask: Mask) -> str:
+    return "+".join(sorted(file.digest for file in mask.hashed if file.path in mask.files))
 
 
 def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
@@ -93,10 +97,8 @@ def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
     """
     if is_by_rule(images):
         return (rule_mask(images.pixels(row)) for row in range(len(images)))
-    rows = images.rows
-    masks = [
-        Mask(images.table.root / file, _files(cell)) for file, cell in zip(rows["file"], rows["mask"], strict=True)
-    ]
+    rows, found = images.rows, find_masks(images.table)
+    masks = [found[file] for file in rows["file"]]
     return map(Box.cut, images.boxes, read_masks(masks, rows["slice"].tolist()))
 
 

@@ -12,7 +12,7 @@ from chestlab.datamodules.readers import UnreadableError, explaining_faults
 from chestlab.datamodules.readers.picture import check_size
 from chestlab.datamodules.readers.raster import FORMATS, grey_on_black
 from chestlab.datamodules.readers.volume import is_volume, read_header
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, DataChangedError
 
 _MOST_REGIONS = 8  # a mask with more values has soft edges, or a JPEG's noise
 _CORNERS = np.ix_([0, -1], [0, -1])
@@ -31,11 +31,12 @@ def read_masks(masks: Sequence[Mask], slices: Sequence[int]) -> Iterator[np.ndar
 
     Raises:
         UnreadableError: If a file is damaged, has no recognisable background, or does not fit its scan.
+        DataChangedError: If a mask was fixed, and its files have changed since.
     """
     opened, stacks = None, []
     for mask, number in zip(masks, slices, strict=True):
         if mask != opened:
-            opened, stacks = mask, [_read_stack(file, mask.image) for file in mask.files]
+            opened, stacks = mask, _read_stacks(mask)
         for file, stack in zip(mask.files, stacks, strict=True):
             if number >= len(stack) or (number < 0 and len(stack) > 1):
                 raise UnreadableError(file, f"has {len(stack)} slices, which do not match those of {mask.image.name}")
@@ -52,6 +53,14 @@ def _union(parts: list[np.ndarray]) -> np.ndarray:
     """At the size of the largest part."""
     size = max(parts, key=np.size).shape[::-1]
     return np.any([np.asarray(Image.fromarray(part).resize(size, Image.Resampling.NEAREST)) for part in parts], axis=0)
+
+
+def _read_stacks(mask: Mask) -> list[np.ndarray]:
+    try:
+        return [_read_stack(file, mask.image) for file in mask.files]
+    finally:  # only a check after reading vouches for what was read, and a change explains any other fault
+        if changed := [file.path for file in mask.hashed if file.has_changed()]:
+            raise DataChangedError.of(changed)
 
 
 def _read_stack(file: Path, image: Path) -> np.ndarray:

@@ -15,7 +15,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, MaskKind, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.readers.margins import Box
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.shares import mean_interval, share_of
 from chestlab.experiments.inference.batching import as_input
@@ -98,6 +98,8 @@ def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _M
         files, slices = [found[file] for file in images.rows["file"]], images.rows["slice"].tolist()
         small = (resized(mask, THUMBNAIL_SIZE) for mask in read_masks(files, slices))
         return dict(zip(images.rows["id"], map(_Mask, small, map(reader, files, slices, images.boxes)), strict=True))
+    except DataChangedError:  # the results would depend on when the run came to read them
+        raise
     except (ChestlabError, OSError) as error:
         notices.append(f"The set's masks are not used as evidence: {error}")
         return {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
@@ -35,6 +36,7 @@ class Exposure(NamedTuple):
 class EarlierRun:
     """A run whose weights or segmenter a new run starts from."""
 
+    path: Path
     source: str  # how a message names it
     seen: Seen
     rows: pd.DataFrame | None  # its splits.csv, if that tells what no stage trained on
@@ -43,7 +45,8 @@ class EarlierRun:
     def read(cls, folder: RunFolder, role: str) -> Self:
         has_split = (folder / "run.json").is_file() and not may_have_trained_on_validation(folder)
         stored = StoredRun.read(folder) if has_split else None
-        return cls(f"{role} {folder.path.resolve().name}", Seen.read(folder), stored.rows if stored else None)
+        source = f"{role} {folder.path.resolve().name}"
+        return cls(folder.path, source, Seen.read(folder), stored.rows if stored else None)
 
     def exposure(self, images: ImageSet, groups: np.ndarray | None) -> Exposure:
         """`groups` names each row's group. Without them, as in a random split, each image stands alone."""
@@ -59,12 +62,11 @@ class EarlierRun:
         validated, trained = (_content(rows).isin(_content(part)) for part in (val, train))
         if groups is None:
             return (validated & ~trained).to_numpy()
-        patients = set(map(patient_key, train["group"])) - {""}
-        trained |= rows[["patient", "header_patient"]].map(patient_key).isin(patients).any(axis=1)
+        trained |= pd.Index(groups).isin(train["group"])
         return (validated.groupby(groups).transform("any") & ~trained.groupby(groups).transform("any")).to_numpy()
 
 
-def earlier_runs(config: RunConfig, notices: list[str]) -> list[EarlierRun]:
+def earlier_runs(config: RunConfig, notices: list[str], snapshot: Snapshot) -> list[EarlierRun]:
     """The runs whose weights `config` names, as a folder or as a file in one. Other weights get a notice."""
     roles: dict[Path, str] = dict.fromkeys(config.checkpoints, "the earlier run")
     if config.data.masks and has_card(config.data.masks):
@@ -74,7 +76,7 @@ def earlier_runs(config: RunConfig, notices: list[str]) -> list[EarlierRun]:
         weights_file(path)
         folder = next((RunFolder(one) for one in [path, *path.parents[:3]] if Seen.is_in(RunFolder(one))), None)
         if folder:
-            runs.append(EarlierRun.read(folder, role))
+            runs.append(snapshot.once([role, str(folder.path)], partial(EarlierRun.read, folder, role)))
         else:
             notices.append(Concern("Nothing records what the checkpoint was trained on. It may have seen test images."))
     return runs

@@ -7,6 +7,7 @@ from operator import or_
 
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.target import Target
@@ -43,11 +44,18 @@ class Plan:
 
 
 def make_plan(
-    config: RunConfig, own: StoredRun | None = None, relatives: Sequence[StoredRun] = (), precision: str = "32-true"
+    config: RunConfig,
+    own: StoredRun | None = None,
+    relatives: Sequence[StoredRun] = (),
+    precision: str = "32-true",
+    snapshot: Snapshot | None = None,
 ) -> Plan:
-    """`own` is this run as its folder has it. Of `relatives`, it takes the split where that fits."""
+    """`own` is this run as its folder has it. Of `relatives`, it takes the split where that fits.
+
+    Plans that share a `snapshot` share their data. Without one, the data is read as it is now.
+    """
     _refuse_unused_data(config)
-    data = load_run_data(config, own, relatives)
+    data = load_run_data(config, own, relatives, snapshot or Snapshot())
     subgroups_of(data.split.images, config.evaluation.by)  # refuses an unknown column
     target = (
         _OF_PIXELS

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chestlab import __version__
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.experiments.migrations import as_it_ran, format_1_stage, format_of
@@ -31,13 +32,22 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None = None
+    config: RunConfig,
+    cluster: Cluster,
+    out: Path | None,
+    reuse: Sequence[Path],
+    original: Path | None = None,
+    snapshot: Snapshot | None = None,
 ) -> Prepared:
-    """`original` is the run whose config.yaml this one repeats. All ranks call this together."""
+    """`original` is the run whose config.yaml this one repeats. All ranks call this together.
+
+    Every fold is planned from one `snapshot` of the data, which is taken now if none is given.
+    """
     if in_sweep():  # it may try the same values twice
         trial = os.environ["WANDB_RUN_ID"]
         out = out / trial if out else Path("runs") / f"{_name(config)}-{trial}"
-    return (_with_folds if config.folds or config.leave_out else _single)(config, cluster, out, reuse, original)
+    prepare_run = _with_folds if config.folds or config.leave_out else _single
+    return prepare_run(config, cluster, out, reuse, original, snapshot or Snapshot())
 
 
 def in_sweep() -> bool:
@@ -45,20 +55,25 @@ def in_sweep() -> bool:
 
 
 def _with_folds(
-    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None
+    config: RunConfig,
+    cluster: Cluster,
+    out: Path | None,
+    reuse: Sequence[Path],
+    original: Path | None,
+    snapshot: Snapshot,
 ) -> Prepared:
-    out = out or cluster.on_leader(lambda: _find_older_folds(config))
+    out = out or cluster.on_leader(lambda: _find_older_folds(config, snapshot))
     for resumed in filter(None, [out, original]):
         config = _as_it_ran(config, resumed, cluster)
     if out is None:
-        first = cluster.everywhere(lambda: make_plan(fold_config(config, 0)))
+        first = cluster.everywhere(lambda: make_plan(fold_config(config, 0), snapshot=snapshot))
         out = Path("runs") / f"{_name(config)}-{short_hash(first)}"
     folder = RunFolder(out)
     cluster.on_leader(lambda: _check_is_free(folder, lambda: setting_changes(folder, config)))
 
     def prepare_fold(number: int) -> Prepared:
         repeated = cluster.on_leader(lambda: repeated_fold(original, number))
-        return _single(fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated)
+        return _single(fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated, snapshot)
 
     folds = [prepare_fold(0)]
     folds += map(prepare_fold, range(1, count_folds(config, folds[0].plan)))
@@ -68,10 +83,15 @@ def _with_folds(
 
 
 def _single(
-    config: RunConfig, cluster: Cluster, out: Path | None, reuse: Sequence[Path], original: Path | None
+    config: RunConfig,
+    cluster: Cluster,
+    out: Path | None,
+    reuse: Sequence[Path],
+    original: Path | None,
+    snapshot: Snapshot,
 ) -> Prepared:
     name = _name(config)
-    out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}")))
+    out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}"), snapshot))
     for resumed in filter(None, [out, original]):
         config = _as_it_ran(config, resumed, cluster)
     donors = cluster.on_leader(lambda: find_runs(reuse))
@@ -79,7 +99,7 @@ def _single(
     related = [RunFolder(original), *donors] if original else donors
     relatives = cluster.on_leader(lambda: list(_splits_of(related, config)))
     precision = cluster.precision(config.hardware.precision)
-    plan = cluster.everywhere(lambda: make_plan(config, own, relatives, precision))
+    plan = cluster.everywhere(lambda: make_plan(config, own, relatives, precision, snapshot))
     folder = RunFolder(out or Path("runs") / f"{name}-{short_hash(plan)}")
 
     def check() -> list[RunFolder]:
@@ -115,7 +135,7 @@ def stage_to_reuse(donor: RunFolder, step: Step) -> str | None:
     return donor.find_stage(step.key) or format_1_stage(donor, step)
 
 
-def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
+def find_older_run(config: RunConfig, paths: Iterable[Path], snapshot: Snapshot) -> Path | None:
     """Which of `paths` holds this run under the name that another version of chestlab gave it."""
     data = config.data.path or Path()
     root = data.parent if data.is_file() else data
@@ -126,15 +146,15 @@ def find_older_run(config: RunConfig, paths: Iterable[Path]) -> Path | None:
             if (
                 stored
                 and is_likely
-                and not differences(folder, make_plan(as_it_ran(config, format_of(folder)), stored))
+                and not differences(folder, make_plan(as_it_ran(config, format_of(folder)), stored, snapshot=snapshot))
             ):
                 return folder.path
     return None
 
 
-def _find_older_folds(config: RunConfig) -> Path | None:
+def _find_older_folds(config: RunConfig, snapshot: Snapshot) -> Path | None:
     wholes = {RunFolder(path).fold(0).path: path for path in Path("runs").glob(f"{_name(config)}-{'?' * 8}")}
-    first = find_older_run(fold_config(config, 0), [fold for fold in wholes if (fold / "run.json").is_file()])
+    first = find_older_run(fold_config(config, 0), [fold for fold in wholes if (fold / "run.json").is_file()], snapshot)
     return first and wholes[first]
 
 

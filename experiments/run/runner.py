@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
@@ -45,6 +46,7 @@ def run(
     out: Path | None = None,
     reuse: Sequence[Path] = (),
     original: Path | None = None,
+    snapshot: Snapshot | None = None,
 ) -> Prepared:
     """Start the run, or resume it. All ranks call this together."""
     config = config.model_copy(update={"hardware": config.hardware.model_copy(update={"devices": cluster.size})})
@@ -53,7 +55,7 @@ def run(
             "--workers and --hardware.slurm are for --folds, --leave-out and studies. A single run uses --devices."
         )
     with open_workers(config.hardware) as workers:
-        prepared = prepare(config, cluster, out, reuse, original)
+        prepared = prepare(config, cluster, out, reuse, original, snapshot)
         run_folds = partial(_folds_side_by_side, workers, reuse, original) if workers else None
         _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"), run_folds=run_folds)
 
@@ -68,19 +70,28 @@ def run(
 def as_job(
     name: str, one: Prepared, siblings: Sequence[Path], reuse: Sequence[Path], original: Path | None = None
 ) -> Job:
-    """The run, for a worker. It may take over the stages that its `siblings` have finished by the time it starts."""
+    """The run, for a worker. It may take over the stages that its `siblings` have finished by the time it starts.
+
+    The worker plans it again for its own device, but from the snapshot of the data that `one` was planned from.
+    """
     settings = one.plan.config.model_dump()
     settings["hardware"] |= {"workers": 1, "slurm": None}
-    return Job.of(name, one, partial(_run_in_worker, settings, one.folder.path, siblings, reuse, original))
+    work = partial(_run_in_worker, settings, one.folder.path, siblings, reuse, original, one.plan.data.snapshot)
+    return Job.of(name, one, work)
 
 
 def _run_in_worker(
-    settings: dict[str, Any], out: Path, siblings: Sequence[Path], reuse: Sequence[Path], original: Path | None
+    settings: dict[str, Any],
+    out: Path,
+    siblings: Sequence[Path],
+    reuse: Sequence[Path],
+    original: Path | None,
+    snapshot: Snapshot,
 ) -> None:
     os.environ.pop("WANDB_RUN_ID", None)  # it is the whole run's
     config, begun = RunConfig.model_validate(settings), [path for path in siblings if (path / "run.json").is_file()]
     with join_cluster(config.hardware.accelerator) as cluster:
-        prepared = prepare(config, cluster, out, [*begun, *reuse], original)
+        prepared = prepare(config, cluster, out, [*begun, *reuse], original, snapshot)
         _carry_out(prepared, FeatureStore(cluster), None, is_fold=config.split.member)
     print_results(prepared.folder.results())
 

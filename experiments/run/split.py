@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.datamodules.groups import Groups, find_groups
+from chestlab.datamodules.groups import Groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.samples import Sample, SampleTable
-from chestlab.datamodules.scans import load_at_level
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.earlier_runs import EarlierRun, with_unseen_held_out_sets
+from chestlab.experiments.run.earlier_runs import EarlierRun, Exposure, with_unseen_held_out_sets
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 
 _CONTENT = len("img-") + 16  # the part of an id that comes from the file
@@ -30,28 +31,44 @@ class RunSplit(NamedTuple):
 
 
 def load_split(
-    path: Path, config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], earlier: Sequence[EarlierRun]
+    path: Path,
+    config: RunConfig,
+    own: StoredRun | None,
+    relatives: Sequence[StoredRun],
+    earlier: Sequence[EarlierRun],
+    snapshot: Snapshot,
 ) -> RunSplit:
     """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
     data = config.data
+
+    def find() -> SampleTable:
+        return choose_classes(find_samples(path, **dict(data.selection)), data.classes)
+
     try:
-        table = choose_classes(find_samples(path, **dict(data.selection)), data.classes)
+        table = snapshot.table(
+            ["--data", str(path), data.selection.model_dump(mode="json")], find, data.cache, masks=True
+        )
         level = own.identity["level"] if own and config.level == "auto" else config.level
-        images = load_at_level(table, config.preprocessing, level, data.cache)
+        images = snapshot.images(table, config.preprocessing, level, data.cache)
     except ChestlabError:
-        if own and (kept := _as_it_was_read(own, path, None, config)):
+        if own and (kept := _as_it_was_read(own, path, None, config, snapshot)):
             return kept
         raise
-    if own and not _fits(own, images) and (kept := _as_it_was_read(own, path, table, config)):
+    if own and not _fits(own, images) and (kept := _as_it_was_read(own, path, table, config, snapshot)):
         return kept
 
-    groups = find_groups(images)
+    groups = snapshot.groups(images)
+    names = None if config.split.kind == "random" else groups.names
+    exposures = [
+        snapshot.about(images, [str(run.path), config.split.kind], partial(run.exposure, images, names))
+        for run in earlier
+    ]
     if own and _fits(own, images):
         with suppress(ChestlabError):  # its split stands even if no new one could be made
-            if (new := _new(images, groups, config, earlier)).fingerprint == own.identity["data"]:
+            if (new := _new(images, groups, config, exposures)).fingerprint == own.identity["data"]:
                 return new
         return _keep(own, images, groups)
-    new = _new(images, groups, config, earlier)
+    new = _new(images, groups, config, exposures)
     if new.fingerprint not in [relative.identity["data"] for relative in relatives]:
         for relative in relatives:
             if _fits(relative, images) and not _leaks(relative, images, groups):
@@ -59,11 +76,10 @@ def load_split(
     return new
 
 
-def _new(images: ImageSet, groups: Groups, config: RunConfig, earlier: Sequence[EarlierRun]) -> RunSplit:
+def _new(images: ImageSet, groups: Groups, config: RunConfig, exposures: Sequence[Exposure]) -> RunSplit:
     settings = config.split
     split = make_split(images, settings, config.seed, groups)
-    if earlier:
-        exposures = [run.exposure(images, None if split.kind == "random" else groups.names) for run in earlier]
+    if exposures:
         if settings.nested:  # the real test set takes unseen groups in place of seen ones, so those stay out too
             real = make_split(images, settings.outer, config.seed, groups)
             tested = with_unseen_held_out_sets(real, exposures, real.given).images.rows["split"] == "test"
@@ -127,7 +143,9 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
     return RunSplit(split, identity["data"], _samples_as_in(stored, images))
 
 
-def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, config: RunConfig) -> RunSplit | None:
+def _as_it_was_read(
+    own: StoredRun, path: Path, table: SampleTable | None, config: RunConfig, snapshot: Snapshot
+) -> RunSplit | None:
     """The files and labels in splits.csv, where an older chestlab read the data differently. None if they changed."""
     files = own.rows.drop_duplicates("file").set_index("file")
     if not own.is_older or not path.exists() or (table and _has_changed(files["label"], table, path)):
@@ -135,7 +153,8 @@ def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, confi
     today = {sample.path: sample for sample in table.samples} if table else {}
     samples = [today.get(file, Sample(file))._replace(label=label) for file, label in files["label"].items()]
     root, layout = (path.parent, "manifest") if path.is_file() else (path, "class folders")
-    table = SampleTable(root, table.layout if table else layout, samples, patient_ids=config.data.patient_ids)
+    as_stored = SampleTable(root, table.layout if table else layout, samples, patient_ids=config.data.patient_ids)
+    table = snapshot.table(["as stored", str(path), samples], lambda: as_stored, config.data.cache, masks=True)
     images = load_images(table, config.preprocessing, config.data.cache, allow_unreadable=True)
     then = images.rows["file"].map(files["id"])
     if images.unreadable or (images.rows["id"].str[:_CONTENT] != then.str[:_CONTENT]).any():
@@ -145,7 +164,7 @@ def _as_it_was_read(own: StoredRun, path: Path, table: SampleTable | None, confi
             f"{own.path} was begun by chestlab {own.version}, which took wrong pictures from this data, such as a "
             "scanner's localizers. It cannot be finished on them. Choose another --out."
         )
-    return _keep(own, images, find_groups(images))
+    return _keep(own, images, snapshot.groups(images))
 
 
 def _has_changed(stored_labels: pd.Series, table: SampleTable, path: Path) -> bool:

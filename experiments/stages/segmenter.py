@@ -24,7 +24,7 @@ from chestlab.datamodules.masks.pairs import (
 )
 from chestlab.datamodules.masks.rule import RULE_SIZE
 from chestlab.datamodules.splits import SplitSettings, divide_images
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.card import SegmenterSize, has_card
 from chestlab.experiments.inference.features import weights_digest
@@ -81,7 +81,10 @@ class SegmenterStage(FittingStage):
         mode: Literal["crop", "mask"] = "crop" if config.lungs == "crop" else "mask"
         framing = Framing(mode=mode, standardise=self.standardise, size=config.data.image_size)
         if source and (has_card(source) or (source / "run.json").is_file()):
-            borrowed = BorrowedSegmenter(run_path=source, weights=weights_digest(stored_finder(source)))
+            weights = planner.data.snapshot.once(
+                ["segmenter", str(source)], lambda: weights_digest(stored_finder(source))
+            )
+            borrowed = BorrowedSegmenter(run_path=source, weights=weights)
             planner.find_lungs(name, borrowed, {"train": own["train"].where(np.zeros(len(own["train"])))}, framing)
             return
         parts = self._of_mask_data(source, planner) if source else own
@@ -132,15 +135,17 @@ class SegmenterStage(FittingStage):
         return {"size": self.size}
 
     def _of_mask_data(self, path: Path, planner: Planner) -> dict[str, ImageSet]:
-        config, notices = planner.config, planner.data.notices
+        config, notices, snapshot = planner.config, planner.data.notices, planner.data.snapshot
         preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
-        images = load_for_masks(path, Selection(patient_ids=config.data.patient_ids), preprocessing, config.data.cache)
+        images = load_for_masks(
+            path, Selection(patient_ids=config.data.patient_ids), preprocessing, config.data.cache, snapshot
+        )
         images = those_with_masks(
             images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter."
         )
-        split = divide_images(images, SplitSettings(), config.seed)
+        split = divide_images(images, SplitSettings(), config.seed, snapshot.groups(images))
         notices += [f"Set of masks: {notice}" for notice in images.table.notices + images.notices]
-        kept = without_held_out(split.part(*_MOST), planner.data.split, "set of masks", notices)
+        kept = without_held_out(split.part(*_MOST), planner.data.split, "set of masks", notices, snapshot)
         return {part: kept.where(kept.rows["split"] == part) for part in _MOST}
 
     def _pairs(self, parts: dict[str, ImageSet]) -> tuple[Pairs, Pairs]:
@@ -170,7 +175,10 @@ class BorrowedSegmenter(Stage):
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         def copy() -> dict[str, Any]:
-            save_weights(context.folder.stage(step.name) / WEIGHTS, finder := stored_finder(self.run_path))
+            finder = stored_finder(self.run_path)
+            if weights_digest(finder) != self.weights:
+                raise DataChangedError.of([self.run_path])
+            save_weights(context.folder.stage(step.name) / WEIGHTS, finder)
             return {"size": finder.size}
 
         return context.cluster.on_leader(copy)

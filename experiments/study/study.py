@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pandas as pd
 from pydantic import Field, NonNegativeInt
 
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import MAX_FOLDS
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document, shipped
@@ -64,6 +65,7 @@ class Study:
     trials: list[Trial]
     stand_ins: dict[str, str]  # those that some variant uses
     contrasts: list[tuple[str, str]]
+    snapshot: Snapshot = field(default_factory=Snapshot)  # from which every trial reads its data
 
 
 class StudyResult(NamedTuple):
@@ -120,7 +122,9 @@ def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequenc
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
     out = _study_folder(study, out)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
-        prepare(trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse])
+        prepare(
+            trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse], snapshot=study.snapshot
+        )
     return out
 
 
@@ -150,7 +154,7 @@ def _in_turn(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[P
     for number, trial in enumerate(study.trials, 1):
         say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
         siblings = cluster.on_leader(lambda: _runs_in(root))
-        run(trial.config, cluster, root / trial.folder, [*siblings, *reuse])
+        run(trial.config, cluster, root / trial.folder, [*siblings, *reuse], snapshot=study.snapshot)
     return root
 
 
@@ -158,7 +162,9 @@ def _side_by_side(study: Study, cluster: Cluster, out: Path | None, reuse: Seque
     root, jobs = _study_folder(study, out), []
     siblings = sorted({*_runs_in(root), *(root / trial.folder for trial in study.trials)})
     for trial in progress(study.trials, "Planning"):
-        prepared = prepare(trial.config, cluster, root / trial.folder, [*_runs_in(root), *reuse])
+        prepared = prepare(
+            trial.config, cluster, root / trial.folder, [*_runs_in(root), *reuse], snapshot=study.snapshot
+        )
         jobs.append(as_job(trial.folder.as_posix(), prepared, siblings, reuse))
     run_side_by_side(jobs, workers, root)
     return root
@@ -175,9 +181,10 @@ def _default_folder(study: Study) -> Path:
     """Named after the first trial, so that adding seeds or variants resumes in the same folder."""
     first = study.trials[0]
     folders = Path("runs").glob(f"{glob.escape(study.name)}-{'?' * 8}")
-    if older := find_older_run(first.config, (folder / first.folder for folder in folders)):
+    if older := find_older_run(first.config, (folder / first.folder for folder in folders), study.snapshot):
         return older.parents[1]
-    return Path("runs") / f"{study.name}-{fingerprint([step.key for step in make_plan(first.config).steps])[:8]}"
+    keys = [step.key for step in make_plan(first.config, snapshot=study.snapshot).steps]
+    return Path("runs") / f"{study.name}-{fingerprint(keys)[:8]}"
 
 
 def _runs_in(study_folder: Path) -> list[Path]:

@@ -8,6 +8,17 @@ class ChestlabError(ValueError):
     """Something the user can put right. The message says what was found and what to do."""
 
 
+class DataChangedError(ChestlabError):
+    """Files are no longer what they were when the command first read them."""
+
+    @classmethod
+    def of(cls, files: Iterable[object]) -> "DataChangedError":
+        return cls(
+            f"These files were changed or deleted after the command first read them: {some_of(map(str, files))}. "
+            "Nothing was made from their new content. Put them back and repeat the command, or choose another --out."
+        )
+
+
 class ReportedByLeader(Exception):
     """Ends one of several processes without repeating what rank 0 says."""
 

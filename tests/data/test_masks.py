@@ -114,6 +114,7 @@ def test_a_mask_for_each_lung_makes_one_mask(tmp_path, left, right, manifest):
     assert np.array_equal(read_pairs(images, 32)[1], [resized(MASK, 32)])
     before = labelled_by_masks(images, 1).rows["label"][0]
     save(tmp_path / left, MASK)
+    images = with_masks(loaded(tmp_path / "list.csv" if manifest else tmp_path), "xray", "")
     assert labelled_by_masks(images, 1).rows["label"][0] != before
 
 
@@ -218,7 +219,7 @@ def test_real_ct_is_told_from_real_x_rays(real_data):
     sets = {"ct-lungs": True, "luna-slices": True, "covid-ct": True, "tuberculosis": False, "figure1": False}
     assert {name: is_ct(loaded(real_data / name)) for name in sets} == sets
     radiography = loaded(real_data / "layouts/radiography-v5")
-    masks = [Path(file) for file in with_masks(radiography, "auto", "").rows["mask"] if file]
+    masks = [file for mask in find_masks(with_masks(radiography, "auto", "").table).values() for file in mask.files]
     assert sorted(masks) == sorted(radiography.table.root.rglob("masks/*.png"))
 
 
