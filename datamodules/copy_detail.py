@@ -5,20 +5,18 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter, map_coordinates
 
 from chestlab.datamodules import thumbnails
+from chestlab.datamodules.readers.margins import WHOLE, Box
 
 DETAIL_SIZE = 96
 _PIXEL = 2 / (DETAIL_SIZE - 1)
 _AXIS = np.linspace(-1, 1, DETAIL_SIZE)
 _PLACES = np.array([np.tile(_AXIS, DETAIL_SIZE), np.repeat(_AXIS, DETAIL_SIZE), np.ones(DETAIL_SIZE**2)])
-# Places end at the centres of the outer pixels, which lie further out on a finer grid.
-_ZOOM = (1 - 1 / DETAIL_SIZE) / (1 - 1 / thumbnails.SIDE)
-_TO_THUMBNAIL = np.diag([_ZOOM, _ZOOM, 1])
 _STEPS = 5
 _RIM = 0.85  # beyond it lie labels, bars and the edges of a trimmed copy
 _FAINTEST = 0.5  # grey levels; rounding makes fainter detail
 
 
-def detail_agreement(first: np.ndarray, second: np.ndarray, warp: np.ndarray) -> float:
+def detail_agreement(first: np.ndarray, second: np.ndarray, warp: np.ndarray, boxes: tuple[Box, Box]) -> float:
     """Align two images, and correlate their fine detail.
 
     Between two exposures of one chest the ribs, vessels and diaphragm move apart, so no affine map matches them all.
@@ -27,17 +25,30 @@ def detail_agreement(first: np.ndarray, second: np.ndarray, warp: np.ndarray) ->
         first: A uint8 image of any size.
         second: Another.
         warp: Leads roughly from places in the first's thumbnail to those in the second's.
+        boxes: The part of its thumbnail that each image shows.
 
     Returns:
         A correlation below 1.
     """
     fixed, moving = _resized(first), _resized(second)
-    warp = np.linalg.inv(_TO_THUMBNAIL) @ warp @ _TO_THUMBNAIL
+    warp = np.linalg.inv(_to_thumbnail(boxes[1])) @ warp @ _to_thumbnail(boxes[0])
     inside = (abs(_PLACES[:2]) < _RIM).all(axis=0) & (abs(warp[:2] @ _PLACES) < _RIM).all(axis=0)
     for scale in (2.0, 1.0):
         warp = _aligned(_detail(fixed, scale), _detail(moving, scale), warp, inside)
     one, other = (_detail(image, 0.6).ravel()[inside] for image in (fixed, _warped(moving, warp, order=3)))
     return float(one @ other / (np.linalg.norm(one) * np.linalg.norm(other) + 1))
+
+
+def _to_thumbnail(box: Box) -> np.ndarray:
+    """The warp from places in `box` to places in the whole image's thumbnail."""
+
+    def to_shares(part: Box, side: int) -> np.ndarray:
+        half = (1 - 1 / side) / 2  # places end at the centres of the outer pixels
+        across = [half * (part.right - part.left), 0, (part.left + part.right) / 2]
+        down = [0, half * (part.bottom - part.top), (part.top + part.bottom) / 2]
+        return np.array([across, down, [0, 0, 1]])
+
+    return np.linalg.inv(to_shares(WHOLE, thumbnails.SIDE)) @ to_shares(box, DETAIL_SIZE)
 
 
 def _resized(pixels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Finding the same picture again after its grey scale, size, frame or angle was changed."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from chestlab.datamodules.copy_alignment import agreement
 from chestlab.datamodules.copy_candidates import Gallery, likeliest, swapped, without_repeats
 from chestlab.datamodules.copy_detail import DETAIL_SIZE, detail_agreement
+from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.thumbnails import SIDE, content_frames, fill_bars, is_blank, portions
 
 __all__ = ["copies_within", "duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
@@ -49,13 +50,16 @@ def _search(thumbnails: np.ndarray) -> np.ndarray:
     return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
 
 
-def copies_within(sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray]) -> np.ndarray:
+def copies_within(
+    sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray], boxes: Sequence[Box]
+) -> np.ndarray:
     """Divide sets of look-alikes into the sets that really are copies of one image.
 
     Args:
         sets: A number per image, from `duplicate_sets`.
         thumbnails: uint8 (n, 32, 32).
         pixels: Gives the square uint8 image at a position. Below 96 pixels, the thumbnails alone decide.
+        boxes: The part of each thumbnail that those pixels show.
 
     Returns:
         A number per image, equal for copies.
@@ -64,12 +68,14 @@ def copies_within(sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[in
     with threadpool_limits(1, "blas"):
         for members in pd.Series(sets).groupby(sets).indices.values():
             if len(members) > 1:
-                found = _copies_in_set(members, thumbnails, pixels)
+                found = _copies_in_set(members, thumbnails, pixels, boxes)
                 copies[members] = members[np.unique(found, return_index=True)[1][found]]
     return copies
 
 
-def _copies_in_set(members: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray]) -> np.ndarray:
+def _copies_in_set(
+    members: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray], boxes: Sequence[Box]
+) -> np.ndarray:
     firsts, kinds = _distinct(thumbnails[members])
     rows = members[firsts]
 
@@ -80,7 +86,8 @@ def _copies_in_set(members: np.ndarray, thumbnails: np.ndarray, pixels: Callable
         for pair in np.flatnonzero(~same):
             one, other = pixels(first[pair]), pixels(second[pair])
             if len(one) >= DETAIL_SIZE:
-                same[pair] = detail_agreement(one, other, pairs["warp"][pair]) > COPY_IN_DETAIL
+                shown = boxes[first[pair]], boxes[second[pair]]
+                same[pair] = detail_agreement(one, other, pairs["warp"][pair], shown) > COPY_IN_DETAIL
         return pairs[same]
 
     return _sets_of_copies(thumbnails[rows], confirmed)[kinds]

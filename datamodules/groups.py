@@ -65,7 +65,7 @@ def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
     if not len(images):
         return []
     # Two films of one patient can look alike, and rightly differ in their labels.
-    rows, sets = images.rows, copies_within(sets, images.thumbnails, images.pixels)
+    rows, sets = images.rows, copies_within(sets, images.thumbnails, images.pixels, images.boxes)
     disputed = _has_two_labels(rows, sets)
     if not disputed.any():
         return []

@@ -29,7 +29,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     rows = images.rows
     paths, labels = rows["path"].to_numpy(), rows["label"].to_numpy()
 
-    copies = copies_within(sets, images.thumbnails, images.pixels)
+    copies = copies_within(sets, images.thumbnails, images.pixels, images.boxes)
     duplicates = _members_of(copies, labels)
     similar = [members for members in _members_of(sets, labels) if len(set(copies[members])) > 1]
     matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)

@@ -11,6 +11,7 @@ from benchmarks.copies import CHANGES, KINDS, altered_pair, plant_copies, read_s
 from chestlab.datamodules import neighbours
 from chestlab.datamodules.duplicates import copies_within, duplicate_sets, find_matches, is_blank, signatures
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
+from chestlab.datamodules.readers.margins import WHOLE, Box
 from tests.files import picture
 
 NONE = np.empty((0, 32, 32), np.uint8)
@@ -82,9 +83,10 @@ def test_a_second_film_of_one_chest_is_kept_with_the_first_but_is_no_copy():
     chest = gaussian_filter(random.normal(size=(128, 128)), 3)
     films = [chest / chest.std() + 1.6 * gaussian_filter(random.normal(size=chest.shape), 1.2) for _ in range(2)]
     first, second = (Image.fromarray((128 + 30 * film).clip(0, 255).astype(np.uint8)) for film in films)
-    images = [first, second, first.rotate(6, Image.Resampling.BILINEAR), first]
+    images = [first, second, first.rotate(12, Image.Resampling.BILINEAR), first]
     sets = duplicate_sets(thumbnails(images))
-    copies = copies_within(sets, thumbnails(images), lambda row: np.asarray(images[row]))
+    boxes = [WHOLE, WHOLE, Box(0.25, 0.125, 1, 0.875), WHOLE]
+    copies = copies_within(sets, thumbnails(images), lambda row: boxes[row].cut(np.asarray(images[row])), boxes)
     assert (sets.tolist(), copies.tolist()) == ([0, 0, 0, 0], [0, 1, 0, 0])
 
 
