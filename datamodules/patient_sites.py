@@ -102,7 +102,8 @@ def are_among(rows: pd.DataFrame, patients: Iterable[PatientId], by_key_alone: b
         return any(by_key_alone or not one.is_from_elsewhere(other) for other in alike)
 
     known = {one for one in patients_of(rows) if is_known(one)}
-    return np.array([[one in known for one in _ids(rows, column)] for column in _ID_COLUMNS], bool).any(axis=0)
+    each_row = zip(*(_ids(rows, column) for column in _ID_COLUMNS), strict=True)
+    return np.array([not known.isdisjoint(ids) for ids in each_row], bool)
 
 
 def _ids(rows: pd.DataFrame, column: str) -> list[PatientId]:

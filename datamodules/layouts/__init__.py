@@ -17,7 +17,7 @@ from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.readers import looks_like_image
-from chestlab.datamodules.samples import PatientIds, Sample, SampleTable, class_key
+from chestlab.datamodules.samples import Sample, SampleTable, class_key
 from chestlab.errors import ChestlabError, some_of
 
 __all__ = ["Columns", "Selection", "choose_classes", "find_samples"]
@@ -33,8 +33,7 @@ def find_samples(
     classes: Sequence[str] | None = None,
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
-    patient_ids: PatientIds = "auto",
-    **about_findings: Any,
+    **other_settings: Any,
 ) -> SampleTable:
     path = Path(location)
     selection = Selection(
@@ -42,8 +41,7 @@ def find_samples(
         columns=columns or Columns(),
         where=dict(where or {}),
         patient_pattern=patient_pattern or None,
-        patient_ids=patient_ids,
-        **about_findings,
+        **other_settings,
     )
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
