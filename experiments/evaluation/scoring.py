@@ -15,10 +15,11 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.intervals import summarise
 from chestlab.experiments.evaluation.metrics import threshold_for
 from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.inference.batching import apply_to_images
+from chestlab.experiments.inference.batching import BATCH_SIZE, apply_to_images, as_input
 from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.inference.guard_fitting import fit_guard, modalities_of
 from chestlab.experiments.inference.model import Answers, Model
+from chestlab.experiments.inference.opacity import lung_opacity, opacity_limits
 from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.training.cluster import Cluster
 from chestlab.heads.adaptation import LinearCorrection
@@ -78,6 +79,8 @@ def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
     marked = unfamiliar_in(model, images, store.cluster)
     with torch.no_grad():
         answers = model.cpu().conclude(list(map(torch.from_numpy, features)), None, precise=True)
+    if marked is not None and model.card.opacity_limits and images.level == "image":
+        marked |= model.is_too_opaque(_opacity_in(model, images, store.cluster), answers.predicted).numpy()
     predictions = replace(_predictions(model, answers, images), unfamiliar=marked)
     pooled = ([one.numpy() for one in model.pool(_doubles(each))] for each in (logits, without_head))
     return Outputs(model, predictions, *pooled)
@@ -156,6 +159,7 @@ def calibrate(
     calibrated = node_logits(model, features)
     choose_threshold(model, predictions_from(model, calibrated, val), sensitivity)
     add_guard(model, train, val, store.cluster)
+    limit_opacity(model, train, store.cluster)
     return predictions_from(model, calibrated, val)
 
 
@@ -171,6 +175,20 @@ def add_guard(model: Model, train: ImageSet, held_out: ImageSet | None, cluster:
     stated = modalities_of(train)
     known = sorted({*stated, *model.card.modalities}) if model.card.modalities or not model.guards else []
     model.amend(modalities=known).guards.append(cluster.on_leader(lambda: fit_guard(train, held_out)))
+
+
+def limit_opacity(model: Model, train: ImageSet, cluster: Cluster) -> None:
+    """Tell a model with a segmenter how dense the lungs get in the training images of each class."""
+    if model.views and train.level == "image":
+        kinds = model.target.kind_of(torch.tensor(model.target.numbers(train.rows["label"]))).numpy()
+        opacity = _opacity_in(model, train, cluster).numpy()
+        model.amend(opacity_limits=opacity_limits(opacity, kinds, model.target.kinds))
+
+
+def _opacity_in(model: Model, images: ImageSet, cluster: Cluster) -> torch.Tensor:
+    lungs, cpu = framed(cast(LungView, model.views[0]), images, cluster).sketches.of(images), torch.device("cpu")
+    batches = (slice(start, start + BATCH_SIZE) for start in range(0, len(images), BATCH_SIZE))
+    return torch.cat([lung_opacity(as_input(images.pixels(one), cpu), as_input(lungs[one], cpu)) for one in batches])
 
 
 def _calibrate_findings(logits: np.ndarray, truth: np.ndarray, balance: bool) -> LinearCorrection:

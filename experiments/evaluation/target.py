@@ -73,6 +73,15 @@ class Target:
         runner_up = torch.where(is_positive, -1, probabilities).argmax(dim=1)
         return torch.where(above, positive, torch.where(predicted == positive, runner_up, predicted)), above
 
+    @property
+    def kinds(self) -> int:
+        """How many kinds of answer `kind_of` tells apart."""
+        return len(self.classes)
+
+    def kind_of(self, answers: Tensor) -> Tensor:
+        """Sort predicted or true answers into a few kinds whose images look alike: here, their classes."""
+        return answers
+
     def name(self, predicted: Any) -> str:
         return self.classes[int(predicted)]
 
@@ -114,6 +123,14 @@ class Findings(Target):
     def at_threshold(self, probabilities: Tensor, predicted: Tensor, threshold: Any) -> tuple[Tensor, Tensor]:
         above = probabilities >= torch.tensor(threshold, dtype=probabilities.dtype, device=probabilities.device)
         return above.long(), above
+
+    @property
+    def kinds(self) -> int:
+        return 2
+
+    def kind_of(self, answers: Tensor) -> Tensor:
+        """0 for an image without findings, and 1 for any other."""
+        return answers.abs().amax(dim=1)
 
     def name(self, predicted: Any) -> str:
         return as_label(name for name, is_present in zip(self.classes, predicted, strict=True) if is_present)

@@ -56,6 +56,7 @@ class ModelCard(Settings):
     guards: int = Field(default=0, ge=0, le=1000)
     modalities: list[str] = []  # of the training files, if they all said
     lungs: list[LungsCard] = Field(default=[], max_length=1000)
+    opacity_limits: list[float] = []  # for each kind of answer, how dense the lungs of its training images get
     nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
 
     @property

@@ -16,6 +16,7 @@ from chestlab.experiments.inference.card import CARD, LungsCard, ModelCard, find
 from chestlab.experiments.inference.features import network_digest, view_digest
 from chestlab.experiments.inference.guard import Guard
 from chestlab.experiments.inference.node import NodeModel
+from chestlab.experiments.inference.opacity import lung_opacity
 from chestlab.experiments.migrations import current_weights
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
@@ -91,10 +92,25 @@ class Model(nn.Module):
         return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        conclude = self.conclude_scan if self.card.level == "scan" else self.conclude
         features, lungs = self.parts_of(self.encode(images))
-        answers = conclude(features, self.unfamiliar(images, lungs))
+        if self.card.level == "scan":
+            answers = self.conclude_scan(features, self.unfamiliar(images, lungs))
+        else:
+            answers = self.conclude_images(images, features, lungs)
         return tuple(getattr(answers, name) for name in self.output_names)
+
+    def conclude_images(self, images: Tensor, features: Sequence[Tensor], lungs: Sequence[Tensor]) -> Answers:
+        """Return an answer for each of `images`, given the two parts of their encoding."""
+        answers = self.conclude(features, unfamiliar := self.unfamiliar(images, lungs))
+        if unfamiliar is None or not self.card.opacity_limits:
+            return answers
+        opacity = lung_opacity(images, (lungs[0] > 0).float())
+        return answers._replace(unfamiliar=unfamiliar | self.is_too_opaque(opacity, answers.predicted))
+
+    def is_too_opaque(self, opacity: Tensor, predicted: Tensor) -> Tensor:
+        """Return (B,): whether the lungs are denser than those of the training images with that answer."""
+        limits = torch.tensor(self.card.opacity_limits, dtype=opacity.dtype, device=opacity.device)
+        return opacity > limits[self.target.kind_of(predicted)]
 
     def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
         """`precise` probabilities are float64, in which those of confident answers still rank."""
@@ -200,6 +216,8 @@ class Model(nn.Module):
             raise ChestlabError(f"{folder / CARD} is damaged: its tree and its nodes do not match.")
         if {node.lungs for node in card.nodes} != {*(range(len(card.lungs)) or [None])}:
             raise ChestlabError(f"{folder / CARD} is damaged: its segmenters and its nodes do not match.")
+        if len(card.opacity_limits) not in (0, card.target.kinds if card.lungs else 0):
+            raise ChestlabError(f"{folder / CARD} is damaged: its opacity limits and its classes do not match.")
         for place, node in enumerate(card.nodes):
             if node.network_of is None:
                 with reading_stored(path, trust):

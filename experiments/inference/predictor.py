@@ -186,8 +186,7 @@ class Predictor:
                 if masks:
                     masks.write(batch, lungs)
                 with torch.no_grad():
-                    unfamiliar = self.model.unfamiliar(as_input(_pixels_of(batch), self.device), lungs)
-                    answers = self.model.conclude(features, unfamiliar)
+                    answers = self.model.conclude_images(as_input(_pixels_of(batch), self.device), features, lungs)
                 for item, answer in zip(batch, _each(answers), strict=True):
                     yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
 

@@ -9,7 +9,7 @@ import numpy as np
 from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Fold
-from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, run_model
+from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, limit_opacity, run_model
 from chestlab.experiments.inference.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
 from chestlab.experiments.run.folder import RunFolder
@@ -34,7 +34,9 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
 
     val = Predictions.joined([one.predictions for one in each_on_its_own("val")])
     choose_threshold(model, val, config.evaluation.sensitivity)
-    add_guard(model, split.part("train") if split.given else split.part("train", "test"), None, store.cluster)
+    trained_on = split.part("train") if split.given else split.part("train", "test")
+    add_guard(model, trained_on, None, store.cluster)
+    limit_opacity(model, trained_on, store.cluster)
     facts = {"folds": [_fold(number, folder, plan.folds[number]) for number, folder in enumerate(folders)]}
     if split.given:
         test = split.part("test")

@@ -14,7 +14,7 @@ from chestlab import Predictor
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import format_1_key, format_1_stage
+from chestlab.experiments.migrations import as_it_ran, format_1_key, format_1_stage
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.identity import differences
 from chestlab.experiments.run.plan import make_plan
@@ -26,6 +26,7 @@ from tests.files import write_pictures
 
 OWN = Path(__file__).with_name("format1")
 AS_TRAINED = ["--hardware.precision", "32-true", "--stages.finetune.epochs", 30, "--stages.head.components", 2]
+UNTRIMMED = ["--data.trim_margins", "false"]  # as the changelog says to do for --reuse
 
 
 class Stored(NamedTuple):
@@ -118,7 +119,7 @@ def test_its_first_command_finds_it_under_its_old_default_name(run):
 
 
 def test_a_run_that_reuses_it_gets_its_split_and_stages(run):
-    words = smoke("tsrnet", "images", "snn", *AS_TRAINED, "--stages.head.classifier", "snn")
+    words = smoke("tsrnet", "images", "snn", *AS_TRAINED, *UNTRIMMED, "--stages.head.classifier", "snn")
     assert succeed(*words, "--reuse", run).count("reused from") == 3
     assert Path("snn/splits.csv").read_text() == (run / "splits.csv").read_text()
     assert succeed(*words).count("already done") == 4
@@ -126,7 +127,7 @@ def test_a_run_that_reuses_it_gets_its_split_and_stages(run):
 
 @pytest.mark.parametrize(("resolved", "reused"), [("32-true", 4), ("bf16-mixed", 0)])
 def test_its_stages_of_automatic_precision_are_reused_only_in_that_precision(run, resolved, reused):
-    config = load_config("run/config.yaml", {"hardware": {"precision": "auto"}})
+    config = as_it_ran(load_config("run/config.yaml", {"hardware": {"precision": "auto"}}), 1)
     steps = make_plan(config, StoredRun.read(RunFolder(run)), precision=resolved).steps
     for step in steps:  # as 0.1.0 would have marked them
         RunFolder(run).mark_done(step.name, step.done | {"key": format_1_key(step)})
@@ -140,7 +141,7 @@ def test_its_config_repeats_it_in_another_folder(run):
 
 def test_nothing_is_reused_from_a_run_that_saw_other_pixels(run):
     np.save(run / "trained_on.npy", np.load(run / "trained_on.npy") // 4)
-    printed = succeed(*smoke("tsrnet", "images", "new", *AS_TRAINED, "--reuse", run))
+    printed = succeed(*smoke("tsrnet", "images", "new", *AS_TRAINED, *UNTRIMMED, "--reuse", run))
     assert "it read these files as other pictures" in printed
     assert ": reused" not in printed
 

@@ -124,6 +124,25 @@ def test_an_implausible_mask_makes_an_image_unfamiliar(robust, films, tmp_path):
         assert model(torch.tensor(draw_xray(0, shape=(128, 128))[0] / 255).float()[None, None])[2].all()
 
 
+def test_an_opaque_lung_is_never_called_healthy_without_a_mark(robust, tmp_path):
+    for seed in range(10):
+        pixels, lungs, _ = draw_xray(700 + seed)
+        save(tmp_path / f"new/normal/clear{seed}.png", pixels)
+        pixels[lungs & (np.arange(64) < 32)] = 200
+        save(tmp_path / f"new/effusion/opaque{seed}.png", pixels)
+    model = Model.load(robust)
+    model.guards[0].offset += 100  # nothing else marks an image, and every one is called normal
+    model.views[0].finder.limits = torch.tensor([0, 1, torch.inf])
+    model.nodes[0].logit_shift += torch.tensor([0, 100])
+    model.save(shutil.copytree(robust, tmp_path / "run") / "model")
+    table = Predictor(tmp_path / "run").predict(tmp_path / "new")
+    assert set(table["predicted"]) == {"normal"}
+    assert table["unfamiliar"].tolist() == table["path"].str.contains(r"opaque\d").tolist()
+    api.evaluate(tmp_path / "run", tmp_path / "new", out=tmp_path / "scored")
+    scored = pd.read_csv(tmp_path / "scored/predictions.csv")
+    assert scored["unfamiliar"].tolist() == (scored["label"] == "effusion").tolist()
+
+
 def test_the_evidence_shows_a_marker_outside_the_lungs(robust):
     metrics, report = read_json(robust / "metrics.json"), (robust / "report.html").read_text()
     assert metrics["shortcuts"]["outside_lungs"]["accuracy"] > 0.9
