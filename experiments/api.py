@@ -144,10 +144,10 @@ def evaluate(
 ) -> RunResult | SegmenterResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
     from chestlab.experiments.config.schema import EvaluationSettings
-    from chestlab.experiments.config.validation import validate
     from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
     from chestlab.experiments.inference.card import holds_segmenter
     from chestlab.experiments.lungs.outputs import evaluate_segmenter
+    from chestlab.validation import validate
 
     others = deepcopy(nest(settings or {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
@@ -220,7 +220,7 @@ def _overrides(options: Mapping[str, Any], settings: Mapping[str, Any] | None) -
 
 def _selection(settings: Mapping[str, Any] | None) -> "Selection":
     from chestlab.datamodules.layouts import Selection
-    from chestlab.experiments.config.validation import validate
+    from chestlab.validation import validate
 
     nested, known = nest(settings or {}), [["data", name] for name in Selection.model_fields]
     if unknown := [key for key in flatten(nested) if key.split(".")[:2] not in known]:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.labels import matching_classes
 from chestlab.datamodules.samples import PatientIds, SampleTable
-from chestlab.settings import Listed, Settings
+from chestlab.settings import Listed, Settings, as_list
 
 
 def _as_text(values: Any) -> Any:
@@ -19,11 +19,20 @@ def _as_text(values: Any) -> Any:
     return str(values) if isinstance(values, bool) else values
 
 
+def _as_names(value: Any) -> Any:
+    """Nothing, as in `todo:` or `--map todo=`, leaves the label out."""
+    names = as_list([] if value is None else value)
+    return [_as_text(name) for name in names if name != ""] if isinstance(names, list) else names
+
+
 class Selection(Settings):
     """Each field is a keyword of `find_samples`, and a `data.*` setting."""
 
     classes: Annotated[list[str], Listed] | None = Field(
         default=None, description="The classes or findings; by default all"
+    )
+    map: dict[str, Annotated[list[str], BeforeValidator(_as_names)]] = Field(
+        default={}, description="For a label, its new name, or nothing to leave it out. `*` is every other (`--map`)"
     )
     columns: Columns = Columns()
     # A manifest's column, and the values to keep, with commas between them.

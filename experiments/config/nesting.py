@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.documents import MAX_DEPTH
+from chestlab.yaml_files import MAX_DEPTH
 
 
 def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:

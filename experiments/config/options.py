@@ -5,9 +5,9 @@ from functools import reduce
 from typing import Any
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.documents import parse_yaml
 from chestlab.experiments.config.nesting import given_twice, nest, unite
 from chestlab.settings import as_list
+from chestlab.yaml_files import parse_yaml
 
 # Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
 _TEXT_KEYS = (

@@ -10,7 +10,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document
 from chestlab.experiments.config.nesting import merge
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.config.validation import validate
+from chestlab.validation import validate
 
 
 def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunConfig:

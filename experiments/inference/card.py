@@ -7,7 +7,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.validation import validate
 from chestlab.experiments.evaluation.target import Findings, Rule, Target
 from chestlab.experiments.migrations import current_card
 from chestlab.lightning_modules.class_tree import build_tree
@@ -16,6 +15,7 @@ from chestlab.lightning_modules.networks.lung_view import Framing
 from chestlab.lightning_modules.networks.unet import SIZE_STEP
 from chestlab.settings import Settings
 from chestlab.storage import FORMAT, read_versioned_json
+from chestlab.validation import validate
 
 CARD = "model.json"
 

@@ -6,7 +6,6 @@ from typing import Self
 from torch import Tensor, nn
 
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.experiments.config.validation import validate
 from chestlab.experiments.inference.card import CARD, SegmenterSize, find_card
 from chestlab.experiments.migrations import current_card
 from chestlab.experiments.run.folder import WEIGHTS
@@ -14,6 +13,7 @@ from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.transfer import read_weights, save_weights
 from chestlab.settings import Settings
 from chestlab.storage import FORMAT, read_versioned_json, write_json
+from chestlab.validation import validate
 
 
 class SegmenterCard(Settings):

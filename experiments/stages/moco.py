@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from chestlab.datamodules.augment import ContrastiveAugmentation
 from chestlab.experiments.config.network import NetworkSettings
-from chestlab.experiments.config.validation import override
+from chestlab.experiments.config.overriding import override
 from chestlab.experiments.stages.planning import Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import MAX_EPOCHS, TrainingStage

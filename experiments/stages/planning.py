@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.experiments.config.network import NetworkSettings
+from chestlab.experiments.config.overriding import override
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.config.validation import override
 from chestlab.experiments.evaluation.target import Target
 from chestlab.experiments.run.data import RunData
 from chestlab.experiments.stages.stage import Stage

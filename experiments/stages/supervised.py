@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from chestlab.datamodules.findings import truth_of
-from chestlab.experiments.config.validation import override
+from chestlab.experiments.config.overriding import override
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import TrainingStage

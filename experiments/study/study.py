@@ -18,7 +18,6 @@ from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, RunConfig
-from chestlab.experiments.config.validation import validate
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.migrations import is_format_1_study
 from chestlab.experiments.run.folder import RunFolder
@@ -35,6 +34,7 @@ from chestlab.ownership import check_replaceable
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
 from chestlab.terminal import progress, say
+from chestlab.validation import validate
 
 _SMOKE_STAND_INS = {"resnet50": "tiny_resnet", "densenet169": "tiny_densenet", "densenet201": "tiny_densenet"}
 

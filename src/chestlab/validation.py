@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from chestlab.errors import ChestlabError, bullet_list, did_you_mean
-from chestlab.experiments.config.nesting import merge
 from chestlab.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -22,10 +21,6 @@ def validate(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
             problems.setdefault(".".join(filter(None, [where, key])), _in_words(problem, values))
         listed = bullet_list(f"{key}: {words}" if key else words for key, words in problems.items())
         raise ChestlabError(f"Settings that cannot be used:{listed}") from None
-
-
-def override(settings: S, changes: Mapping[str, Any], where: str) -> S:
-    return validate(type(settings), merge(settings.model_dump(), changes), where)
 
 
 def _dotted_key(location: tuple[int | str, ...], values: Any, missing: bool) -> str:
