@@ -89,6 +89,7 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
         changes = {"trim_margins": False, "patient_ids": config.data.patient_ids.replace("auto", "shared")}
         config = config.model_copy(update={"data": config.data.model_copy(update=changes)})
         config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": None})})
+        config = config.model_copy(update={"network": config.network.model_copy(update={"ignore_black": False})})
     return config
 
 

@@ -39,7 +39,7 @@ def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarr
     with torch.no_grad(), TokenProducts():
         maps = node.network.feature_maps(picture)
     with torch.enable_grad():
-        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps]))[0]
+        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], picture))[0]
         gradients = torch.autograd.grad(model.target.evidence(logits, choice), maps)
     result = []
     for activation, gradient in zip(maps, gradients, strict=True):

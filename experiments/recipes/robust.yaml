@@ -6,6 +6,7 @@ network:
   backbones: [vit_small_patch14_dinov2.lvd142m]
   blocks: [4, 6, 8]
   spread: true
+  ignore_black: true
 stages:
   head:
     kind: head

@@ -7,7 +7,6 @@ import safetensors.numpy
 
 from chestlab.datamodules.altering import varied
 from chestlab.datamodules.augment import Augmentation
-from chestlab.experiments.lungs.framing import framed
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -28,15 +27,18 @@ class Features(Stage):
     leaves_weights = False
     unkeyed = {"kind"}
 
+    def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
+        return {"varied": "before the segmenter"} if self.variation and step.lungs else {}
+
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         network, view, cluster = starting_network(step, context), view_of(step, context), context.cluster
         features = {
             part: context.features.features(network, self.mirror, one, view) for part, one in step.parts.items()
         }
-        if self.variation:  # after the pictures themselves, each copy in their order
-            train = framed(view, step.parts["train"], cluster).images if view else step.parts["train"]
-            copies = (varied(train, self.variation, step.seed + number) for number in range(self.copies))
-            more = [context.features.features(network, self.mirror, one) for one in copies]
+        if self.variation:  # after the images themselves, each copy in their order
+            # A copy passes the segmenter as another hospital's film would, so the head learns to ignore its errors too.
+            copies = (varied(step.parts["train"], self.variation, step.seed + n) for n in range(self.copies))
+            more = [context.features.features(network, self.mirror, one, view) for one in copies]
             features["train"] = np.concatenate([features["train"], *more])
         cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
         return {"features": network.num_features}

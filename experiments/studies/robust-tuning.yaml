@@ -6,6 +6,7 @@ variants:
   robust:
   Last block: {network.blocks: []}
   No spread: {network.spread: false}
+  All patches: {network.ignore_black: false}
   No copies: {stages.head.copies: 0}
   Standardised lungs: {stages.lungs.standardise: true}
   Whole picture: {lungs: "off"}

@@ -29,6 +29,9 @@ class Shape(Settings):
         description="The blocks of a vision transformer that give the features, from 1; by default its last",
     )
     spread: bool = Field(default=False, description="Take each feature's spread over the picture, beside its mean")
+    ignore_black: bool = Field(
+        default=False, description="Pool features only where the image is not black: with `lungs: mask`, in the lungs"
+    )
     squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
     hidden: Annotated[list[Annotated[int, Field(gt=0, le=16_384)]], Listed] = Field(
         default=[], max_length=8, description="Widths of layers before the output, up to 16384 each"
@@ -52,10 +55,8 @@ class Shape(Settings):
             create_backbone(source, pretrained=position in pretrained, timm_vit_only=timm_vit_only, **shared)
             for position, source in enumerate(self.backbones)
         ]
-        options: dict[str, Any] = {
-            name: getattr(self, name) for name in ("spread", "squeeze_excite", "hidden", "dropout", "head", "pooling")
-        }
-        return Network(backbones, num_classes, frozen=self.frozen, **options)
+        names = ("spread", "ignore_black", "squeeze_excite", "hidden", "dropout", "frozen", "head", "pooling")
+        return Network(backbones, num_classes, **{name: getattr(self, name) for name in names})
 
 
 class Blueprint(Shape):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,17 @@ from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.attention import SqueezeExcite
 from chestlab.lightning_modules.networks.backbones import Backbone
 from chestlab.lightning_modules.networks.pooling import Pooling, ScanPooling
+from chestlab.lightning_modules.networks.shrinking import shrink
+
+_NEARLY_BLACK = 0.02
 
 
 class Network(nn.Module):
     """Images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`); with no classes, the features.
 
     Each backbone's map passes an optional SE block and is averaged; with `spread`, its standard deviation is taken
-    too. The results are concatenated and pass the `hidden` layers, whose output is what a classical head is fitted on.
+    too, and with `ignore_black` both leave out the black parts of the image, such as all but the lungs.
+    The results are concatenated and pass the `hidden` layers, whose output is what a classical head is fitted on.
     `head` names a module to use as the output layer; it is built as `Head(num_features, num_classes, **init_args)`.
     With `pooling`, it also takes scans (B, slices, 1, H, W).
     """
@@ -29,6 +33,7 @@ class Network(nn.Module):
         num_classes: int,
         *,
         spread: bool = False,
+        ignore_black: bool = False,
         squeeze_excite: bool = False,
         hidden: Sequence[int] = (),
         dropout: float = 0.0,
@@ -41,6 +46,7 @@ class Network(nn.Module):
         self.num_features, self.num_classes, self.frozen = widths[-1], num_classes, frozen
         self.options: dict[str, Any] = {
             "spread": spread,
+            "ignore_black": ignore_black,
             "squeeze_excite": squeeze_excite,
             "hidden": list(hidden),
             "dropout": dropout,
@@ -73,16 +79,21 @@ class Network(nn.Module):
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         return [backbone(images) for backbone in self.backbones]
 
-    def embed(self, maps: Sequence[Tensor]) -> Tensor:
+    def embed(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
+        """Return the features (B, `num_features`), from the `feature_maps` of `images`."""
         attended = [attend(one) for attend, one in zip(self.attention, maps, strict=True)]
-        pooled = [one.mean(dim=(2, 3)) for one in attended]
+        weights = [
+            _visible_shares(images, cast(Backbone, backbone), one.shape[-1]) if self.options["ignore_black"] else None
+            for backbone, one in zip(self.backbones, maps, strict=True)
+        ]
+        pooled = list(map(_mean, attended, weights))
         if self.options["spread"]:
-            pooled += [_spread(one) for one in attended]
+            pooled += map(_spread, attended, weights)
         return self.hidden(torch.cat(pooled, dim=1))
 
     def features(self, images: Tensor, mirror: bool = False) -> Tensor:
         """With `mirror`, the mean over each image and its mirror image."""
-        features = self.embed(self.feature_maps(images))
+        features = self.embed(self.feature_maps(images), images)
         return (features + self.features(images.flip(-1))) / 2 if mirror else features
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,7 +104,18 @@ class Network(nn.Module):
         return self.output(self.pooling(self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])))
 
 
-def _spread(maps: Tensor) -> Tensor:
-    """Each channel's standard deviation. In float16 the 1e-8 would round to 0, where the root has no gradient."""
-    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    return (exact.var(dim=(2, 3), correction=0) + 1e-8).sqrt().to(maps.dtype)
+def _visible_shares(images: Tensor, backbone: Backbone, side: int) -> Tensor:
+    """Weights (B, 1, side, side) with a mean of 1, by how much of each place in a feature map is not black."""
+    visible = backbone.view.without_margin((images.float() / _NEARLY_BLACK).clamp(max=1))
+    shares = shrink(visible, side).float() + 1e-6  # so that a wholly black image is pooled evenly
+    return shares / shares.mean(dim=(2, 3), keepdim=True)
+
+
+def _mean(maps: Tensor, weights: Tensor | None) -> Tensor:
+    return (maps if weights is None else maps * weights).mean(dim=(2, 3))
+
+
+def _spread(maps: Tensor, weights: Tensor | None) -> Tensor:
+    """In float32: in float16 the 1e-8 would round to 0, where the root has no finite gradient."""
+    deviations = maps.float() - _mean(maps.float(), weights)[..., None, None]
+    return (_mean(deviations.square(), weights) + 1e-8).sqrt().to(maps.dtype)

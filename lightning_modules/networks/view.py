@@ -18,10 +18,13 @@ class View(Settings):
     def margin_pixels(self, size: int) -> int:
         return round(self.margin * size)
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def without_margin(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
         top, left = self.margin_pixels(height), self.margin_pixels(width)
-        images = images[..., top : height - top, left : width - left]
+        return images[..., top : height - top, left : width - left]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        images = self.without_margin(images)
         if not self.standardise:
             return images
         centred = images - images.mean(dim=(2, 3), keepdim=True)

@@ -148,7 +148,7 @@ def test_nothing_is_reused_from_a_run_that_saw_other_pixels(run):
 
 @pytest.mark.parametrize("default", [None, 0, 3])
 def test_a_new_setting_orphans_no_run_and_changes_no_key_while_it_is_off(run, default):
-    folder, config = RunFolder(run), load_config("run/config.yaml")
+    folder, config = RunFolder(run), as_it_ran(load_config("run/config.yaml"), 1)
     later = create_model("LaterHead", __base__=HeadStage, added=(int | None, default))
     later_config = create_model("LaterConfig", __base__=RunConfig, stages=(dict, ...))
     config = later_config.model_construct(

@@ -90,6 +90,17 @@ def test_middle_blocks_give_the_features_and_load_from_the_whole_networks_weight
         torch.testing.assert_close(network.features(images), expected)
 
 
+def test_features_can_be_pooled_over_what_is_not_black_alone():
+    backbone = create_backbone("tiny_vit", pretrained=False, image_size=32).eval()
+    network, images = Network([backbone], 0, spread=True, ignore_black=True), 0.1 + 0.9 * torch.rand(2, 1, 32, 32)
+    images[..., 16:] = 0
+    left = backbone(images).chunk(2, dim=3)[0].flatten(2)
+    expected = torch.cat([left.mean(dim=2), left.std(dim=2, correction=0)], dim=1)
+    torch.testing.assert_close(network.features(images), expected, atol=1e-4, rtol=1e-3)
+    assert network.features(0 * images).isfinite().all()
+    assert Blueprint.of(network).network().options["ignore_black"]
+
+
 def test_a_block_that_the_transformer_lacks_is_refused():
     with pytest.raises(ChestlabError, match="names block 4, but tiny_vit has 3"):
         create_backbone("tiny_vit", pretrained=False, image_size=32, blocks=[4])

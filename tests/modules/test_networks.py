@@ -119,7 +119,7 @@ def test_a_view_hides_the_margin_and_the_exposure(name):
 def test_the_spread_and_its_gradient_are_finite_in_float16(scale):
     torch.manual_seed(0)
     maps = (scale * torch.randn(2, 32, 4, 4)).half().requires_grad_()
-    features = Network([tiny()], 0, spread=True).embed([maps])
+    features = Network([tiny()], 0, spread=True).embed([maps], torch.ones(len(maps), 1, 32, 32))
     features.float().sum().backward()
     assert features.isfinite().all()
     assert maps.grad.isfinite().all()
