@@ -14,6 +14,12 @@ def as_label(present: Iterable[str], unknown: Iterable[str] = ()) -> str:
     return "|".join([*sorted(present), *(f"{name}?" for name in sorted(unknown))]) or NO_FINDING
 
 
+def parts_of(label: str) -> tuple[list[str], list[str]]:
+    """The findings that a label lists as present, and those that it lists as unknown."""
+    names = [] if label == NO_FINDING else label.split("|")
+    return [name for name in names if not name.endswith("?")], [name[:-1] for name in names if name.endswith("?")]
+
+
 def truth_of(labels: pd.Series, findings: Sequence[str]) -> np.ndarray:
     """(pictures, findings): 1, 0 or UNKNOWN."""
     numbers, different = pd.factorize(labels)

@@ -1,5 +1,6 @@
 """The sample table: what every layout yields, before any file is decoded."""
 
+import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from chestlab.datamodules.masks.finding import Mask, MaskKind
 
 SPLITS = ("train", "val", "test")
+SET_COLUMN = "set"  # the attribute that names each image's set, in a table that joins several
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 _SPLIT_NAMES = {
@@ -60,6 +62,8 @@ class SampleTable:
     findings: list[str] = field(default_factory=list)  # if a label can list several
     site_headings: tuple[str, ...] = ()
     patient_ids: PatientIds = "auto"
+    labels_before_map: list[str] = field(default_factory=list)  # all that a map could name, if one was applied
+    sets: tuple["JoinedSet", ...] = ()  # if it was joined from described sets
     # What a snapshot has fixed. While these are empty, the files count as they are whenever they are read.
     digests: dict[str, str] = field(default_factory=dict)  # of each sample's content, by path
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by path
@@ -71,7 +75,32 @@ class SampleTable:
 
     @property
     def synthetic(self) -> bool:
+        if self.sets:
+            return any(one.table.synthetic for one in self.sets)
         return (self.root / SYNTHETIC_MARKER).is_file()
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return " + ".join(one.name for one in self.sets) or str(self.root)
+
+    def patient_ids_of(self, issuer: str) -> PatientIds:
+        """Whether the ids from this issuer hold at all of its sites."""
+        return next((one.table.patient_ids for one in self.sets if one.issuer == issuer), self.patient_ids)
+
+
+@dataclass(frozen=True)
+class JoinedSet:
+    """One of the sets that a table was joined from."""
+
+    name: str
+    location: Path  # its folder or manifest
+    table: SampleTable  # as it was read alone
+    prefix: str  # what the joined table puts before its paths
+    issuer: str  # of its patient ids; empty if they hold everywhere
+
+    def joined_path(self, own_path: str) -> str:
+        return posixpath.join(self.prefix, own_path)
 
 
 def split_name(text: str) -> str:

@@ -11,6 +11,7 @@ from chestlab.datamodules.layouts.class_folders import UNLABELLED, read_class_fo
 from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.files import list_images, why_packed
 from chestlab.datamodules.layouts.label_files import check_class_folders
+from chestlab.datamodules.layouts.label_map import LabelMap, with_mapped_labels
 from chestlab.datamodules.layouts.manifest import read_manifest
 from chestlab.datamodules.layouts.patients import NO_PATTERN, with_patients_by_pattern
 from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, read_covid_ct
@@ -46,6 +47,8 @@ def find_samples(
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
     table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
+    if labelled and selection.map and path.is_dir():  # a manifest's rows are mapped as they are read
+        table = with_mapped_labels(table, selection.map, selection.findings)
     table = replace(table, patient_ids=selection.patient_ids)
     if patient_pattern and patient_pattern.casefold() != NO_PATTERN:
         table = with_patients_by_pattern(table, patient_pattern)
@@ -82,12 +85,15 @@ def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTabl
     folders = set(map(class_key, {sample.label for sample in table.samples}))
     if selection.classes and folders >= set(map(class_key, selection.classes)):
         return table
-    return _without_unsorted(replace(table, notices=table.notices + check_class_folders(table, paths)))
+    label_map = LabelMap(selection.map)
+    if folders and all(map(label_map.names, folders)):
+        return table
+    return _without_unsorted(replace(table, notices=table.notices + check_class_folders(table, paths)), label_map)
 
 
-def _without_unsorted(table: SampleTable) -> SampleTable:
+def _without_unsorted(table: SampleTable, label_map: LabelMap) -> SampleTable:
     labels = {sample.label for sample in table.samples}
-    unsorted = set(filter(is_placeholder, labels))
+    unsorted = {label for label in labels if is_placeholder(label) and not label_map.names(label)}
     if not unsorted or unsorted == labels:
         return table
     notice = f"Left out as no class, unless --data.classes names it: {some_of(sorted(unsorted))}."

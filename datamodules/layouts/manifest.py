@@ -1,11 +1,14 @@
 """A table of the user's own or of a download, with a row per image."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
+from chestlab.datamodules.findings import NO_FINDING
 from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank, read_entries
 from chestlab.datamodules.layouts.file_finder import FileFinder, MissingFileError
-from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, name_classes
+from chestlab.datamodules.layouts.label_map import LabelMap, Relabelled, keeping_only
+from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, matching_classes, name_classes
 from chestlab.datamodules.layouts.lists import split_of_list, with_listed_splits
 from chestlab.datamodules.layouts.nested_ids import wider_ids
 from chestlab.datamodules.layouts.patient_folders import Branch
@@ -34,7 +37,10 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     _train_on_the_unmarked(entries.rows, notices)
     rows = filter_rows(manifest, entries, selection.where, notices)
     findings: list[str] = []
-    if labelled and has_several_findings(entries, rows, selection):
+    written: list[str] = []
+    if labelled and selection.map:
+        rows, findings, written = _mapped_rows(manifest, entries, rows, selection, notices)
+    elif labelled and has_several_findings(entries, rows, selection):
         rows, findings = rows_with_findings(manifest, entries, rows, selection, notices)
     elif labelled:
         rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
@@ -71,7 +77,38 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         },
         findings=findings,
         site_headings=sites,
+        labels_before_map=written,
     )
+
+
+def _mapped_rows(
+    manifest: Path, entries: Entries, rows: list[Entry], selection: Selection, notices: list[str]
+) -> tuple[list[Entry], list[str], list[str]]:
+    """The rows that `selection.map` and then `selection.classes` keep, their findings, and the labels as written.
+
+    This comes before any file is looked for, so that a row which is left out cannot stop a run.
+    """
+    written, findings = {row.label for row in entries.rows} - {""}, list[str]()
+    as_written = selection.model_copy(update={"classes": None, "findings": selection.findings or None})
+    if has_several_findings(entries, rows, as_written):
+        said: list[str] = []
+        rows, findings = rows_with_findings(manifest, entries, rows, as_written, said)
+        written |= {*findings, NO_FINDING}
+        notices += [notice for notice in said if findings[0] not in notice]  # the map gives other findings, or none
+    new = LabelMap(selection.map).apply([row.label for row in rows], findings, selection.findings)
+    notices += new.notices
+    rows = _relabelled(rows, new)
+    if not new.findings:
+        rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
+    elif selection.classes:
+        chosen = matching_classes(manifest, set(new.findings), selection.classes)
+        new = LabelMap(keeping_only(chosen)).apply([row.label for row in rows], new.findings, as_findings=True)
+        rows = _relabelled(rows, new)
+    return rows, new.findings, sorted(written)
+
+
+def _relabelled(rows: list[Entry], new: Relabelled) -> list[Entry]:
+    return [replace(row, label=label) for row in rows if (label := new.labels[row.label]) is not None]
 
 
 def _cells_by_file(files: Files, key: str) -> dict[str, list[str]]:
