@@ -17,6 +17,7 @@ DEFAULT_LIMIT_GB = 20
 _PACK = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16})?")  # version 0.1 named its entries by the first half alone
 _LOCK = re.compile(r"chestlab-[0-9a-f]{16}\.lock")
 _MEMO = re.compile(r"[0-9a-f]{16}")
+_SEGMENTER = re.compile(r"chestlab-segmenter-[0-9a-f]{16}\.safetensors")
 _OLD_LOCK = "lock"
 _PACK_FILES = [form.format(name) for name in (CONTENTS, INDEX, THUMBNAILS, PIXELS) for form in ("{}", ".{}.partial")]
 _JUST_STARTED_SECONDS = 60
@@ -31,7 +32,7 @@ class _Occupant(NamedTuple):
 
 def cache_usage(folder: Path) -> int:
     """The bytes that chestlab keeps in `folder`."""
-    return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder)))
+    return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder) + _named(folder, _SEGMENTER)))
 
 
 def clear_cache(folder: Path) -> int:
@@ -41,8 +42,9 @@ def clear_cache(folder: Path) -> int:
         for pack in _packs(folder):
             remove_pack(pack.folder)
         _remove_stale_locks(folder)
-        for memo in (memos := _memos(folder)):
-            memo.unlink(missing_ok=True)
+        memos = _memos(folder)
+        for file in memos + _named(folder, _SEGMENTER):
+            file.unlink(missing_ok=True)
     except OSError as error:
         raise ChestlabError(f"The cache {folder} (CHESTLAB_CACHE) cannot be cleared: {error.strerror}.") from error
     if memos:
@@ -70,6 +72,11 @@ def evict(cache: Path, limit: float, needed: Collection[Path]) -> None:
                 total -= pack.size * remove_pack(pack.folder)
     with suppress(OSError):
         _remove_stale_locks(cache)
+
+
+def segmenter_file(cache: Path, key: str) -> Path:
+    """Return where the segmenter with this key is kept. It is small and slow to train, so it is never evicted."""
+    return cache / f"chestlab-segmenter-{key}.safetensors"
 
 
 def pack_folders(cache: Path) -> list[Path]:

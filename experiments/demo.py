@@ -1,4 +1,4 @@
-"""Both methods, through every stage, on drawn chests and with no download."""
+"""The recipe `robust` and both papers' methods, through every stage, on drawn chests and with no download."""
 
 from pathlib import Path
 
@@ -19,18 +19,24 @@ def run_demo(out: Path) -> None:
     say("Drawing synthetic chests. The figures below show that the software works, and nothing about real scans.")
     data.mkdir(parents=True, exist_ok=True)
     (data / SYNTHETIC_MARKER).touch()
-    shared = {"profile": "smoke", "data.image_size": 64, "stages.finetune.batch_size": 16}
+    shared, ct = {"profile": "smoke", "data.image_size": 64}, write_ct_phantoms(data / "ct", patients=50, seed=0)
     recipes = {
         "tsrnet": {
-            "data.path": write_ct_phantoms(data / "ct", patients=50, seed=0),
+            "data.path": ct,
             "data.unlabeled": write_ct_phantoms(data / "ct-unlabeled", patients=40, classes=["any"], seed=1),
             "data.pretrain": write_ct_phantoms(data / "ct-second-set", patients=20, seed=2),
             "stages.moco_unlabeled.epochs": 2,
             "stages.moco_target.epochs": 2,
             "stages.pretrain.epochs": 2,
             "stages.finetune.epochs": 10,
+            "stages.finetune.batch_size": 16,
         },
-        "hierarchical": {"data.path": write_xray_phantoms(data / "xray", patients=100), "stages.finetune.epochs": 12},
+        "hierarchical": {
+            "data.path": write_xray_phantoms(data / "xray", patients=100),
+            "stages.finetune.epochs": 12,
+            "stages.finetune.batch_size": 16,
+        },
+        "robust": {"data.path": ct, "stages.lungs.size": 64, "stages.lungs.steps": 50},
     }
     for recipe, settings in recipes.items():
         say("")

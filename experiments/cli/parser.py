@@ -180,7 +180,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--data", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
         ("--unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
         ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
-        ("--lungs", "off|crop|mask", "cut each picture to its lungs, and with `mask` black out all around them"),
+        ("--lungs", "off|crop|mask|auto", "cut each image to its lungs, and with `mask` black out all around them"),
         ("--mask-data", "PATH", "for --lungs: images with masks, or a run with a segmenter; by default the data's own"),
         ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),
         ("--split", "grouped|random", "random is the papers' protocol, and leaks patients"),

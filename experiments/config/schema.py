@@ -136,8 +136,10 @@ class RunConfig(Settings):
     leave_out: str | None = Field(
         default=None, description="The same with a fold for each value of this column, such as `site` (`--leave-out`)"
     )
-    lungs: Literal["off", "crop", "mask"] = Field(
-        default="off", description="Cut each picture to its lungs' box, and with `mask` black out the rest (`--lungs`)"
+    lungs: Literal["off", "crop", "mask", "auto"] = Field(
+        default="off",
+        description="Cut each image to its lungs' box, and with `mask` black out the rest. `auto` is `mask` where "
+        "there is something to learn the lungs from (`--lungs`)",
     )
     tree: list[Any] | dict[Any, Any] | None = Field(
         default=None, description="The hierarchy of classes; by default flat"

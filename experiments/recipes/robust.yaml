@@ -1,6 +1,7 @@
 # For new patients and hospitals: logistic regression on what a frozen DINOv2 makes of the lungs alone.
-# CT needs no masks. X-rays need their own, or --mask-data. docs/robust.md says how each choice was made.
-lungs: mask
+# CT needs no masks. X-rays without masks or --mask-data are used whole.
+# docs/robust.md says how each choice was made.
+lungs: auto
 data: {image_size: 168}
 network:
   backbones: [vit_small_patch14_dinov2.lvd142m]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chestlab import __version__
 from chestlab.datamodules.snapshot import Snapshot
@@ -14,6 +14,7 @@ from chestlab.experiments.migrations import as_it_ran, format_1_stage, format_of
 from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
+from chestlab.experiments.run.lungs_choice import WHOLE_IMAGES, settle_lungs
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import saw_other_pixels
@@ -46,8 +47,20 @@ def prepare(
     if in_sweep():  # it may try the same values twice
         trial = os.environ["WANDB_RUN_ID"]
         out = out / trial if out else Path("runs") / f"{_name(config)}-{trial}"
+    snapshot, resumed = snapshot or Snapshot(), cluster.on_leader(lambda: _stored_settings(out))
+    settled = cluster.everywhere(lambda: settle_lungs(config, snapshot, resumed.get("lungs")))
+    lacks_masks = (config.lungs, settled.lungs) == ("auto", "off")
+    if lacks_masks:  # before the images are decoded, which can take long
+        snapshot.once(WHOLE_IMAGES, lambda: notify(WHOLE_IMAGES))
     prepare_run = _with_folds if config.folds or config.leave_out else _single
-    return prepare_run(config, cluster, out, reuse, original, snapshot or Snapshot())
+    prepared = prepare_run(settled, cluster, out, reuse, original, snapshot)
+    if lacks_masks:
+        prepared.plan.data.notices.append(WHOLE_IMAGES)
+    return prepared
+
+
+def _stored_settings(run: Path | None) -> dict[str, Any]:
+    return RunFolder(run).record()["identity"]["settings"] if run and (run / "run.json").is_file() else {}
 
 
 def in_sweep() -> bool:
@@ -141,13 +154,10 @@ def find_older_run(config: RunConfig, paths: Iterable[Path], snapshot: Snapshot)
     root = data.parent if data.is_file() else data
     for folder in map(RunFolder, sorted(paths)):
         with suppress(ChestlabError):
-            stored = folder.record()["chestlab"] != __version__ and _with_these_settings(folder, config)
+            then = as_it_ran(config, format_of(folder))
+            stored = folder.record()["chestlab"] != __version__ and _with_these_settings(folder, then)
             is_likely = stored and (root / stored.rows["file"][0]).exists()
-            if (
-                stored
-                and is_likely
-                and not differences(folder, make_plan(as_it_ran(config, format_of(folder)), stored, snapshot=snapshot))
-            ):
+            if stored and is_likely and not differences(folder, make_plan(then, stored, snapshot=snapshot)):
                 return folder.path
     return None
 

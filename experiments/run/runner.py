@@ -24,6 +24,7 @@ from chestlab.experiments.run.finish import finish
 from chestlab.experiments.run.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.folds import repeated_fold
 from chestlab.experiments.run.identity import changed_settings, identity_of
+from chestlab.experiments.run.lungs_choice import WHOLE_IMAGES
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
@@ -230,7 +231,8 @@ def _introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
         sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
         say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")
     for notice in [] if is_fold else plan.data.notices:
-        notify(notice)
+        if notice != WHOLE_IMAGES:  # that was said first of all
+            notify(notice)
 
 
 def _run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], is_needed: bool) -> None:

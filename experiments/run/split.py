@@ -30,6 +30,16 @@ class RunSplit(NamedTuple):
     samples: str  # a fingerprint of the data as it was read, before it was split
 
 
+def labelled_table(path: Path, config: RunConfig, snapshot: Snapshot) -> SampleTable:
+    """Return the samples of `--data`, with their masks. No image is decoded."""
+    data = config.data
+
+    def find() -> SampleTable:
+        return choose_classes(find_samples(path, **dict(data.selection)), data.classes)
+
+    return snapshot.table(["--data", str(path), data.selection.model_dump(mode="json")], find, data.cache, masks=True)
+
+
 def load_split(
     path: Path,
     config: RunConfig,
@@ -40,14 +50,8 @@ def load_split(
 ) -> RunSplit:
     """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
     data = config.data
-
-    def find() -> SampleTable:
-        return choose_classes(find_samples(path, **dict(data.selection)), data.classes)
-
     try:
-        table = snapshot.table(
-            ["--data", str(path), data.selection.model_dump(mode="json")], find, data.cache, masks=True
-        )
+        table = labelled_table(path, config, snapshot)
         level = own.identity["level"] if own and config.level == "auto" else config.level
         images = snapshot.images(table, config.preprocessing, level, data.cache)
     except ChestlabError:

@@ -32,6 +32,7 @@ from chestlab.experiments.lungs.stored import stored_finder
 from chestlab.experiments.run.data import without_held_out
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.kept_segmenters import keep, take_kept
 from chestlab.experiments.stages.planning import Planner
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -113,6 +114,18 @@ class SegmenterStage(FittingStage):
         self._pairs(
             tried if is_by_rule(step.parts["train"]) else step.parts
         )  # every file is read, but the rule is slow
+
+    def run(self, step: Step, context: Context) -> dict[str, Any]:
+        """A separate set of masks serves many runs, so its segmenter is trained once for a machine."""
+        if not step.config.data.masks:
+            return super().run(step, context)
+        cache, weights = step.parts["train"].cache, context.folder.stage(step.name) / WEIGHTS
+        if context.cluster.on_leader(lambda: take_kept(cache, step.key, self.size, weights)):
+            say("  Taken from the cache, as an earlier run trained it on the same masks.")
+            return {"size": self.size, "reused": True}
+        facts = super().run(step, context)
+        context.cluster.on_leader(lambda: keep(cache, step.key, weights))
+        return facts
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
         torch.manual_seed(step.seed)

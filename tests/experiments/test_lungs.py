@@ -11,12 +11,16 @@ from scipy.ndimage import binary_dilation
 import chestlab as api
 from chestlab import Predictor
 from chestlab.datamodules import read_image, trim_margins
+from chestlab.datamodules.cache import clear_cache
 from chestlab.datamodules.phantoms import write_scan_phantoms
+from chestlab.datamodules.snapshot import Snapshot
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.inference.gradcam import explain
 from chestlab.experiments.inference.model import Model
+from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.run.plan import make_plan
+from chestlab.lightning_modules.networks.transfer import read_weights
 from tests.chests import draw_xray, save, write_xrays
 from tests.experiments.running import (
     COMPLETE,
@@ -216,10 +220,43 @@ def test_a_segmenter_comes_from_an_earlier_run(source, request, bare_films, tmp_
     assert (tmp_path / name).read_bytes() == (source / name).read_bytes()
 
 
+def test_x_rays_without_masks_are_used_whole_and_the_run_says_so_first(bare_films, tmp_path):
+    printed = succeed(*smoke("robust", bare_films, tmp_path, "--folds", 2))
+    assert printed.startswith("Note: These X-rays have no lung masks")
+    assert "chestlab data covid-qu-ex" in (tmp_path / "report.html").read_text()
+    assert not Model.load(tmp_path).views
+    assert "Stage head\n" not in succeed(*smoke("robust", bare_films, tmp_path, "--folds", 2))
+
+
+def test_auto_masks_ct_and_x_rays_with_masks_unless_the_run_began_without(films, bare_films, ct):
+    def settled(data, masks=None, ran_with=None):
+        config = load_config("robust", {"profile": "smoke", "data": {"path": data, "masks": masks}})
+        return settle_lungs(config, Snapshot(), ran_with).lungs
+
+    assert [settled(films), settled(ct), settled(bare_films, masks=films)] == ["mask"] * 3
+    assert [settled(bare_films), settled(films, ran_with="off")] == ["off"] * 2
+
+
+def test_a_set_of_masks_trains_its_segmenter_once_for_a_machine(films, bare_films, tmp_path):
+    def is_trained(name, *options):
+        words = smoke("probe", bare_films, tmp_path / name, "--lungs", "crop", "--mask-data", films, *options)
+        return "Taken from the cache" not in succeed(*words, "--data.cache", tmp_path / "cache")
+
+    assert is_trained("first")
+    assert not is_trained("second", "--data.image_size", 48)
+    first, second = (read_weights(tmp_path / name / "stages/lungs/weights.safetensors") for name in ("first", "second"))
+    torch.testing.assert_close(first, second)
+    (kept,) = (tmp_path / "cache").glob("*segmenter*")
+    kept.write_bytes(b"damaged")
+    assert is_trained("third")
+    clear_cache(tmp_path / "cache")
+    assert not kept.exists()
+
+
 def test_what_cannot_work_is_refused_with_its_cause(films, bare_films, segmenter, small_run, tmp_path):
     out, noise = tmp_path / "out", write_pictures(tmp_path / "noise", [f"{'ab'[n % 2]}/{n}.png" for n in range(40)])
     for words, cause in [
-        (smoke("robust", bare_films, out), "Give --mask-data"),
+        (smoke("robust", bare_films, out, "--lungs", "mask"), "Give --mask-data"),
         (smoke("lungs", bare_films, out), "Expected `images/` beside `masks/`"),
         (smoke("lungs", films, out, "--folds", 3), "takes no --folds"),
         (smoke("probe", films, out, "--mask-data", films), "Add --lungs mask"),

@@ -24,7 +24,8 @@ def test_the_demo_goes_through_every_stage_and_learns(demo):
     out, printed = demo
     assert stages(out / "tsrnet") == ["features", "finetune", "head", "moco_target", "moco_unlabeled", "pretrain"]
     assert stages(out / "hierarchical") == ["finetune.pneumonia", "finetune.root"]
-    for recipe in ("tsrnet", "hierarchical"):
+    assert stages(out / "robust") == ["features", "head", "lungs"]
+    for recipe in ("tsrnet", "hierarchical", "robust"):
         metrics = read_json(out / recipe / "metrics.json")
         assert metrics["test"]["auc"] > 0.9
         assert metrics["synthetic"]

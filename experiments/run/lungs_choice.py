@@ -1,0 +1,69 @@
+"""Settling `lungs` before any image is decoded: whether a segmenter can be had, and from which masks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.masks.finding import find_masks
+from chestlab.datamodules.masks.pairs import Modality, is_ct
+from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.snapshot import Snapshot
+from chestlab.errors import ChestlabError, Concern
+from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.run.split import labelled_table
+
+GET_MASKS = "Run `chestlab data covid-qu-ex` once, and later runs learn to find the lungs from its masks."
+WHOLE_IMAGES = Concern(
+    "These X-rays have no lung masks, so the model sees whole images, and may learn from markers and borders. "
+    + GET_MASKS
+)
+_FILES_JUDGED = 40
+
+
+def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = None) -> RunConfig:
+    """Replace `lungs: auto` by `mask` where a segmenter can be had, and by `off` where it cannot.
+
+    Args:
+        config: The run's settings.
+        snapshot: From which the run will read its data.
+        ran_with: `lungs` of the run that is being resumed. Masks that have turned up since do not change that run.
+
+    Raises:
+        ChestlabError: If `mask` or `crop` is asked for and there is nothing to learn the lungs from.
+    """
+    data = config.data
+    if config.lungs == "off" or data.path is None:
+        return config
+    if data.masks and not data.masks.exists():
+        raise ChestlabError(f"--mask-data {data.masks} does not exist.")
+    if config.lungs == "auto" and ran_with == "off" and not data.masks:
+        return _with(config, "off")
+    wanted = "mask" if config.lungs == "auto" else config.lungs
+    if data.masks or config.only_segments:
+        return _with(config, wanted)
+    modality: Modality = getattr(next(iter(config.stages.values())), "modality", "auto")  # the segmenter comes first
+    if _teaches_a_segmenter(labelled_table(data.path, config, snapshot), config, modality, snapshot):
+        return _with(config, wanted)
+    if config.lungs == "auto":
+        return _with(config, "off")
+    raise ChestlabError(
+        f"No lung masks were found for {data.path}, and its images do not look like CT, whose lungs can be found "
+        f"without masks. Give --mask-data with a set that has masks or with a run of `lungs`. {GET_MASKS} "
+        "If the images are CT: --stages.lungs.modality ct"
+    )
+
+
+def _teaches_a_segmenter(table: SampleTable, config: RunConfig, modality: Modality, snapshot: Snapshot) -> bool:
+    def some_look_like_ct() -> bool:
+        some = replace(table, samples=table.samples[:: len(table.samples) // _FILES_JUDGED + 1])
+        images = load_images(some, config.preprocessing, config.data.cache, allow_unreadable=True)
+        return not len(images) or is_ct(images, modality)  # where none can be read, the run will say why
+
+    name = ["looks like CT", str(config.data.path), config.data.selection.model_dump(mode="json"), modality]
+    return bool(find_masks(table)) or snapshot.once(name, some_look_like_ct)
+
+
+def _with(config: RunConfig, lungs: str, masks: Path | None = None) -> RunConfig:
+    settings = config.model_dump() | {"lungs": lungs}
+    settings["data"]["masks"] = masks or config.data.masks
+    return RunConfig.model_validate(settings)
