@@ -18,6 +18,8 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
     for column in table.columns:
         if pd.api.types.is_bool_dtype(table[column]):
             safe[column] = table[column].map({True: "true", False: "false"})
+        elif str(column).startswith("p_") and table[column].dtype == "float64":
+            safe[column] = table[column].map(_probability, na_action="ignore")
         elif not pd.api.types.is_numeric_dtype(table[column]):
             guard = "./" if column == "path" else "'"
             safe[column] = [guard + cell if _is_formula(cell) else cell for cell in table[column]]
@@ -40,6 +42,11 @@ def read_csv(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
     if missing := [column for column in needed if column not in table]:
         raise ChestlabError(f"{path} is damaged: it has no column {missing[0]}.")
     return table.map(lambda cell: cell[1:] if _is_formula(cell) and cell[0] == "'" else cell)
+
+
+def _probability(value: float) -> str:
+    """Those near 1 keep every digit. Rounded, they would tie, and the file would give another AUC than the run."""
+    return repr(value) if 0.999 < value < 1 else f"{value:.9g}"
 
 
 def _is_formula(cell: object) -> bool:
