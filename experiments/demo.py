@@ -36,7 +36,7 @@ def run_demo(out: Path) -> None:
             "stages.finetune.epochs": 12,
             "stages.finetune.batch_size": 16,
         },
-        "robust": {"data.path": ct, "stages.lungs.size": 64, "stages.lungs.steps": 50},
+        "robust": {"data.path": ct},
     }
     for recipe, settings in recipes.items():
         say("")

@@ -21,6 +21,7 @@ from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, Run
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.migrations import is_format_1_study
 from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
 from chestlab.experiments.run.runner import as_job, run
@@ -180,10 +181,11 @@ def _study_folder(study: Study, out: Path | None) -> Path:
 def _default_folder(study: Study) -> Path:
     """Named after the first trial, so that adding seeds or variants resumes in the same folder."""
     first = study.trials[0]
+    config = settle_lungs(first.config, study.snapshot)
     folders = Path("runs").glob(f"{glob.escape(study.name)}-{'?' * 8}")
-    if older := find_older_run(first.config, (folder / first.folder for folder in folders), study.snapshot):
+    if older := find_older_run(config, (folder / first.folder for folder in folders), study.snapshot):
         return older.parents[1]
-    keys = [step.key for step in make_plan(first.config, snapshot=study.snapshot).steps]
+    keys = [step.key for step in make_plan(config, snapshot=study.snapshot).steps]
     return Path("runs") / f"{study.name}-{fingerprint(keys)[:8]}"
 
 
