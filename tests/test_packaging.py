@@ -46,17 +46,25 @@ def test_the_wheel_holds_every_source_file_and_no_bare_package(source, wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_install_outside_the_checkout_runs_demo_predict_and_export(source, wheel, tmp_path, kind):
+def install(requirement, tmp_path):
+    """Returns the command `chestlab` of a new environment."""
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     python = tmp_path / "env/bin/python"
-    requirement = wheel if kind == "wheel" else f"git+file://{source}"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement, cwd=tmp_path)
     # The dependencies are borrowed. A folder added this way does not bring its editable chestlab along.
     (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     assert str(tmp_path) in run(python, "-c", "import chestlab.heads; print(chestlab.heads.__file__)", cwd=tmp_path)
+    return tmp_path / "env/bin/chestlab"
 
-    command = tmp_path / "env/bin/chestlab"
+
+def test_an_install_from_git_has_the_files_of_the_wheel(source, wheel, tmp_path):
+    assert "predict" in run(install(f"git+file://{source}", tmp_path), "--help", cwd=tmp_path)
+    installed = next(tmp_path.glob("env/lib/*/site-packages"))
+    assert [name for name in zipfile.ZipFile(wheel).namelist() if not (installed / name).is_file()] == []
+
+
+def test_an_installed_wheel_runs_demo_predict_and_export(wheel, tmp_path):
+    command = install(wheel, tmp_path)
     run(command, "demo", cwd=tmp_path)
     run(command, "predict", "runs/demo/tsrnet", "runs/demo/phantoms/ct", "--out", "p.csv", cwd=tmp_path)
     run(command, "export", "runs/demo/tsrnet", "--out", "m.onnx", cwd=tmp_path)

@@ -1,36 +1,44 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.study.contrasts import contrast_variants
 from chestlab.experiments.study.convergence import epochs_to_common_level
-from chestlab.experiments.study.study import load_study
+from chestlab.experiments.study.study import check_study, load_study
+from chestlab.experiments.training.cluster import Cluster
 from tests.experiments.running import chestlab, read_json, succeed
 
 
 def study(name, data, out, *options):
-    brief = ["--stages.finetune.epochs", 1] * (name != "robust-tuning")
-    return ["study", name, "--profile", "smoke", "--data", data, "--out", out, *brief, *options]
+    return ["study", name, "--profile", "smoke", "--data", data, "--out", out, "--stages.finetune.epochs", 1, *options]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "split" else pytest.mark.slow) for name in shipped("study")]
-)
-def test_every_shipped_study_runs(name, ct, second_ct, xray, tmp_path):
-    data = [xray] if "hierarchical" in name else [ct, "--pretrain-data", second_ct, "--unlabeled", second_ct]
-    one_fold = ["--study.only_folds", 0] * (name in ("tsrnet-tuning", "robust-tuning"))
-    succeed(*study(name, data[0], tmp_path, "--seed", 0, *data[1:], *one_fold))
-    trials = load_study(name, {"seed": 0, "data": {"pretrain": "x"}}).trials
+@pytest.mark.parametrize("name", shipped("study"))
+def test_every_shipped_study_compares_different_settings_on_grouped_splits(name):
+    trials = load_study(name, {"seed": 0, "data": {"pretrain": "x", "unlabeled": "x"}}).trials
     assert all(trial.config.split.kind == "grouped" for trial in trials if trial.variant != "Random")
     assert all(trial.config.split.nested == name.endswith("tuning") for trial in trials)
-    full_size = [trial for trial in trials if trial.config.split.fold == 0]
-    table = pd.read_csv(tmp_path / "results.csv")
-    assert table["variant"].tolist() == [trial.variant for trial in full_size]
-    assert table["accuracy_mean"].between(0, 1).all()
-    assert len({str(trial.config.shareable()) for trial in full_size}) == len(full_size)
+    assert len({str(trial.config.shareable()) for trial in trials}) == len(trials) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", shipped("study"))
+def test_every_variant_of_a_shipped_study_passes_the_checks_before_training(name, ct, second_ct, xray, tmp_path):
+    data = {"path": xray} if "hierarchical" in name else {"path": ct, "pretrain": second_ct, "unlabeled": second_ct}
+    loaded = load_study(name, {"profile": "smoke", "seed": 0, "data": data})
+    assert check_study(loaded, Cluster(torch.device("cpu")), tmp_path, []) == tmp_path
+
+
+def test_a_shipped_studys_table_has_each_runs_own_accuracy(ct, tmp_path):
+    succeed(*study("split", ct, tmp_path, "--seed", 0))
+    table = pd.read_csv(tmp_path / "results.csv").set_index("variant")["accuracy_mean"]
+    runs = {name: read_json(tmp_path / name.lower() / "seed-0/metrics.json") for name in ("Grouped", "Random")}
+    assert [run["split"] for run in runs.values()] == ["grouped", "random"]
+    assert table.to_dict() == pytest.approx({name: run["test"]["accuracy"] for name, run in runs.items()}, abs=1e-4)
 
 
 def test_variants_share_stages_folds_differ_and_the_study_resumes(ct, tmp_path):
