@@ -125,7 +125,7 @@ def audit(
     """Check a set for duplicates, leaks and shortcuts. `settings` chooses rows and columns, as `data.where` does."""
     from chestlab.experiments.reporting.audit import write_audit
 
-    return write_audit(Path(data), Path(out), _path(against), _selection(settings))
+    return write_audit(_data(data), Path(out), _data(against) if against else None, _selection(settings))
 
 
 def evaluate(
@@ -153,8 +153,8 @@ def evaluate(
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
     options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule, devices)
     if holds_segmenter(_folder(run)):
-        return SegmenterResult(Path(out), *evaluate_segmenter(_folder(run), Path(data), Path(out), options))
-    return RunResult(Path(out), *evaluate_run(_folder(run), Path(data), Path(out), options))
+        return SegmenterResult(Path(out), *evaluate_segmenter(_folder(run), _data(data), Path(out), options))
+    return RunResult(Path(out), *evaluate_run(_folder(run), _data(data), Path(out), options))
 
 
 def adapt(
@@ -172,7 +172,7 @@ def adapt(
     from chestlab.experiments.adaptation import Adaptation, adapt_run
 
     options = Adaptation(_selection(settings), _meanings(mapping), ignore_labels, other_patients, trust)
-    return adapt_run(_folder(run), Path(data), Path(out), options)
+    return adapt_run(_folder(run), _data(data), Path(out), options)
 
 
 def compare(first: "Stored", *others: "Stored") -> "Comparison":
@@ -180,6 +180,19 @@ def compare(first: "Stored", *others: "Stored") -> "Comparison":
     from chestlab.experiments.evaluation.compare import compare_runs
 
     return compare_runs([_folder(one) for one in (first, *others)])
+
+
+def download(name: str, *, out: Location | None = None, yes: bool = False) -> Path:
+    """Download a known public set unless it is here, and return its folder. `name` then works as a data path.
+
+    Args:
+        name: One of those that `chestlab data` lists.
+        out: The folder in which the set's own folder is made; by default `CHESTLAB_DATA`.
+        yes: Start a large download without asking.
+    """
+    from chestlab.datamodules.downloads.command import download_set
+
+    return download_set(name, _path(out), yes)
 
 
 def _on_devices(
@@ -234,6 +247,12 @@ def _meanings(mapping: Mapping[str, str | Sequence[str]] | None) -> dict[str, li
 
 def _folder(run: "Stored") -> Path:
     return Path(run) if isinstance(run, str | os.PathLike) else run.path
+
+
+def _data(location: Location) -> Path:
+    from chestlab.datamodules.downloads.store import locate
+
+    return locate(location)
 
 
 def _path(location: Location | None) -> Path | None:

@@ -18,6 +18,7 @@ def _private_environment(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CHESTLAB_CACHE", str(home / "cache"))
+        patch.setenv("CHESTLAB_DATA", str(home / "sets"))
         for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
             patch.setenv(name, str(home / "wandb"))
         patch.setenv("WANDB_MODE", "offline")

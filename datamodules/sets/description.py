@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from chestlab.datamodules.downloads.store import locate
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
@@ -18,7 +19,7 @@ _EXAMPLE = "sets:\n  children: {path: kermany, map: {PNEUMONIA: ill, NORMAL: hea
 class DataSet(Selection):
     """One entry of a sets.yaml: a path, and any of the `data` settings that choose and label its images."""
 
-    path: Path = Field(description="A folder or a manifest. A relative path starts at the file that describes it")
+    path: Path = Field(description="A folder, a manifest or a downloaded set. A relative path starts at the sets.yaml")
     site: str | None = Field(
         default=None, description="The site of all its images; by default its own sites, or else its name"
     )
@@ -30,8 +31,8 @@ class DataSet(Selection):
         return Selection(**{name: getattr(self, name) for name in Selection.model_fields})
 
     def beneath(self, folder: Path) -> Self:
-        """This description, with a relative path made to start at `folder`."""
-        return self.model_copy(update={"path": folder / self.path.expanduser()})
+        """This description, with a relative path made to start at `folder`, unless it names a downloaded set."""
+        return self.model_copy(update={"path": locate(self.path.expanduser(), folder)})
 
     def with_defaults(self, defaults: Selection) -> Self:
         """This description, with `defaults` for the settings, columns and filters that it does not give itself."""

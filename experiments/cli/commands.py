@@ -18,6 +18,18 @@ def demo(arguments: Namespace, words: list[str]) -> None:
     run_demo(arguments.out)
 
 
+def data(arguments: Namespace, words: list[str]) -> None:
+    _refuse_settings(words)
+    if arguments.name is not None:
+        api.download(arguments.name, out=arguments.out, yes=arguments.yes)
+    elif arguments.out or arguments.yes:
+        raise ChestlabError("Name the set to download, as in `chestlab data montgomery`. `chestlab data` lists them.")
+    else:
+        from chestlab.datamodules.downloads.command import list_sets
+
+        list_sets()
+
+
 def run(arguments: Namespace, words: list[str]) -> None:
     settings = _settings(arguments, words)
     if arguments.print_config:

@@ -80,6 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     demo = add("demo", "Run both methods on synthetic chests, with no download.")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR")
 
+    data = add("data", "List the known public sets, or download one. Its name then works as a data path.")
+    data.add_argument("name", nargs="?", metavar="NAME", help="the set to download; without it, the sets are listed")
+    data.add_argument("--out", type=Path, metavar="DIR", help="download to DIR/NAME; by default DIR is CHESTLAB_DATA")
+    data.add_argument("--yes", action="store_true", help="start a large download without asking")
+
     run = add("run", "Train and score a recipe. The same command resumes.", _SETTINGS_HELP)
     run.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or: {', '.join(shipped('recipe'))}")
     _add_run_options(run)

@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
+from chestlab.datamodules.downloads.store import locate as locate_data
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document
 from chestlab.experiments.config.nesting import merge
-from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.validation import validate
 
 
@@ -32,8 +33,9 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
 
     settings = merge({"recipe": Path(recipe).stem}, *layers)
     _refuse_dropping_unknown_stages(settings.get("stages"), overrides.get("stages"))
-    config = validate(RunConfig, merge(settings, overrides))
-    return RunConfig.model_validate(_absolute(config.model_dump()))
+    checked = validate(RunConfig, merge(settings, overrides)).model_dump()
+    checked["data"] |= {key: _with_downloads(checked["data"][key]) for key in ("path", *OTHER_DATA)}
+    return RunConfig.model_validate(_absolute(checked))
 
 
 def dump_config(config: RunConfig) -> str:
@@ -54,6 +56,13 @@ def _refuse_dropping_unknown_stages(stages: Any, changes: Any) -> None:
     if isinstance(stages, dict) and isinstance(changes, dict):
         for name in (name for name, change in changes.items() if change is None and name not in stages):
             raise ChestlabError(f"There is no stage '{name}' to leave out. The recipe has {', '.join(stages)}.")
+
+
+def _with_downloads(data: Any) -> Any:
+    """The name of a downloaded set becomes its path."""
+    if isinstance(data, list):
+        return [_with_downloads(one) for one in data]
+    return data and locate_data(data.expanduser())
 
 
 def _absolute(value: Any) -> Any:

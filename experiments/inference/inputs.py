@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from chestlab.datamodules.downloads.store import how_to_get, locate_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.layouts.files import walk_images
 from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
@@ -54,7 +55,7 @@ def read_inputs(
     given: list[Any] = [one for many in inputs for one in (many if isinstance(many, list | tuple) else [many])]
     for are_paths, members in groupby(given, key=lambda one: isinstance(one, str | os.PathLike)):
         if are_paths:
-            paths = list(members)
+            paths = list(map(locate_images, members))
             yield from _read_files(
                 paths, preprocessing, on_failure, notices, notes, _patients(paths) if in_scans else {}
             )
@@ -126,6 +127,9 @@ def _files(
     paths: Sequence[Location], on_failure: Callable[[str], None], notices: list[str]
 ) -> Iterator[tuple[Path, str]]:
     for path in map(Path, paths):
+        if advice := how_to_get(path):
+            on_failure(f"{path} does not exist.{advice}")
+            continue
         file = None
         try:
             for file in walk_images(path, notices) if path.is_dir() else [path]:

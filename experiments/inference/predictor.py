@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from chestlab.datamodules.downloads.store import locate_images
 from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.evaluation.target import Rule
@@ -106,7 +107,7 @@ class Predictor:
         if masks and not self.model.views:
             raise ChestlabError("This model was trained without --lungs, so it has no segmenter for --masks.")
         files = [out, *filter(None, [slices])]
-        check_prediction_outputs([*map(Path, paths), *self._run.data_places()], files, gradcam, masks)
+        check_prediction_outputs([*map(locate_images, paths), *self._run.data_places()], files, gradcam, masks)
         columns, count, failures = self._columns(gradcam is not None), 0, list[str]()
         with ExitStack() as stack:
             file, *slice_file = (stack.enter_context(atomic_write(one)) for one in files)

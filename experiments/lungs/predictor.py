@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from chestlab.datamodules.downloads.store import locate_images
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.inference.batching import BATCH_SIZE, as_input
 from chestlab.experiments.inference.inputs import read_inputs
@@ -27,7 +28,7 @@ def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | Non
     """Write `path, lung_area, unfamiliar` to `out`. Returns the number of rows, and what could not be read."""
     device = choose_device()
     model = SegmenterModel.load(run).to(device)
-    check_prediction_outputs([*paths, *RunFolder(run).data_places()], [out], None, masks)
+    check_prediction_outputs([*map(locate_images, paths), *RunFolder(run).data_places()], [out], None, masks)
     rows, failures, notices = list[tuple[str, float, bool]](), list[str](), list[str]()
     items = iter(progress(read_inputs(paths, model.card.preprocessing, failures.append, notices), "Predicting"))
     writer = MaskWriter(masks) if masks else None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from chestlab.datamodules.downloads.store import downloaded_data, how_to_get
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.masks.finding import find_masks
 from chestlab.datamodules.masks.pairs import Modality, is_ct
@@ -12,16 +13,23 @@ from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.run.split import labelled_table
 
-GET_MASKS = "Run `chestlab data covid-qu-ex` once, and later runs learn to find the lungs from its masks."
+_MASK_SET = "covid-qu-ex"
+GET_MASKS = f"Run `chestlab data {_MASK_SET}` once, and later runs learn to find the lungs from its masks."
 WHOLE_IMAGES = Concern(
     "These X-rays have no lung masks, so the model sees whole images, and may learn from markers and borders. "
     + GET_MASKS
+)
+DOWNLOADED_MASKS = (
+    f"These X-rays have no lung masks, so the segmenter learns from those of the downloaded set {_MASK_SET}. "
+    "--mask-data names another set, and --lungs off uses whole images."
 )
 _FILES_JUDGED = 40
 
 
 def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = None) -> RunConfig:
     """Replace `lungs: auto` by `mask` where a segmenter can be had, and by `off` where it cannot.
+
+    X-rays without masks get the downloaded COVID-QU-Ex as `data.masks`, if it is here.
 
     Args:
         config: The run's settings.
@@ -35,7 +43,7 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
     if config.lungs == "off" or data.path is None:
         return config
     if data.masks and not data.masks.exists():
-        raise ChestlabError(f"--mask-data {data.masks} does not exist.")
+        raise ChestlabError(f"--mask-data {data.masks} does not exist.{how_to_get(data.masks)}")
     if config.lungs == "auto" and ran_with == "off" and not data.masks:
         return _with(config, "off")
     wanted = "mask" if config.lungs == "auto" else config.lungs
@@ -44,6 +52,8 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
     modality: Modality = getattr(next(iter(config.stages.values())), "modality", "auto")  # the segmenter comes first
     if _teaches_a_segmenter(labelled_table(data.path, config, snapshot), config, modality, snapshot):
         return _with(config, wanted)
+    if downloaded := downloaded_data(_MASK_SET):
+        return _with(config, wanted, downloaded)
     if config.lungs == "auto":
         return _with(config, "off")
     raise ChestlabError(
@@ -51,6 +61,13 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
         f"without masks. Give --mask-data with a set that has masks or with a run of `lungs`. {GET_MASKS} "
         "If the images are CT: --stages.lungs.modality ct"
     )
+
+
+def lungs_notice(asked: RunConfig, settled: RunConfig) -> str | None:
+    """Return what the user must be told of the choice that `settle_lungs` made, if anything."""
+    if (asked.lungs, settled.lungs) == ("auto", "off"):
+        return WHOLE_IMAGES
+    return DOWNLOADED_MASKS if settled.data.masks != asked.data.masks else None
 
 
 def _teaches_a_segmenter(table: SampleTable, config: RunConfig, modality: Modality, snapshot: Snapshot) -> bool:

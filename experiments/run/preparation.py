@@ -14,7 +14,7 @@ from chestlab.experiments.migrations import as_it_ran, format_1_stage, format_of
 from chestlab.experiments.run.folder import RunFolder, find_runs
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
-from chestlab.experiments.run.lungs_choice import WHOLE_IMAGES, settle_lungs
+from chestlab.experiments.run.lungs_choice import lungs_notice, settle_lungs
 from chestlab.experiments.run.plan import Plan, make_plan
 from chestlab.experiments.run.stored import StoredRun
 from chestlab.experiments.run.trained_on import saw_other_pixels
@@ -49,13 +49,13 @@ def prepare(
         out = out / trial if out else Path("runs") / f"{_name(config)}-{trial}"
     snapshot, resumed = snapshot or Snapshot(), cluster.on_leader(lambda: _stored_settings(out))
     settled = cluster.everywhere(lambda: settle_lungs(config, snapshot, resumed.get("lungs")))
-    lacks_masks = (config.lungs, settled.lungs) == ("auto", "off")
-    if lacks_masks:  # before the images are decoded, which can take long
-        snapshot.once(WHOLE_IMAGES, lambda: notify(WHOLE_IMAGES))
+    notice = lungs_notice(config, settled)
+    if notice:  # before the images are decoded, which can take long
+        snapshot.once(notice, lambda: notify(notice))
     prepare_run = _with_folds if config.folds or config.leave_out else _single
     prepared = prepare_run(settled, cluster, out, reuse, original, snapshot)
-    if lacks_masks:
-        prepared.plan.data.notices.append(WHOLE_IMAGES)
+    if notice:
+        prepared.plan.data.notices.append(notice)
     return prepared
 
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from chestlab.experiments.api import adapt as adapt
     from chestlab.experiments.api import audit as audit
     from chestlab.experiments.api import compare as compare
+    from chestlab.experiments.api import download as download
     from chestlab.experiments.api import evaluate as evaluate
     from chestlab.experiments.api import run as run
     from chestlab.experiments.api import study as study
@@ -19,7 +20,7 @@ __version__ = "0.4.0"
 
 # Imported on first use: torch takes seconds.
 _MODULES = {
-    **dict.fromkeys(["adapt", "audit", "compare", "evaluate", "run", "study"], "experiments.api"),
+    **dict.fromkeys(["adapt", "audit", "compare", "download", "evaluate", "run", "study"], "experiments.api"),
     "ChestlabError": "errors",
     "Component": "component",
     "Predictor": "experiments.inference.predictor",
