@@ -12,7 +12,7 @@ from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.masks.augment import vary
 from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, find_masks
-from chestlab.datamodules.masks.pairs import is_ct, labelled_by_masks, load_for_masks, read_pairs, with_masks
+from chestlab.datamodules.masks.pairs import is_ct, labelled_by_masks, load_for_masks, masks_of, read_pairs, with_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.masks.rule import rule_mask
 from chestlab.datamodules.readers import Preprocessing
@@ -166,13 +166,26 @@ def test_a_background_alone_is_an_empty_mask(tmp_path):
 
 def test_lunas_masks_follow_their_scans_slices_and_leave_out_the_trachea(tmp_path):
     voxels = chest_volume()
+    body = voxels == 40
+    voxels[body] += np.random.default_rng(0).integers(0, 60, body.sum())  # an evenly grey body would be a margin
+    voxels[::2, :, :8], voxels[::3, 53:] = -3024, -3024  # so that the margins are uneven, and differ between slices
     regions = np.where((voxels < -500) & (voxels > -1000), 3, 0).astype(np.int16)
     regions[:, 25:28, 31:34] = 5
     write_volume(tmp_path / "subset0/1.2.3.mhd", voxels, direction=(-1, -1, 1))
     write_volume(tmp_path / "seg-lungs-LUNA16/1.2.3.mhd", regions, direction=(-1, -1, 1), compress=True)
-    pictures, masks = read_pairs(with_masks(loaded(tmp_path, 64), "auto", ""), 64)
+    whole = load_for_masks(tmp_path, Selection(), Preprocessing(image_size=64, trim_margins=False), None)
+    pictures, masks = read_pairs(with_masks(whole, "auto", ""), 64)
     assert len(pictures) == 8
     assert ((masks > 0) == ((pictures > 0) & (pictures < 200))).all()
+
+    # Trimmed, each mask is cut to its own slice's body, and stretched as that slice is.
+    trimmed = with_masks(loaded(tmp_path, 64), "auto", "")
+    assert len(set(trimmed.boxes)) > 2
+    for picture, mask, cut in zip(pictures, masks, masks_of(trimmed), strict=True):
+        assert np.array_equal(cut, mask[np.ix_(picture.any(axis=1), picture.any(axis=0))] > 0)
+    pictures, masks = read_pairs(trimmed, 64)
+    assert (pictures[masks == 255] < 200).all()
+    assert (pictures[masks == 0] >= 200).all()
 
 
 def test_masks_that_cannot_be_right_are_named(tmp_path):
