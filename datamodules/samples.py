@@ -9,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from chestlab.datamodules.skipped import Skipped
+
 if TYPE_CHECKING:
     from chestlab.datamodules.masks.finding import Mask, MaskKind
 
@@ -46,6 +48,7 @@ class Sample(NamedTuple):
     split: str = ""  # as given with the data
     scan_id: str = ""  # the narrower id that `patient` was widened from, which still tells that patient's scans apart
     issuer: str = ""  # who gave out the patient id, such as its set, if the id holds only there
+    aliases: tuple[str, ...] = ()  # the patient's other ids, where one file is listed under several
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class SampleTable:
     patient_ids: PatientIds = "auto"
     labels_before_map: list[str] = field(default_factory=list)  # all that a map could name, if one was applied
     sets: tuple["JoinedSet", ...] = ()  # if it was joined from described sets
+    # With `skip_bad`: the rows that were left out, and by path the entry that a sample gets if its file is of no use.
+    skipped: list[Skipped] = field(default_factory=list)
+    skippable: dict[str, Skipped] = field(default_factory=dict)
     # What a snapshot has fixed. While these are empty, the files count as they are whenever they are read.
     digests: dict[str, str] = field(default_factory=dict)  # of each sample's content, by path
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by path

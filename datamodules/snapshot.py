@@ -13,6 +13,7 @@ from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.scan_slices import all_slices_of_volumes
 from chestlab.datamodules.scans import Level, load_at_level
+from chestlab.errors import DataChangedError
 from chestlab.storage import fingerprint
 
 T = TypeVar("T")
@@ -64,8 +65,11 @@ class Snapshot:
         key = fingerprint(["level", name, preprocessing.model_dump(), level, str(cache)])
         if key not in self._images:
             # `auto` looks into the files, so a worker takes the level that was found at the start.
-            self._images[key] = images = load_at_level(table, preprocessing, self._facts.get(key, level), cache)
-            self._facts[key] = images.level
+            images = load_at_level(table, preprocessing, self._facts.get(key, level), cache)
+            # A worker must skip the very files that were skipped at the start, or its folds would hold other images.
+            if changed := self.once([key, "unreadable"], lambda: set(images.unreadable)) ^ set(images.unreadable):
+                raise DataChangedError.of(sorted(changed))
+            self._images[key], self._facts[key] = images, images.level
             self._held.append(all_slices_of_volumes(images)[0])  # the run's record needs them at its end
         return self._images[key]
 

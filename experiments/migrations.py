@@ -86,7 +86,8 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
     if stored_format < 2:
         config = config.model_copy(update={"balance": False})
     if stored_format < 4:
-        changes = {"trim_margins": False, "patient_ids": config.data.patient_ids.replace("auto", "shared")}
+        patient_ids = config.data.patient_ids.replace("auto", "shared")
+        changes = {"trim_margins": False, "majority": False, "patient_ids": patient_ids}
         config = config.model_copy(update={"data": config.data.model_copy(update=changes)})
         config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": None})})
         config = config.model_copy(update={"network": config.network.model_copy(update={"ignore_black": False})})

@@ -14,11 +14,12 @@ from chestlab.datamodules.layouts.label_files import check_class_folders
 from chestlab.datamodules.layouts.label_map import LabelMap, with_mapped_labels
 from chestlab.datamodules.layouts.manifest import read_manifest
 from chestlab.datamodules.layouts.patients import NO_PATTERN, with_patients_by_pattern
-from chestlab.datamodules.layouts.public_sets import as_radiography, as_sarscov2_ct, read_covid_ct
+from chestlab.datamodules.layouts.public_sets import as_nlm_tuberculosis, as_radiography, as_sarscov2_ct, read_covid_ct
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.readers import looks_like_image
 from chestlab.datamodules.samples import Sample, SampleTable, class_key
+from chestlab.datamodules.skipped import Skipped
 from chestlab.errors import ChestlabError, some_of
 
 __all__ = ["Columns", "Selection", "choose_classes", "find_samples"]
@@ -34,8 +35,17 @@ def find_samples(
     classes: Sequence[str] | None = None,
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
+    columns_in_use: Sequence[str] = (),
     **other_settings: Any,
 ) -> SampleTable:
+    """List the images of a folder or a manifest, with their labels and patients. No image is decoded.
+
+    The keywords are the fields of `Selection`, and two more. `labelled` says whether labels are needed.
+    `columns_in_use` are headings that the caller uses, such as for subgroups, so that no notice calls them unused.
+
+    Raises:
+        ChestlabError: If the data cannot be read, or has rows that cannot be used while `skip_bad` is off.
+    """
     path = Path(location)
     selection = Selection(
         classes=None if classes is None else list(classes),
@@ -46,7 +56,10 @@ def find_samples(
     )
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
-    table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
+    if path.is_dir():
+        table = _read_folder(path, selection, labelled)
+    else:
+        table = _read_file(path, selection, labelled, columns_in_use)
     if labelled and selection.map and path.is_dir():  # a manifest's rows are mapped as they are read
         table = with_mapped_labels(table, selection.map, selection.findings)
     table = replace(table, patient_ids=selection.patient_ids)
@@ -57,12 +70,12 @@ def find_samples(
     return table if classes is None else choose_classes(table, classes)
 
 
-def _read_file(path: Path, selection: Selection, labelled: bool) -> SampleTable:
+def _read_file(path: Path, selection: Selection, labelled: bool, columns_in_use: Sequence[str]) -> SampleTable:
     if not path.is_file() or looks_like_image(path):
         raise ChestlabError(f"{path} is {'an image' if path.is_file() else 'no ordinary file'}. {_EXPECTED}")
     if advice := why_packed(path):
         raise ChestlabError(f"{path} is not a manifest. {advice}")
-    return read_manifest(path, selection, labelled)
+    return read_manifest(path, selection, labelled, columns_in_use)
 
 
 def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTable:
@@ -70,6 +83,15 @@ def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTabl
         raise ChestlabError(f"--data.where filters a manifest's rows, but {root} is a folder. Give the manifest.")
     notices: list[str] = []
     paths = list_images(root, notices)
+    table = _read_layout(root, paths, selection, labelled, notices)
+    if not selection.skip_bad:
+        return table
+    entries = {one.path: Skipped(str(root), "", one.path, one.label) for one in table.samples}
+    unlabelled = [Skipped(str(root), "", path, "", "the image has no class") for path in paths if path not in entries]
+    return replace(table, skipped=unlabelled, skippable=entries)
+
+
+def _read_layout(root: Path, paths: list[str], selection: Selection, labelled: bool, notices: list[str]) -> SampleTable:
     infer_ids = selection.patient_pattern is None
     if not labelled:
         with suppress(ChestlabError):  # unlabelled images are of use without the set's lists
@@ -79,8 +101,8 @@ def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTabl
         return read_unlabelled(root, paths, notices, infer_ids)
     if covid_ct := read_covid_ct(root, paths, notices):
         return covid_ct
-    table = read_class_folders(root, paths, notices, infer_ids)
-    if public_set := as_sarscov2_ct(table) or as_radiography(table):
+    table = read_class_folders(root, paths, list(notices), infer_ids)
+    if public_set := as_sarscov2_ct(table) or as_radiography(table) or as_nlm_tuberculosis(table, paths, notices):
         return public_set
     folders = set(map(class_key, {sample.label for sample in table.samples}))
     if selection.classes and folders >= set(map(class_key, selection.classes)):

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from zipfile import is_zipfile
 
 from chestlab.datamodules.layouts.columns import Columns, Roles, find_roles, is_ticked, missing_column, rate_header
 from chestlab.datamodules.layouts.lists import read_lists, siblings, split_of_list
-from chestlab.datamodules.layouts.spreadsheet import Sheet, heading_key, read_sheets
+from chestlab.datamodules.layouts.spreadsheet import OVERLONG, Sheet, heading_key, read_sheets
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
+from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import ChestlabError, some_of
+
+NO_LABEL = "the row has no label"
 
 _BLANK = re.compile(
     r"na|n/a|n\.a\.?|#n/a|<na>|nan|null|[-\u2013\u2014]+|\?+|#(ref|value|name|div/0)[!?]", re.IGNORECASE
@@ -32,6 +35,12 @@ class Entry:
     split: str = ""
     folder: str = ""
     scan_id: str = ""
+    reader: str = ""  # who gave this label, where several readers have a row each
+
+    @property
+    def image(self) -> tuple[str, str, str]:
+        """Equal for the rows of one image. Patients may each have a file of the same name."""
+        return self.folder, self.path, patient_key(self.patient)
 
     def cell(self, key: str) -> str:
         """The text under the heading with this `heading_key`."""
@@ -40,9 +49,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Entries:
+    """`bad` and `left_out` grow as the rows are read. Each has a row and the reason why it cannot be used."""
+
     rows: list[Entry]
     roles: dict[Sheet, Roles]
     notices: list[str]
+    bad: list[tuple[Entry, str]] = field(default_factory=list)  # these refuse the manifest, unless `skip_bad` is on
+    left_out: list[tuple[Entry, str]] = field(default_factory=list)  # these only get a notice
 
     def place(self, entry: Entry) -> str:
         """The line's number, and its sheet if there are several."""
@@ -88,7 +101,12 @@ def read_entries(manifest: Path, columns: Columns, labelled: bool) -> Entries:
             )
         if found.by_case and "patient" in found.of and found.of["patient"] != found.of["path"]:
             notices.append(f"The column {sheet.header[found.of['patient']]} stands in for patient ids.")
-    return Entries(rows, roles, list(dict.fromkeys(notices)))
+    overlong = [
+        (Entry(sheet, line, cells, cells[found.of["path"]]), OVERLONG)
+        for sheet, found in roles.items()
+        for line, cells in sheet.overlong
+    ]
+    return Entries(rows, roles, list(dict.fromkeys(notices)), overlong)
 
 
 def _usable_sheets(

@@ -13,6 +13,8 @@ from chestlab.errors import ChestlabError
 
 _ABSOLUTE = re.compile(r"[a-z][a-z\d]*:|[/~]")
 _KIND_OF_ID = re.compile(r"_(study|series|image)$")  # Kaggle adds it to the name of a folder or file
+# MIMIC-CXR's patient 10000032 is the folder p10000032, and CheXpert's patient 7 is patient00007.
+_BEFORE_NUMBER = re.compile(r"(?<![^/])(p|s|patient|sub|subject|study|case)?[ _-]?0*(?=\d+(/|$))")
 
 
 class MissingFileError(ChestlabError):
@@ -22,9 +24,9 @@ class MissingFileError(ChestlabError):
 class FileFinder:
     """Finds a path, a series' folder, a name without its folder or extension, or a path from another machine."""
 
-    def __init__(self, root: Path, images: list[str] | None = None, *, by_patient: bool = False) -> None:
-        """`by_patient`: the names are patients', so `7` is the folder 7 sooner than someone's slice 7."""
-        self._root, self._listed, self._by_patient = root, images, by_patient
+    def __init__(self, root: Path, images: list[str] | None = None, *, by_id: bool = False) -> None:
+        """`by_id`: the names are ids, so `7` is the folder 7 sooner than someone's slice 7, and else the folder p7."""
+        self._root, self._listed, self._by_id = root, images, by_id
         self._written_as: dict[str, str] = {}
 
     def find(self, written: str, hints: Sequence[str] = ()) -> list[str]:
@@ -40,6 +42,10 @@ class FileFinder:
         if found := self._search(written, hints):
             return found
         raise MissingFileError(f"'{written}' was not found beneath {self._root}")
+
+    def has(self, written: str) -> bool:
+        """Whether any file or folder has this name."""
+        return bool(self._fits(_folded(written)))
 
     def _search(self, written: str, hints: Sequence[str]) -> list[str]:
         parts = [part for part in _folded(written).split("/") if part not in ("", ".")]
@@ -67,8 +73,10 @@ class FileFinder:
         return is_absolute and parts[start - 1] not in self._folders
 
     def _fits(self, tail: str) -> list[str]:
-        first, second = (self._folders, self._files) if self._by_patient else (self._files, self._folders)
-        return first.get(tail) or second.get(tail, [])
+        if not self._by_id:
+            return self._files.get(tail) or self._folders.get(tail, [])
+        number = _BEFORE_NUMBER.sub("", tail)
+        return self._folders.get(tail) or self._files.get(tail) or self._folders_by_number.get(number, [])
 
     def _relative(self, path: str) -> str:
         return os.path.relpath(path, self._root).replace(os.sep, "/")
@@ -94,6 +102,10 @@ class FileFinder:
     @cached_property
     def _folders(self) -> dict[str, list[str]]:
         return _by_ending((folder, folder) for folder in self._contents)
+
+    @cached_property
+    def _folders_by_number(self) -> dict[str, list[str]]:
+        return _by_ending((_BEFORE_NUMBER.sub("", _folded(folder)), folder) for folder in self._contents)
 
 
 def _by_ending(names_and_paths: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -1,41 +1,49 @@
 """A table of the user's own or of a download, with a row per image."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from chestlab.datamodules.findings import NO_FINDING
 from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank, read_entries
-from chestlab.datamodules.layouts.file_finder import FileFinder, MissingFileError
+from chestlab.datamodules.layouts.joined_patients import with_joined_patients
 from chestlab.datamodules.layouts.label_map import LabelMap, Relabelled, keeping_only
-from chestlab.datamodules.layouts.labels import count_rows, labelled_rows, matching_classes, name_classes
-from chestlab.datamodules.layouts.lists import split_of_list, with_listed_splits
+from chestlab.datamodules.layouts.labels import labelled_rows, matching_classes, name_classes
+from chestlab.datamodules.layouts.lists import with_listed_splits
+from chestlab.datamodules.layouts.majority import name_readers, rows_of_majority
 from chestlab.datamodules.layouts.nested_ids import wider_ids
 from chestlab.datamodules.layouts.patient_folders import Branch
 from chestlab.datamodules.layouts.patients import Place, count_patients, infer_patients
+from chestlab.datamodules.layouts.row_files import Files, RowFinder, refuse_bad_rows, samples_of, skipped_rows
 from chestlab.datamodules.layouts.row_filter import filter_rows, mixed_views
 from chestlab.datamodules.layouts.selection import Selection
 from chestlab.datamodules.layouts.several_findings import has_several_findings, rows_with_findings
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.layouts.vocabulary import mostly
+from chestlab.datamodules.masks.kinds import names_masks
 from chestlab.datamodules.patient_ids import patient_key
-from chestlab.datamodules.samples import Sample, SampleTable, class_key, natural_order, split_name
-from chestlab.errors import ChestlabError, bullet_list, some_of
+from chestlab.datamodules.samples import Sample, SampleTable, class_key, split_name
+from chestlab.datamodules.skipped import SKIP_ADVICE, skipped_notices
+from chestlab.errors import ChestlabError, some_of
 
-_UNUSED = {"unused", "exclude", "excluded", "ignore", "skip"}
-_VOLUMES = (".nii", ".nii.gz", ".mhd", ".mha", ".nrrd")
-
-Files = list[tuple[Entry, list[str]]]
+_OTHER_COLUMN = "If another column names the files, give it as --data.columns.path HEADING."
 
 
-def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> SampleTable:
+def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_in_use: Sequence[str]) -> SampleTable:
     entries = read_entries(manifest, selection.columns, labelled)
     if not entries.rows:
+        refuse_bad_rows(manifest, entries)
         raise ChestlabError(f"{manifest} lists no {'labelled ' if labelled else ''}images.")
     notices = list(entries.notices)
     name_classes(entries.rows)
     _train_on_the_unmarked(entries.rows, notices)
     rows = filter_rows(manifest, entries, selection.where, notices)
+    finder, used = RowFinder(manifest, entries), [*map(heading_key, [*columns_in_use, *selection.where])]
+    if not selection.columns.path:
+        used += finder.narrow_to_studies()
+    if labelled and selection.majority:
+        used += name_readers(entries, rows, notices)
     findings: list[str] = []
     written: list[str] = []
     if labelled and selection.map:
@@ -44,11 +52,17 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         rows, findings = rows_with_findings(manifest, entries, rows, selection, notices)
     elif labelled:
         rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
+    rows = rows_of_majority(entries, rows)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
-        for row in rows:
+        for row in [*rows, *entries.rows]:
             row.patient = ""  # ids of files say nothing about patients
 
-    samples, files = _samples(manifest, entries, rows, notices)
+    files = finder.files_of(rows, notices)
+    samples = as_listed = samples_of(entries, files)
+    if not samples:
+        refuse_bad_rows(manifest, entries, "" if files or not rows else _OTHER_COLUMN)
+    if not selection.skip_bad:
+        refuse_bad_rows(manifest, entries, SKIP_ADVICE)
     if not selection.columns.split and not any(row.split for row in entries.rows):
         samples = with_listed_splits(manifest, samples, notices)
     by_case = any(roles.by_case for roles in entries.roles.values())
@@ -56,11 +70,13 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         samples = _with_wider_ids(samples, by_case, notices)
     if selection.patient_pattern is None:
         samples = _with_patients_from_paths(samples, by_case, notices)
-    notices += mixed_views(entries, rows)
-    filters = set(map(heading_key, selection.where))
-    if unused := [
-        heading for key, heading in entries.unused_headings.items() if key not in filters and "mask" not in key
-    ]:
+    if shared := finder.ids_of_shared_files():
+        wider = {patient_key(old.patient): new.patient for old, new in zip(as_listed, samples, strict=True)}
+        shared = [[wider.get(patient_key(one), one) for one in ids] for ids in shared]
+        samples = with_joined_patients(samples, shared, notices)
+    skipped, skippable = skipped_rows(manifest, entries, files) if selection.skip_bad else ([], {})
+    notices += skipped_notices(skipped, "row") + mixed_views(entries, rows)
+    if unused := [name for key, name in entries.unused_headings.items() if key not in used and not names_masks(key)]:
         advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
         notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
     sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)
@@ -78,6 +94,8 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         findings=findings,
         site_headings=sites,
         labels_before_map=written,
+        skipped=skipped,
+        skippable=skippable,
     )
 
 
@@ -129,77 +147,6 @@ def _train_on_the_unmarked(rows: list[Entry], notices: list[str]) -> None:
         )
         for row in unmarked:
             row.split = "train"
-
-
-def _samples(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> tuple[list[Sample], Files]:
-    problems: list[tuple[Entry, str]] = []
-    files = _find_files(manifest, entries, rows, problems, notices)
-    samples: dict[str, Sample] = {}
-    for row, paths in files:
-        split = split_name(row.split)
-        if row.split and not split and row.split.casefold() not in _UNUSED:
-            advice = "--data.columns.split names another column, or none"
-            problems.append((row, f"the split '{row.split}' is not train, val or test ({advice})"))
-        # Several files from one row are a series, and so one patient's.
-        patient = row.patient or (row.path if len(paths) > 1 else "")
-        for path in paths:
-            sample = Sample(path, row.label, patient, row.source, split, row.scan_id)
-            if merged := _merged(samples.get(path, sample), sample):
-                samples[path] = merged
-            else:
-                advice = " (--data.where.sheet chooses sheets)" * (len(entries.roles) > 1)
-                problems.append((row, f"{path} is listed earlier with another label, patient, source or split{advice}"))
-    if problems:
-        problems.sort(key=lambda problem: (problem[0].sheet.name, problem[0].line))
-        listed = bullet_list(f"line {entries.place(row)}: {problem}" for row, problem in problems)
-        advice = "" if files else "\nIf another column names the files, give it as --data.columns.path HEADING."
-        raise ChestlabError(f"{manifest} has rows that cannot be used:{listed}{advice}")
-    for path, source in _sheets_as_sources(files).items():
-        samples[path] = samples[path]._replace(source=samples[path].source or source)
-    return sorted(samples.values(), key=lambda sample: natural_order(sample.path)), files
-
-
-def _find_files(
-    manifest: Path, entries: Entries, rows: list[Entry], problems: list[tuple[Entry, str]], notices: list[str]
-) -> Files:
-    by_patient = all(roles.of["path"] == roles.of.get("patient") for roles in entries.roles.values())
-    finder, files = FileFinder(manifest.parent, by_patient=by_patient), []
-    own_split = split_of_list(manifest.name)
-    absent_volumes: list[tuple[Entry, str]] = []
-    for row in rows:
-        try:
-            files.append((row, finder.find(row.path, [row.folder, row.patient, row.split or own_split])))
-        except ChestlabError as error:
-            is_volume = isinstance(error, MissingFileError) and row.path.lower().endswith(_VOLUMES)
-            (absent_volumes if is_volume else problems).append((row, str(error)))
-    # Beside pictures, volumes are often a separate download. If some are here, the others are missing.
-    if len(absent_volumes) >= len(files) or any(paths[0].lower().endswith(_VOLUMES) for _, paths in files):
-        problems += absent_volumes
-    elif absent_volumes:
-        notices.append(f"Volumes are listed, but none is here: left out {count_rows(len(absent_volumes))}.")
-    return files
-
-
-def _merged(first: Sample, second: Sample) -> Sample | None:
-    """One sample from two rows for a file; none if they contradict each other."""
-    if first == second:
-        return first
-    if patient_key(first.patient) == patient_key(second.patient):
-        second = second._replace(patient=first.patient)
-    if any(one and other and one != other for one, other in zip(first, second, strict=True)):
-        return None
-    return Sample(*(one or other for one, other in zip(first, second, strict=True)))
-
-
-def _sheets_as_sources(files: Files) -> dict[str, str]:
-    """Each file's sheet, if the sheets divide the files among them. One that repeats all the others is no source."""
-    sheets = defaultdict(set)
-    for row, paths in files:
-        sheets[row.sheet.name].update(paths)
-    count = len(set().union(*sheets.values()))
-    parts = [name for name, paths in sheets.items() if len(paths) < count]
-    sources = {path: name for name in sorted(parts, key=lambda name: -len(sheets[name])) for path in sheets[name]}
-    return sources if len(sources) == count and not mostly(map(split_of_list, parts)) else {}
 
 
 def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:

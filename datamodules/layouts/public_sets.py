@@ -5,13 +5,16 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from chestlab.datamodules.layouts.spreadsheet import read_columns
-from chestlab.datamodules.layouts.vocabulary import mostly
-from chestlab.datamodules.samples import SPLITS, Sample, SampleTable
+from chestlab.datamodules.layouts.vocabulary import is_storage, mostly
+from chestlab.datamodules.samples import SPLITS, Sample, SampleTable, split_name
 from chestlab.errors import ChestlabError, some_of
 from chestlab.text import read_text
 
 _SARSCOV2_NAME = re.compile(r"(non-)?covid \(\d+\)\.\w+", re.IGNORECASE)
 _RADIOGRAPHY_NAME = re.compile(r"(COVID(-19)?|NORMAL|Normal|Viral Pneumonia|Lung_Opacity)( ?\(\d+\)|-[1-9]\d*)\.\w+")
+_NLM_NAME = re.compile(r"(?:.*/)?(?P<patient>(?P<site>MCUCXR|CHNCXR)_\d{4})_(?P<label>[01])\.\w+")
+_NLM_FOLDER = re.compile(r"montgomery|china|shenzhen|cxr|annotation", re.IGNORECASE)
+_NLM_WORDS = {"0": "normal", "1": "tuberculosis", "MCUCXR": "montgomery", "CHNCXR": "shenzhen"}
 _COVID_CT_FOLDERS = {"CT_COVID": ("covid", "COVID"), "CT_NonCOVID": ("non_covid", "NonCOVID")}
 
 
@@ -34,6 +37,32 @@ def as_radiography(table: SampleTable) -> SampleTable | None:
     }
     samples = [s._replace(source=sources.get(_radiography_key(PurePosixPath(s.path).stem), "")) for s in table.samples]
     return replace(table, layout="COVID-19 Radiography Database", samples=samples, optional_classes=("lung_opacity",))
+
+
+def as_nlm_tuberculosis(table: SampleTable, paths: list[str], notices: list[str]) -> SampleTable | None:
+    """The Montgomery and Shenzhen sets, whose class is a name's last digit, unless they were sorted into classes."""
+    folders = {sample.label for sample in table.samples}
+    has_classes = len(folders) > 1 and not all(_NLM_FOLDER.search(name) or is_storage(name) for name in folders)
+    if has_classes or not mostly(map(_NLM_NAME.fullmatch, paths)):
+        return None
+    names = list(filter(None, map(_NLM_NAME.fullmatch, paths)))
+    sites = sorted({_NLM_WORDS[name["site"]] for name in names})
+    samples = [
+        Sample(
+            name[0],
+            _NLM_WORDS[name["label"]],
+            name["patient"],
+            source=_NLM_WORDS[name["site"]] if len(sites) > 1 else "",
+            split=next(filter(None, map(split_name, name[0].split("/")[:-1])), ""),
+        )
+        for name in names
+    ]
+    if len({sample.split for sample in samples}) == 1:  # a lone `train` folder is a wrapper, not a split
+        samples = [sample._replace(split="") for sample in samples]
+    notices = [*notices, "The last digit of each name is its class: 0 is normal, and 1 is tuberculosis."]
+    if others := [path for path in paths if not _NLM_NAME.fullmatch(path)]:
+        notices.append(f"Left out, as their names give no class: {some_of(others, 3)}.")
+    return SampleTable(table.root, f"{' and '.join(map(str.title, sites))} tuberculosis X-rays", samples, notices)
 
 
 def read_covid_ct(root: Path, paths: list[str], notices: list[str]) -> SampleTable | None:

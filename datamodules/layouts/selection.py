@@ -51,6 +51,9 @@ class Selection(Settings):
         default="unknown", description="What a finding's -1 counts as. An unknown one is left out of loss and figures"
     )
     unmentioned: Literal["absent", "unknown"] = Field(default="absent", description="What a finding's blank counts as")
+    majority: bool = Field(
+        default=True, description="Where each reader has a row, an image has the labels that most of its readers gave"
+    )
     skip_bad: bool = Field(
         default=False, description="Leave out the rows and files that cannot be used, and list them in `skipped.csv`"
     )

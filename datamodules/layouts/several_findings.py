@@ -1,20 +1,20 @@
 """Reading several findings for an image: as `A|B`, as a column for each finding, or as a row for each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from chestlab.datamodules.class_meanings import sounds_healthy
-from chestlab.datamodules.findings import as_label
 from chestlab.datamodules.layouts.columns import state_of
-from chestlab.datamodules.layouts.entries import Entries, Entry
+from chestlab.datamodules.layouts.entries import NO_LABEL, Entries, Entry
 from chestlab.datamodules.layouts.labels import count_rows, findings_in, matching_classes
+from chestlab.datamodules.layouts.majority import Votes, findings_of_majority
 from chestlab.datamodules.layouts.selection import Selection
 from chestlab.datamodules.layouts.vocabulary import is_placeholder, mostly
 from chestlab.datamodules.samples import class_key, class_names
 from chestlab.errors import ChestlabError, some_of
 
 MAX_FINDINGS = 200
-_FEWEST_REPEATED, _LEAST_SHARE = 3, 0.05  # fewer images with two labels are more likely mistakes
+_FEWEST_REPEATED, _LEAST_SHARE = 3, 0.05  # fewer images with two labels are more likely mistakes or remarks
 _POLICIES = {
     "unknown": "left out of the loss and the figures",
     "present": "taken as present",
@@ -32,11 +32,15 @@ def has_several_findings(entries: Entries, rows: list[Entry], selection: Selecti
         return False  # these are classes, of which each chosen image has one
     labels = defaultdict(set)
     for row in rows:
-        labels[row.folder, row.path].update([row.label] if row.label else [])
+        labels[row.image, row.reader].update([row.label] if row.label else [])
     repeated = [names for names in labels.values() if len(names) > 1]
     contradict = mostly(any(sounds_healthy(name, list(names)) for name in names) for names in repeated)
     by_rows = len(repeated) >= max(_FEWEST_REPEATED, _LEAST_SHARE * len(labels)) and not contradict
-    return by_rows or any(len(findings_in(label, known)) > 1 for label in {row.label for row in rows})
+    counts = Counter(row.label for row in rows if row.label)
+    several = [label for label in counts if len(findings_in(label, known)) > 1]
+    # A bar or a list is a format for findings, but `COVID-19, ARDS` in a few rows is just how people write.
+    is_format = any("|" in label or label.startswith("[") for label in several)
+    return by_rows or is_format or sum(counts[label] for label in several) > _LEAST_SHARE * counts.total()
 
 
 def rows_with_findings(
@@ -44,10 +48,12 @@ def rows_with_findings(
 ) -> tuple[list[Entry], list[str]]:
     """The labelled rows, each with all of its image's findings as its label, and the names of the findings."""
     known = {class_key(row.label) for row in entries.rows}
+    rows = [row for row in rows if _has_valid_states(row, entries, selection.classes)]
     said = [_said_in(row, entries, known) for row in rows]
     spelling = class_names(name for states in said for name in states)
-    if unlabelled := sum(not states for states in said):
-        notices.append(f"Left out {count_rows(unlabelled)} of the manifest without a label.")
+    if unlabelled := [row for row, states in zip(rows, said, strict=True) if not states]:
+        notices.append(f"Left out {count_rows(len(unlabelled))} of the manifest without a label.")
+        entries.left_out.extend((row, NO_LABEL) for row in unlabelled)
     seen = {spelling[name] for states in said for name, state in states.items() if state == "present"}
     findings = {name for name in seen if not sounds_healthy(name, list(seen))}
     findings = matching_classes(manifest, findings, selection.classes) if selection.classes else findings
@@ -58,14 +64,12 @@ def rows_with_findings(
         )
 
     policy = {"uncertain": selection.uncertain, "blank": selection.unmentioned}
-    by_image: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    votes: dict[tuple[str, ...], Votes] = defaultdict(set)
     for row, states in zip(rows, said, strict=True):
-        for name, state in states.items():
-            by_image[row.folder, row.path][policy.get(state, state)].add(spelling[name])
+        votes[row.image] |= {(row.reader, spelling[name], policy.get(state, state)) for name, state in states.items()}
     kept = [row for row, states in zip(rows, said, strict=True) if states]
     for row in kept:
-        image = by_image[row.folder, row.path]
-        row.label = as_label(image["present"] & findings, image["unknown"] & findings - image["present"])
+        row.label = findings_of_majority(votes[row.image], findings)
     notices.append(f"An image can have several of {len(findings)} findings: {some_of(sorted(findings), 15)}.")
     for state, option in [("uncertain", "uncertain"), ("blank", "unmentioned")]:
         if count := sum(one == state and spelling[name] in findings for states in said for name, one in states.items()):
@@ -73,15 +77,20 @@ def rows_with_findings(
     return kept, sorted(findings)
 
 
+def _has_valid_states(row: Entry, entries: Entries, wanted: list[str] | None) -> bool:
+    """Whether each wanted finding's cell can be read. If not, the row is recorded as bad."""
+    for place in entries.roles[row.sheet].findings:
+        heading, cell = row.sheet.header[place], row.cells[place]
+        if not state_of(cell) and (not wanted or class_key(heading) in map(class_key, wanted)):
+            entries.bad.append((row, f"{heading} is '{cell}', but a finding is 1, 0, -1 or blank"))
+            return False
+    return True
+
+
 def _said_in(row: Entry, entries: Entries, known: set[str]) -> dict[str, str]:
     """For each finding that the row speaks of: present, absent, uncertain or blank."""
     roles = entries.roles[row.sheet]
     if columns := roles.findings or roles.one_hot:
-        for place in (place for place in columns if not state_of(row.cells[place])):
-            raise ChestlabError(
-                f"Line {entries.place(row)} of the manifest has '{row.cells[place]}' for {row.sheet.header[place]}. "
-                "A finding is 1, 0, -1 or blank."
-            )
         return {row.sheet.header[p].replace("|", "/").rstrip("?"): state_of(row.cells[p]) for p in columns}
     names = [] if is_placeholder(row.label) else findings_in(row.label, known)
     return {name.rstrip("? "): "uncertain" if name.endswith("?") else "present" for name in names if name.rstrip("? ")}

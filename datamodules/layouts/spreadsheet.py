@@ -17,6 +17,7 @@ from chestlab.text import read_text
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 250_000_000
+OVERLONG = "the row has more cells than the header (quote text that holds a delimiter)"
 DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 30
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".json", ".jsonl", ".xml")
@@ -34,6 +35,7 @@ class Sheet:
     rows: list[Row]
     fit: int
     hidden: bool = False
+    overlong: Sequence[Row] = ()  # the rows with more cells than the header, which are not among `rows`
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -73,6 +75,8 @@ def read_columns(path: Path, columns: Mapping[str, Sequence[str]]) -> list[dict[
     if not sheet.fit:
         expected = " and ".join(f"'{names[0]}'" for names in columns.values())
         raise ChestlabError(f"{path} needs the columns {expected}. Found: {some_of(sheet.header, 15) or 'nothing'}.")
+    if sheet.overlong:
+        raise ChestlabError(f"{path}, line {sheet.overlong[0][0]}: {OVERLONG}.")
     positions = {key: next(sheet.positions[k] for k in keys if k in sheet.positions) for key, keys in wanted.items()}
     return [{key: cells[position] for key, position in positions.items()} for _, cells in sheet.rows]
 
@@ -92,7 +96,7 @@ def _sheet(path: Path, raw_rows: Iterator[Row], rate: Rating, name: str = "", hi
         return Sheet(name, max(([*filter(None, cells)] for _, cells in top), key=len, default=[]), [], 0, hidden)
     start = fits.index(max(fits))
     header = top[start][1]
-    body = []
+    body, overlong = [], []
     for line, cells in chain(top[start + 1 :], rows):
         if not any(cells) or cells == header:
             continue
@@ -100,9 +104,10 @@ def _sheet(path: Path, raw_rows: Iterator[Row], rate: Rating, name: str = "", hi
             raise _too_long(path)
         # In a workbook, a cell beside the table is a remark; in text, it means that the row's cells have shifted.
         if not name and any(cells[len(header) :]):
-            raise ChestlabError(f"{path}, line {line}, has more cells than the header. Quote text with a delimiter.")
-        body.append((line, cells[: len(header)] + [""] * (len(header) - len(cells))))
-    return Sheet(name, header, body, max(fits), hidden)
+            overlong.append((line, cells))
+        else:
+            body.append((line, cells[: len(header)] + [""] * (len(header) - len(cells))))
+    return Sheet(name, header, body, max(fits), hidden, overlong)
 
 
 def _delimited(path: Path, rate: Rating) -> Iterator[Row]:

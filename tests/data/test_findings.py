@@ -50,12 +50,12 @@ def test_uncertain_and_blank_values_follow_the_policy(read, options, row):
 def test_a_typing_error_is_named_and_loses_no_finding(read):
     text = "Path,Edema,Mass,Hernia / a,1,1,0 / b,\u22121,1,1 / c,0,0,{}"
     assert read(text.format(0)) == (["Edema", "Hernia", "Mass"], [[1, 0, 1], [-1, 1, 1], [0, 0, 0]])
-    with pytest.raises(ChestlabError, match="Line 4 of the manifest has 'o' for Hernia"):
+    with pytest.raises(ChestlabError, match="line 4: Hernia is 'o'"):
         read(text.format("o"))
 
 
 def test_one_image_listed_with_two_classes_is_still_a_mistake(read):
-    with pytest.raises(ChestlabError, match="listed earlier with another label"):
+    with pytest.raises(ChestlabError, match=r"give a\.png different labels"):
         read("file,label / a,covid / a,normal / b,covid / c,normal")
 
 

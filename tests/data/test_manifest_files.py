@@ -74,9 +74,9 @@ def test_rows_without_a_label_are_left_out_with_a_notice(scans):
     [
         ("picture,label\n1,a\n", "needs a path column.*Found: picture, label"),
         ("path,label\n8,a\n1,a\n9,b\n", r"(?s)line 2: '8' was not found.*line 4: '9'"),
-        ("path,label\n1,a\n1,b\n", "line 3: scans/1.png is listed earlier"),
+        ("path,label\n1,a\n1,b\n", "the lines 2, 3 give scans/1.png different labels"),
         ("path,label,split\n1,a,tset\n", "line 2: the split 'tset'"),
-        ("path,label\n1,a,b\n", "line 2, has more cells"),
+        ("path,label\n1,a,b\n", "line 2: the row has more cells"),
         ("path,label,Label\n1,a,b\n", "two columns named"),
         ("path,label\n", "lists no labelled images"),
     ],
@@ -163,7 +163,7 @@ def test_sheets_named_after_splits_give_the_split(tmp_path):
 
 
 def test_sheets_that_contradict_each_other_are_refused(tmp_path):
-    with pytest.raises(ChestlabError, match=r"line 2 of Second: 1.png is listed earlier.*where.sheet"):
+    with pytest.raises(ChestlabError, match=r"2 of First, 2 of Second give 1.png different labels.*where.sheet"):
         read_book(tmp_path, workbook(First=NORTH, Second=[["file", "label"], [1, "b"]]))
 
 

@@ -1,0 +1,35 @@
+"""How the folders, columns and files of masks are named."""
+
+import re
+from typing import NamedTuple
+
+
+class MaskKind(NamedTuple):
+    """How the masks of one structure are named."""
+
+    folders: str  # a pattern for their names
+    headings: str  # a pattern for a `heading_key`
+    ending: str  # of a name beside its image
+    parts: tuple["MaskKind", ...] = ()  # which make one mask together, where no file has the whole
+
+
+def _one_lung(side: str) -> MaskKind:
+    return MaskKind(
+        rf"{side}[ _-]?(lung[ _-]?)?masks?",
+        rf"({side}(lung)?mask|(lung)?mask{side}(lung)?)(path|file|filename)?s?",
+        f"[_-]{side}([_-]lung)?[_-]mask",
+    )
+
+
+LUNGS = MaskKind(
+    r"((lungs?|manual)[ _-]?)?masks?|seg-lungs.*",
+    r"(lungs?)?mask(path|file|filename)?s?",
+    "[_-]mask",
+    (_one_lung("left"), _one_lung("right")),
+)
+LESIONS = MaskKind(r"infection[ _-]?masks?", r"(infection|lesion)mask(path|file|filename)?s?", "[_-]infection[_-]mask")
+
+
+def names_masks(key: str) -> bool:
+    """Whether the column with this `heading_key` names masks of any kind."""
+    return any(re.fullmatch(kind.headings, key) for kind in (LUNGS, *LUNGS.parts, LESIONS))
