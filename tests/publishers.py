@@ -27,6 +27,7 @@ class Publisher(HTTPServer):
         self.files = {}
         self.requests = []  # the path of each GET, and the byte at which it asks to start
         self.cut = {}  # for a path, after how many bytes its next answer breaks off
+        self.at_cut = lambda: None  # is called while that connection is still open
         self.corrupt = set()  # paths whose content is altered on the way
         self.sends_ranges = True
 
@@ -61,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body[:cut])
+        if cut:
+            self.server.at_cut()
 
     def log_message(self, *_):
         pass
@@ -231,11 +234,6 @@ LAYOUTS = {
     "covid-qu-ex": _covid_qu_ex,
     "kermany": _kermany,
     "nih": _nih,
-    "montgomery": lambda: _nlm(
-        "NLM-MontgomeryCXRSet.zip",
-        "MontgomerySet",
-        "MCUCXR",
-        ["CXR_png", "ManualMask/leftMask", "ManualMask/rightMask"],
-    ),
+    "montgomery": lambda: _nlm("NLM-MontgomeryCXRSet.zip", "MontgomerySet", "MCUCXR", ["leftMask", "rightMask"]),
     "shenzhen": lambda: _nlm("ChinaSet_AllFiles.zip", "ChinaSet_AllFiles", "CHNCXR", []),
 }

@@ -81,7 +81,7 @@ sets:
     about: 138 X-rays, tuberculosis or normal, with lung masks
     path: MontgomerySet
     credit: US National Library of Medicine; Jaeger et al. 2014
-    licence: none stated
+    licence: none found
     download:
       url: &nlm https://openi.nlm.nih.gov/imgs/collections
       size: 616_853_875
@@ -92,7 +92,7 @@ sets:
     about: 662 X-rays, tuberculosis or normal
     path: ChinaSet_AllFiles
     credit: US National Library of Medicine; Jaeger et al. 2014
-    licence: none stated
+    licence: none found
     download:
       url: *nlm
       size: 3_770_205_534

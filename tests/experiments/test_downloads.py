@@ -1,9 +1,11 @@
 """`chestlab data`, through kagglehub and pooch, against a server of the test's own."""
 
+import multiprocessing
 import os
 import pty
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -139,6 +141,27 @@ def test_a_broken_download_is_no_set_and_resumes(server, tmp_path, name, ranges)
     assert "100%" in chestlab("data", name).err
     assert server.requests[-1][1] >= 2_000_000
     assert (downloaded_folder(name) / "filler.txt").read_bytes() == filler
+
+
+@pytest.mark.slow
+@BOTH_CLIENTS
+def test_a_killed_download_is_no_set_and_resumes(server, tmp_path, name):
+    def kill_once_bytes_are_on_disk():
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline and sum(file.stat().st_size for file in tmp_path.rglob("*")) < 2**20:
+            time.sleep(0.02)
+        process.kill()
+
+    (path,) = publish(server, name, with_files(name, {"filler.txt": bytes(3_000_000)}))
+    server.cut[path], server.at_cut = 2_500_000, kill_once_bytes_are_on_disk
+    # A forked process is confined to the server as this one is.
+    process = multiprocessing.get_context("fork").Process(target=api.download, args=[name])
+    process.start()
+    process.join()
+    assert (process.exitcode, downloaded_folder(name), visible(tmp_path / "store")) == (-9, None, [])
+    succeed("data", name)
+    assert server.requests[-1][1] > 0
+    assert (downloaded_folder(name) / "filler.txt").stat().st_size == 3_000_000
 
 
 def test_finished_files_are_not_fetched_again(server):
