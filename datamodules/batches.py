@@ -10,7 +10,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from chestlab.datamodules.augment import Augmentation, ContrastiveAugmentation
-from chestlab.datamodules.balance import BalancedSampler, classes_of, is_imbalanced
+from chestlab.datamodules.balance import BalancedSampler, strata_of
 from chestlab.datamodules.batch import Batch
 from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
@@ -82,6 +82,7 @@ class BatchDataModule(LightningDataModule):
         batch_size: int = 32,
         augmentation: Augmentation | None = None,
         balance: bool = True,
+        balance_sites: bool = False,
         seed: int = 0,
         sampled_slices: int = SAMPLED_SLICES,
         val_batch_size: int | None = None,
@@ -91,7 +92,7 @@ class BatchDataModule(LightningDataModule):
         self.classes = list(classes)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
         self.augmentation = augmentation
-        self.balance = balance
+        self.balance, self.balance_sites = balance, balance_sites
         self.seed = seed
         self.sampled_slices = sampled_slices
 
@@ -140,8 +141,9 @@ class BatchDataModule(LightningDataModule):
             "drop_last": training,
         }
         sampler: DistributedSampler[int] = DistributedSampler(dataset, **options)
-        if training and self.balance and not self._is_contrastive and is_imbalanced(self.parts[part]):
-            sampler = BalancedSampler(classes_of(self.parts[part]), **options)
+        learns_labels = training and not self._is_contrastive
+        if learns_labels and (strata := strata_of(self.parts[part], self.balance, self.balance_sites)):
+            sampler = BalancedSampler(*strata, **options)
         dataset.draws_from = sampler if training else None
         return PrefetchingLoader(
             dataset,

@@ -1,20 +1,21 @@
 """LightningDataModules that start from a path."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from chestlab.datamodules.augment import Augmentation
 from chestlab.datamodules.batches import BatchDataModule
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Columns, choose_classes, find_samples
+from chestlab.datamodules.layouts import Columns, Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import SPLITS, PatientIds
 from chestlab.datamodules.scans import Level, load_at_level
+from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.terminal import notify
+from chestlab.validation import validate
 
 
 class ImageDataModule(BatchDataModule):
@@ -23,12 +24,13 @@ class ImageDataModule(BatchDataModule):
     `table` and `classes` are known at once; `split` and `parts` after `setup`.
 
     Args:
-        path: A folder, or a CSV or xlsx manifest.
+        path: A folder, a CSV or xlsx manifest, a sets.yaml, or a list of these.
         image_size: The side of the square that pictures are stretched to. It replaces `preprocessing`'s, 224.
         batch_size: For each device.
         preprocessing: The CT window, the grey scale and the number of slices from a volume.
         split: How to divide the images. By default, patients and copies stay on one side.
         classes: The classes to use; by default all.
+        mapping: For a label, its new name, or None to leave it out. `*` stands for every other label.
         columns: A manifest's headings, where they are not the usual ones.
         where: For a column of the manifest, the values whose rows are kept, with commas between them.
         patient_pattern: A regular expression for the patient id in a path.
@@ -36,6 +38,7 @@ class ImageDataModule(BatchDataModule):
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
         balance: Show each class equally often in training, where their sizes differ.
+        balance_sites: Within each class, show each site equally often.
         seed: Of the split and of the order of batches.
         cache: Where decoded pictures are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
     """
@@ -45,13 +48,14 @@ class ImageDataModule(BatchDataModule):
 
     def __init__(
         self,
-        path: str | PathLike[str],
+        path: Data,
         *,
         image_size: int | None = None,
         batch_size: int = 32,
         preprocessing: Preprocessing | None = None,
         split: SplitSettings | None = None,
         classes: Sequence[str] | None = None,
+        mapping: Mapping[str, str | None] | None = None,
         columns: Columns | None = None,
         where: Mapping[str, str] | None = None,
         patient_pattern: str | None = None,
@@ -59,24 +63,36 @@ class ImageDataModule(BatchDataModule):
         level: Level = "image",
         augmentation: Augmentation | None = None,
         balance: bool = True,
+        balance_sites: bool = False,
         seed: int = 0,
         cache: Path | None = None,
     ) -> None:
-        table = find_samples(
-            path,
-            labelled=self.labelled,
-            columns=columns,
-            classes=classes,
-            where=where,
-            patient_pattern=patient_pattern,
-            patient_ids=patient_ids,
-        )
-        self.table = choose_classes(table, classes)
+        settings = {
+            "classes": None if classes is None else list(classes),
+            "map": dict(mapping or {}),
+            "columns": columns or Columns(),
+            "where": dict(where or {}),
+            "patient_pattern": patient_pattern or None,
+            "patient_ids": patient_ids,
+        }
+        selection = validate(Selection, settings)
+        if self.labelled:
+            self.table = find_sets_to_train_on(path, selection)
+        else:
+            self.table = find_sets(path, selection, labelled=False)
         if self.layout not in (None, self.table.layout):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
         names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
         names = self.table.findings or names
-        super().__init__({}, names, batch_size=batch_size, augmentation=augmentation, balance=balance, seed=seed)
+        super().__init__(
+            {},
+            names,
+            batch_size=batch_size,
+            augmentation=augmentation,
+            balance=balance,
+            balance_sites=balance_sites,
+            seed=seed,
+        )
         sized = {"image_size": image_size} if image_size else {}
         self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
         self.split_settings = split or SplitSettings()

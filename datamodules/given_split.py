@@ -25,6 +25,37 @@ def without_leaks(rows: pd.DataFrame, notices: list[str]) -> np.ndarray:
     return rows["split"].mask(leaks | (rank < 0), "unused").to_numpy(object, copy=True)
 
 
+def completed_for_each_set(
+    rows: pd.DataFrame, sets: pd.Series, shares: dict[str, float], assign: Assign, notices: list[str]
+) -> pd.Series:
+    """Where some of several sets come with a split, give every set the splits that it lacks.
+
+    Otherwise a set without one would go unused, and the figures would hold only for the sets that have a test set.
+
+    Args:
+        rows: With `split`, `group` and `label`.
+        sets: Each row's set.
+        shares: Of `train`, `val` and `test`.
+        assign: Divides groups by their shares.
+        notices: Is added to.
+    """
+    split = rows["split"].mask((rows["split"] == "").groupby(sets).transform("all"), "train")
+    missing = split.groupby(sets).agg(
+        lambda own: " and ".join(name for name in ("val", "test") if name not in set(own))
+    )
+    # A group that is already held out in one set follows that, so that completing the split makes no leak.
+    for names, members in missing[missing != ""].groupby(missing):
+        held_out = split.where(split.isin(["val", "test"])).groupby(rows["group"]).transform("first")
+        pool = sets.isin(members.index) & (split == "train")
+        split = split.mask(pool & (rows["split"] == "") & held_out.notna(), held_out)
+        if (pool := pool & held_out.isna()).any():
+            splits = ["train", *str(names).split(" and ")]
+            parts = assign(rows["group"][pool], rows["label"][pool], [shares[name] for name in splits])
+            split[pool] = np.array(splits)[parts]
+            notices.append(f"The given splits are kept, and {names} images are drawn from {some_of(members.index)}.")
+    return split
+
+
 def keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: Assign, notices: list[str]) -> np.ndarray:
     sides = without_leaks(rows, notices)
     missing = [name for name in ("val", "test") if name not in set(rows["split"])]

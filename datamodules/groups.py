@@ -7,7 +7,7 @@ import pandas as pd
 
 from chestlab.datamodules.duplicates import copies_within, duplicate_sets, join
 from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
-from chestlab.datamodules.inferred_patients import infer_patients, join_lookalikes
+from chestlab.datamodules.inferred_patients import are_numbered, infer_patients, join_lookalikes
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.errors import Concern, some_of
 
@@ -34,15 +34,18 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
     known = (patient != "") | (rows["slice"] >= 0) | (scan.duplicated(keep=False) & (scan != ""))
     kept_together: KeptTogether = "patients" if known.all() else "duplicates only"
     if images.table.numbered_by_patient:
-        patient, kept_together = infer_patients(images, notices), "inferred patients"
-        sets = join_lookalikes(sets, images.thumbnails)
-    elif len(rows) and (patient == "").all():
+        numbered = are_numbered(images)
+        patient, known = patient.mask(numbered, infer_patients(images, notices)), known | numbered
+        kept_together = "inferred patients" if known.all() else "duplicates only"
+        sets = join_lookalikes(sets, images.thumbnails, numbered)
+    if len(rows) and (patient == "").all():
         advice = "--data.columns.patient names a manifest's column, and --data.patient_pattern finds ids in paths."
         risk = f"A patient with several {'scans' if known.any() else 'images'} can be on both sides of a split"
         notices.append(Concern(f"No patient ids were found. {risk}, which inflates every figure. {advice}"))
     elif not known.all():
+        where = f" They are in {some_of(images.set_names[~known].unique())}." if images.table.sets else ""
         notices.append(
-            Concern(f"{(~known).sum()} of {len(rows)} images have no patient id, so their patients can leak.")
+            Concern(f"{(~known).sum()} of {len(rows)} images have no patient id, so their patients can leak.{where}")
         )
 
     positions = pd.Series(np.arange(len(rows)))
@@ -69,7 +72,7 @@ def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
     disputed = _has_two_labels(rows, sets)
     if not disputed.any():
         return []
-    one_of_each = rows[disputed].assign(set=sets[disputed]).drop_duplicates(["set", "label"])
+    one_of_each = rows.assign(set=sets)[disputed & (rows["label"] != "")].drop_duplicates(["set", "label"])
     cases = one_of_each.groupby("set", sort=False)["path"].agg(" = ".join)
     return [
         Concern(
@@ -80,4 +83,4 @@ def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
 
 
 def _has_two_labels(rows: pd.DataFrame, sets: np.ndarray) -> np.ndarray:
-    return rows["label"].groupby(sets).transform("nunique").to_numpy() > 1
+    return rows["label"].mask(rows["label"] == "").groupby(sets).transform("nunique").to_numpy() > 1

@@ -15,9 +15,10 @@ from chestlab.datamodules.patient_sites import with_issuers
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.notes import Notes
-from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.datamodules.samples import SET_COLUMN, Sample, SampleTable
 from chestlab.datamodules.series import rejoined_series
 from chestlab.errors import ChestlabError, bullet_list
+from chestlab.ownership import data_places
 from chestlab.storage import fingerprint
 
 KEY_SLICES = 8  # of a scan, by which it is recognised
@@ -51,6 +52,11 @@ class ImageSet:
     @property
     def level(self) -> Literal["image", "scan"]:
         return "image" if self.slices is None else "scan"
+
+    @property
+    def set_names(self) -> pd.Series:
+        """Each row's set, where the table was joined from several."""
+        return self.rows["file"].map(self.table.attributes[SET_COLUMN])
 
     @property
     def thumbnails(self) -> np.ndarray:
@@ -87,6 +93,13 @@ class ImageSet:
         labelled = self.assign(label=rarest_findings(self.rows["label"], self.table.findings))
         return replace(labelled, table=replace(self.table, findings=[]))
 
+    def each_set(self) -> list[tuple[SampleTable, np.ndarray]]:
+        """For each set that the table was joined from, its own table and which rows are from it."""
+        if not self.table.sets:
+            return [(self.table, np.ones(len(self), bool))]
+        names = self.set_names
+        return [(one.table, (names == one.name).to_numpy()) for one in self.table.sets]
+
     def where(self, keep: Any) -> Self:
         return replace(self, rows=self.rows[np.asarray(keep, bool)].reset_index(drop=True))
 
@@ -98,11 +111,19 @@ class ImageSet:
         return fingerprint([self.rows[column].tolist() for column in ("id", *columns)])
 
 
+def data_folders(table: SampleTable) -> list[Path]:
+    """The places that are known to hold nothing but the data. A manifest's own folder may be a whole project's."""
+    if not table.sets:
+        return [] if table.layout == "manifest" else [table.root]
+    return [place for one in table.sets for place in data_places(one.location, (own.path for own in one.table.samples))]
+
+
 def cache_for(table: SampleTable, chosen: Path | None) -> Path:
     """The cache folder to use for a set. One that would lie inside the set is refused."""
     cache = cache_folder(chosen)
-    if table.layout != "manifest" and Path(os.path.realpath(cache)).is_relative_to(table.root.resolve()):
-        raise ChestlabError(f"The cache {cache} would lie inside the data, {table.root}. Set CHESTLAB_CACHE elsewhere.")
+    for place in data_folders(table):
+        if Path(os.path.realpath(cache)).is_relative_to(place.resolve()):
+            raise ChestlabError(f"The cache {cache} would lie inside the data, {place}. Set CHESTLAB_CACHE elsewhere.")
     return cache
 
 
@@ -116,14 +137,14 @@ def load_images(
     unreadable = {table.samples[number].path: reason for number, reason in decoded.unreadable.items()}
     if unreadable and not allow_unreadable:
         listed = bullet_list(f"{path} {reason}" for path, reason in unreadable.items())
-        raise ChestlabError(f"Unreadable files in {table.root}; repair or remove them:{listed}")
+        raise ChestlabError(f"Unreadable files in {table.name}; repair or remove them:{listed}")
 
     notes = Notes()
     for number, said in decoded.notes.items():
         notes.add(table.samples[number].path, said)
     notices = decoded.scale_notices + notes.notices()
     if decoded.pictures.empty and decoded.notes and not allow_unreadable:
-        raise ChestlabError(f"{table.root} holds no picture to classify:{bullet_list(notices)}")
+        raise ChestlabError(f"{table.name} holds no picture to classify:{bullet_list(notices)}")
 
     samples = pd.DataFrame(table.samples, columns=list(Sample._fields)).assign(digest=decoded.digests)
     rows = decoded.pictures.join(samples, on="file")

@@ -23,6 +23,7 @@ from chestlab.errors import ChestlabError, some_of
 
 _ID_COLUMNS = ("patient", "header_patient")
 _FEWEST_SHARED = 3  # so few ids at two sites are patients who moved
+_MOST_BY_CHANCE = 6  # times the expected number of equal ids
 _SEXES = {"m": "m", "male": "m", "f": "f", "female": "f"}
 _OCCASIONS = re.compile(r"(pre|post|before|after|inspir|expir|admission|discharge|first|second|original|augmented).*")
 
@@ -61,10 +62,9 @@ def with_issuers(rows: pd.DataFrame, table: SampleTable, notices: list[str]) -> 
         keys = rows[column].map({name: patient_key(name) for name in rows[column].unique()})
         issuers = rows["issuer"]
         ids = pd.DataFrame({"issuer": issuers, "key": keys, "site": sites, "file": rows["file"]})[keys != ""]
-        for _, own in ids.groupby("issuer"):
-            if table.patient_ids == "per_site" or (
-                table.patient_ids == "auto" and _are_per_site(own, table, has_sites, notices)
-            ):
+        for issuer, own in ids.groupby("issuer"):
+            rule = table.patient_ids_of(str(issuer))
+            if rule == "per_site" or (rule == "auto" and _are_per_site(own, table, has_sites, notices)):
                 # An image without a site could be from any, so its id stays one patient's everywhere.
                 placed = own.index[~own["key"].isin(own["key"][own["site"] == ""])]
                 issuers = issuers.mask(issuers.index.isin(placed), (issuers + "/" + sites).str.lstrip("/"))
@@ -104,6 +104,12 @@ def are_among(rows: pd.DataFrame, patients: Iterable[PatientId], by_key_alone: b
     known = {one for one in patients_of(rows) if is_known(one)}
     each_row = zip(*(_ids(rows, column) for column in _ID_COLUMNS), strict=True)
     return np.array([not known.isdisjoint(ids) for ids in each_row], bool)
+
+
+def share_more_than_by_chance(ours: set[str], theirs: set[str]) -> bool:
+    """Whether two sets have so many `patient_key`s in common that they hardly numbered their patients independently."""
+    common = len(ours & theirs)
+    return common >= _FEWEST_SHARED and common > _MOST_BY_CHANCE * _common_by_chance(ours, theirs)[0]
 
 
 def _ids(rows: pd.DataFrame, column: str) -> list[PatientId]:
@@ -159,7 +165,7 @@ def _are_per_site(ids: pd.DataFrame, table: SampleTable, has_sites: bool, notice
     for (first, ours), (second, theirs) in combinations(keys.items(), 2):
         if len(common := ours & theirs) >= _FEWEST_SHARED and are_suspect(ours, theirs):
             raise ChestlabError(
-                f"In {table.root}, the sites {first} and {second} have {len(common)} patient ids in common "
+                f"In {table.name}, the sites {first} and {second} have {len(common)} patient ids in common "
                 f"({some_of(sorted(common, key=lambda key: (len(key), key)), 3)}), and the data does not show whether "
                 "these are the same people. If each site numbers its own patients, add --data.patient_ids per_site. "
                 "If an id is one person at every site, add --data.patient_ids shared."
@@ -184,6 +190,15 @@ def _could_coincide(ours: set[str], theirs: set[str]) -> bool:
 
     Sites with one numbering avoid each other's ids, and long or random ids are never equal by chance.
     """
+    by_chance, in_common_range = _common_by_chance(ours, theirs)
+    common = len(ours & theirs)
+    # A few patients who moved lie within the other site's range of numbers, while the rest of their site does not.
+    are_many = common >= 0.25 * min(len(ours), len(theirs)) or (in_common_range / [len(ours), len(theirs)]).min() >= 0.3
+    return bool(are_many and 0.6 * by_chance <= common <= _MOST_BY_CHANCE * by_chance)
+
+
+def _common_by_chance(ours: set[str], theirs: set[str]) -> tuple[float, np.ndarray]:
+    """How many equal ids to expect of two independent numberings, and how many of each lie in their common range."""
     by_chance, in_common_range = 0.0, np.zeros(2)
     our_numbers, their_numbers = _numbers_by_form(ours), _numbers_by_form(theirs)
     for form in our_numbers.keys() & their_numbers.keys():
@@ -193,10 +208,7 @@ def _could_coincide(ours: set[str], theirs: set[str]) -> bool:
             counts = [sum(low <= number <= high for number in numbers) for numbers in both]
             by_chance += counts[0] * counts[1] / (high - low + 1)
             in_common_range += counts
-    common = len(ours & theirs)
-    # A few patients who moved lie within the other site's range of numbers, while the rest of their site does not.
-    are_many = common >= 0.25 * min(len(ours), len(theirs)) or (in_common_range / [len(ours), len(theirs)]).min() >= 0.3
-    return bool(are_many and 0.6 * by_chance <= common <= 6 * by_chance)
+    return by_chance, in_common_range
 
 
 def _both_count_from_one(ours: set[str], theirs: set[str]) -> bool:

@@ -52,15 +52,13 @@ def as_scans(slices: ImageSet) -> ImageSet:
         rows = rows.assign(patient=infer_patients(slices, notices))
     folder = rows["file"].map(posixpath.dirname)
     patient = (rows["patient"].map(patient_key) + " " + rows["scan_id"].map(patient_key)).str.strip()
-    if (
-        ((rows["series"] == "") & (patient == "")).any()
-        and folder.nunique() <= 3 * max(len(slices.classes), 1)
-        and slices.classes
-    ):
-        raise ChestlabError(
-            f"--level scan needs to know which pictures of {slices.table.root} form a scan. Put each scan in a folder "
-            "of its own, or give patient ids with --data.columns.patient or --data.patient_pattern."
-        )
+    is_loose = (rows["series"] == "") & (patient == "")
+    for table, own in slices.each_set():
+        if is_loose[own].any() and folder[own].nunique() <= 3 * len(slices.where(own).classes):
+            raise ChestlabError(
+                f"--level scan needs to know which pictures of {table.root} form a scan. Put each scan in a folder "
+                "of its own, or give patient ids with --data.columns.patient or --data.patient_pattern."
+            )
     # A volume is a scan of its own even beside a copy of it, or another of its series.
     key = rows["file"].where(rows["slice"] >= 0, folder + "\0" + rows["series"].mask(rows["series"] == "", patient))
     scan = pd.factorize(key)[0]

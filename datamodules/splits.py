@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.dealing import deal, place
-from chestlab.datamodules.given_split import keep_given, without_leaks
+from chestlab.datamodules.given_split import completed_for_each_set, keep_given, without_leaks
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.protocols import FoldsBesideTest, Holdout, KFolds, LeaveOut, SplitProtocol
@@ -120,7 +120,7 @@ def crossing_groups(rows: pd.DataFrame) -> list[str]:
 def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
     if len(images.classes) < 2:
         raise ChestlabError(
-            f"{images.table.root} has only one class, {some_of(images.classes)}. Training needs at least two."
+            f"{images.table.name} has only one class, {some_of(images.classes)}. Training needs at least two."
         )
     return divide_images(images, settings, seed, groups)
 
@@ -156,6 +156,9 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
         chosen = rows.index[divided] if among is None else rows.index[divided][among]
         return assign(units[chosen], rows["label"][chosen], shares)
 
+    if given and images.table.sets:
+        rows["split"] = completed_for_each_set(rows, images.set_names, settings.shares, assign, notices)
+        images = images.assign(split=rows["split"])
     if given and not beside_test:
         rows["split"] = keep_given(rows, settings.shares, assign, notices)
     else:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
+from chestlab.datamodules.layouts import Selection, choose_classes
 from chestlab.datamodules.samples import SampleTable, class_key
 from chestlab.datamodules.scans import load_at_level
+from chestlab.datamodules.sets import Data, describe_sets, find_sets
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
@@ -55,7 +56,7 @@ class AdaptResult(NamedTuple):
     notices: list[str]
 
 
-def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptResult:
+def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptResult:
     """Teach the guard the new site and, if its images have labels, refit the heads, calibration and threshold.
 
     Raises:
@@ -69,7 +70,7 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
     if seen is None:
         notices.append(Concern(f"{run} does not say what the model was trained on, so such images cannot be left out."))
     labelled = None if options.ignore_labels else _labelled(data, model, seen, options, notices)
-    table = find_samples(data, labelled=False, **dict(options.selection) | {"classes": None})
+    table = find_sets(data, options.selection, labelled=False)
     if out.resolve() in (run.resolve(), run.resolve().parent):
         raise ChestlabError("--out is the model that is being adapted. Choose a new folder.")
     inputs = input_places(run, data, table)
@@ -77,7 +78,7 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
         table = labelled.images.table
     images = load_at_level(table, model.card.preprocessing, model.card.level)
     if len(images) < _FEWEST_IMAGES:
-        raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {data} has {len(images)}.")
+        raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {table.name} has {len(images)}.")
     origin = {
         "the model": model_hashes(run),
         "the images": images.fingerprint(),
@@ -127,12 +128,13 @@ def adapt_run(run: Path, data: Path, out: Path, options: Adaptation) -> AdaptRes
     return AdaptResult(out, results, notices)
 
 
-def _labelled(data: Path, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
+def _labelled(data: Data, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
     """The labelled images under the model's class names, or None if there are too few to refit on."""
     try:
-        table = find_samples(data, **dict(options.selection.for_model(False)))
+        table = find_sets(data, options.selection.for_model(False))
     except ChestlabError as error:
-        if options.mapping or options.selection.classes or options.selection.columns.label:
+        selections = [options.selection, *describe_sets(data).values()]
+        if options.mapping or any(one.map or one.classes or one.columns.label for one in selections):
             raise
         notices.append(f"No labels are used: {error}")
         return None

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     Stored: TypeAlias = "Location | RunResult | SegmenterResult | AdaptResult"
 
 Location = str | os.PathLike[str]
+Locations = Location | Sequence[Location]
+LabelNames = Mapping[str, str | Sequence[str] | None]
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -55,7 +57,8 @@ def run(
     recipe: Location,
     *,
     out: Location | None = None,
-    reuse: Location | Sequence[Location] = (),
+    reuse: Locations = (),
+    mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> RunResult | SegmenterResult:
@@ -63,6 +66,8 @@ def run(
 
     `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `lungs`, `mask_data`, `profile`, `split`,
     `folds`, `leave_out`, `seed`, `devices`, `workers` and `wandb`. `settings` has any others, by dotted keys or nested.
+    The first three take a set, a sets.yaml or a list of these. `mapping` is `--map`: for a label, its new name, or None
+    to leave it out.
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
@@ -71,7 +76,7 @@ def run(
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
 
-    overrides, file = _overrides(options, settings), Path(recipe)
+    overrides, file = _overrides(options, settings, mapping), Path(recipe)
     config = load_config(os.fspath(recipe), overrides)
     repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
@@ -95,7 +100,8 @@ def study(
     name: Location,
     *,
     out: Location | None = None,
-    reuse: Location | Sequence[Location] = (),
+    reuse: Locations = (),
+    mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> "StudyResult":
@@ -104,7 +110,7 @@ def study(
     os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the study's runs into one
     from chestlab.experiments.study.study import check_study, load_study, read_study, run_study
 
-    overrides = _overrides(options, settings)
+    overrides = _overrides(options, settings, mapping)
     loaded = load_study(os.fspath(name), overrides)
     return _on_devices(
         loaded.trials[0].config.hardware,
@@ -116,24 +122,26 @@ def study(
 
 
 def audit(
-    data: Location,
+    data: Locations,
     *,
     against: Location | None = None,
     out: Location = "runs/audit",
+    mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "AuditResult":
-    """Check a set for duplicates, leaks and shortcuts. `settings` chooses rows and columns, as `data.where` does."""
+    """Check one set or several for duplicates, leaks and shortcuts. `settings` chooses rows and columns."""
     from chestlab.experiments.reporting.audit import write_audit
 
-    return write_audit(_data(data), Path(out), _data(against) if against else None, _selection(settings))
+    selection = _selection(_with_map(nest(settings or {}), mapping))
+    return write_audit(_data(data), Path(out), _data(against)[0] if against else None, selection)
 
 
 def evaluate(
     run: "Stored",
-    data: Location,
+    data: Locations,
     *,
     out: Location,
-    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    mapping: LabelNames | None = None,
     only: str | None = None,
     blank: float = 0,
     other_patients: bool = False,
@@ -151,7 +159,7 @@ def evaluate(
 
     others = deepcopy(nest(settings or {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
-    options = Evaluation(_selection(others), _meanings(mapping), by, only, blank, other_patients, trust, rule, devices)
+    options = Evaluation(*_for_a_model(others, mapping), by, only, blank, other_patients, trust, rule, devices)
     if holds_segmenter(_folder(run)):
         return SegmenterResult(Path(out), *evaluate_segmenter(_folder(run), _data(data), Path(out), options))
     return RunResult(Path(out), *evaluate_run(_folder(run), _data(data), Path(out), options))
@@ -159,10 +167,10 @@ def evaluate(
 
 def adapt(
     run: "Stored",
-    data: Location,
+    data: Locations,
     *,
     out: Location,
-    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    mapping: LabelNames | None = None,
     ignore_labels: bool = False,
     other_patients: bool = False,
     trust: bool = False,
@@ -171,7 +179,7 @@ def adapt(
     """Make a model for the site that `data` comes from. Whatever labels it has are used."""
     from chestlab.experiments.adaptation import Adaptation, adapt_run
 
-    options = Adaptation(_selection(settings), _meanings(mapping), ignore_labels, other_patients, trust)
+    options = Adaptation(*_for_a_model(nest(settings or {}), mapping), ignore_labels, other_patients, trust)
     return adapt_run(_folder(run), _data(data), Path(out), options)
 
 
@@ -226,9 +234,26 @@ def _command(name: str, subject: Location, overrides: dict[str, Any], out: Locat
     return [name, *places, f"--settings={json.dumps(overrides, default=os.fspath)}", os.fspath(subject)]
 
 
-def _overrides(options: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
+def _overrides(
+    options: Mapping[str, Any], settings: Mapping[str, Any] | None, mapping: LabelNames | None
+) -> dict[str, Any]:
     launched = {"devices": launched_processes()}
-    return merge(nest(by_dotted_key(launched)), unite(nest(by_dotted_key(options)), nest(settings or {})))
+    return merge(
+        nest(by_dotted_key(launched)), _with_map(unite(nest(by_dotted_key(options)), nest(settings or {})), mapping)
+    )
+
+
+def _with_map(settings: dict[str, Any], mapping: LabelNames | None) -> dict[str, Any]:
+    return unite(settings, {"data": {"map": _meanings(mapping)}}) if mapping else settings
+
+
+def _for_a_model(settings: dict[str, Any], mapping: LabelNames | None) -> tuple["Selection", dict[str, list[str]]]:
+    """A map with `*` relabels the data as it is read, as in `run`. Any other says what its labels are to the model."""
+    from chestlab.datamodules.layouts.label_map import EVERY_OTHER
+
+    if EVERY_OTHER in (mapping or {}):
+        return _selection(_with_map(settings, mapping)), {}
+    return _selection(settings), _meanings(mapping)
 
 
 def _selection(settings: Mapping[str, Any] | None) -> "Selection":
@@ -241,23 +266,23 @@ def _selection(settings: Mapping[str, Any] | None) -> "Selection":
     return validate(Selection, nested.get("data", {}), "data")
 
 
-def _meanings(mapping: Mapping[str, str | Sequence[str]] | None) -> dict[str, list[str]]:
-    return {name: [ours] if isinstance(ours, str) else list(ours) for name, ours in (mapping or {}).items()}
+def _meanings(mapping: LabelNames | None) -> dict[str, list[str]]:
+    return {name: [ours] if isinstance(ours, str) else list(ours or []) for name, ours in (mapping or {}).items()}
 
 
 def _folder(run: "Stored") -> Path:
     return Path(run) if isinstance(run, str | os.PathLike) else run.path
 
 
-def _data(location: Location) -> Path:
+def _data(locations: Locations) -> list[Path]:
     from chestlab.datamodules.downloads.store import locate
 
-    return locate(location)
+    return list(map(locate, _paths(locations)))
 
 
 def _path(location: Location | None) -> Path | None:
     return None if location is None else Path(location)
 
 
-def _paths(locations: Location | Sequence[Location]) -> list[Path]:
+def _paths(locations: Locations) -> list[Path]:
     return [Path(locations)] if isinstance(locations, str | os.PathLike) else list(map(Path, locations))

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.audit.findings import list_findings
+from chestlab.datamodules.audit.overlap import Overlap, overlaps_of
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
 from chestlab.datamodules.duplicates import copies_within, duplicate_sets, find_matches
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.storage import FORMAT
 
 
@@ -20,6 +22,7 @@ class Audit:
     duplicate_rows: list[np.ndarray]  # the rows of each set in content["duplicates"]
     similar_rows: list[np.ndarray]  # likewise for content["similar"]
     matches: np.ndarray  # for each row, its duplicate's row in the second set, or -1
+    overlaps: list[Overlap]  # as in content["shared_between_sets"]
 
 
 def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
@@ -34,6 +37,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     similar = [members for members in _members_of(sets, labels) if len(set(copies[members])) > 1]
     matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
     other_paths = against.rows["path"].to_numpy() if against else paths
+    overlaps = overlaps_of(images, copies, sets)
     given = rows[rows["split"] != ""]
     crossing = given[given.groupby("group")["split"].transform("nunique") > 1]
     sizes = rows["width"].astype(str) + "x" + rows["height"].astype(str)
@@ -49,6 +53,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
             "by_class": count(rows["label"]),
             "by_split": count_by_class(rows, "split"),
             "by_source": count_by_class(rows, "source"),
+            "by_set": count(images.set_names) if images.table.sets else {},
         },
         "sizes": count(sizes),
         "modes": count(rows["format"].astype(str) + " " + rows["mode"].astype(str)),
@@ -56,22 +61,29 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
         "unreadable_reasons": images.unreadable,
         "duplicates": [paths[members].tolist() for members in duplicates],
         "similar": [paths[members].tolist() for members in similar],
-        "conflicting_labels": [paths[members].tolist() for members in duplicates if len(set(labels[members])) > 1],
+        "conflicting_labels": [paths[members].tolist() for members in duplicates if _disagree(labels[members])],
         "shared_with_second_set": [[paths[row], other_paths[matches[row]]] for row in np.flatnonzero(matches >= 0)],
+        "shared_between_sets": [one.as_json(paths) for one in overlaps],
         "given_split_leaks": [members.tolist() for _, members in crossing.groupby("group")["path"]],
-        **_baselines(images),
+        **_baselines(images.where(labels != "")),
         "notices": images.table.notices + images.notices + groups.notices,
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
-    return Audit(content | {"findings": list_findings(content)}, duplicates, similar, matches)
+    findings = list_findings(content, site_gives_away(rows, []))
+    return Audit(content | {"findings": findings}, duplicates, similar, matches, overlaps)
+
+
+def _disagree(labels: np.ndarray) -> bool:
+    """An image without a label contradicts nothing."""
+    return len(set(labels) - {""}) > 1
 
 
 def _members_of(sets: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     """The rows of each set that has several. Sets with different labels come first."""
     repeated = np.flatnonzero(np.bincount(sets)[sets] > 1)
     found = [repeated[members] for members in pd.Series(repeated).groupby(sets[repeated]).indices.values()]
-    return sorted(found, key=lambda members: (len(set(labels[members])) == 1, members[0]))
+    return sorted(found, key=lambda members: (not _disagree(labels[members]), members[0]))
 
 
 def _baselines(images: ImageSet) -> dict[str, Any]:

@@ -1,15 +1,28 @@
 """An audit's figures in plain words."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 _SHORTCUT_MARGIN = 0.15  # above chance
 _LEAK_MARGIN = 0.10  # between a random and a grouped split
 
 
-def list_findings(audit: dict[str, Any]) -> list[dict[str, str]]:
-    return [{"kind": kind, "text": text} for kind, text in [*_of_files(audit), *_of_labels(audit)]]
+def list_findings(audit: dict[str, Any], of_sites: list[str]) -> list[dict[str, str]]:
+    """`of_sites` says where the site gives the class away."""
+    found = [*_of_files(audit), *_of_sets(audit), *(("source", text) for text in of_sites), *_of_labels(audit)]
+    return [{"kind": kind, "text": text} for kind, text in found]
+
+
+def _of_sets(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for pair in audit["shared_between_sets"]:
+        first, second = pair["sets"]
+        if pair["duplicates"][0]:
+            yield (
+                "shared_between_sets",
+                f"{first} and {second} share images: {pair['duplicates'][0]} of {first} are duplicates of "
+                f"{pair['duplicates'][1]} of {second}.",
+            )
 
 
 def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -38,7 +51,6 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
     counts, leakage, shortcuts = audit["counts"], audit["leakage"], audit["shortcuts"]
-    yield from (("source", text) for text in classes_with_own_sources(counts["by_class"], counts["by_source"]))
     if shortcuts is None:
         return
     chance = shortcuts["chance"]
@@ -56,14 +68,6 @@ def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 f"{what} can tell the class {shortcuts[kind]:.0%} of the time, against {chance:.0%} by chance. "
                 "A model can score that much without looking at the lungs.",
             )
-
-
-def classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[str, int]]) -> Iterator[str]:
-    """`sources` has each source's number of images by class."""
-    for name in classes if len(classes) > 1 else []:
-        own = [counts for counts in sources.values() if name in counts]
-        if own and len(own) < len(sources) and all(len(counts) == 1 for counts in own):
-            yield f"{name} shares no source with another class, so a model can learn the source in its place."
 
 
 def _many(count: int, noun: str) -> str:

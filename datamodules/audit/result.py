@@ -9,6 +9,16 @@ class Counts(BaseModel):
     by_class: dict[str, int]
     by_split: dict[str, dict[str, int]]
     by_source: dict[str, dict[str, int]]
+    by_set: dict[str, int] = {}
+
+
+class SharedImages(BaseModel):
+    """What two sets have in common. Each count is a pair: of images in the first set, and in the second."""
+
+    sets: tuple[str, str]
+    duplicates: tuple[int, int]
+    similar: tuple[int, int]
+    paths: list[tuple[str, str]]  # of each duplicate in the first set, and of one of its duplicates in the second
 
 
 class Leakage(BaseModel):
@@ -41,6 +51,7 @@ class AuditResult(BaseModel):
     similar: list[list[str]] = []
     conflicting_labels: list[list[str]]
     shared_with_second_set: list[list[str]]
+    shared_between_sets: list[SharedImages] = []
     given_split_leaks: list[list[str]]
     leakage: Leakage | None
     shortcuts: Shortcuts | None

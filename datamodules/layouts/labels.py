@@ -66,7 +66,7 @@ def labelled_rows(
     return [row for row in rows if row.label in kept]
 
 
-def matching_classes(data: Path, present: set[str], wanted: Sequence[str]) -> set[str]:
+def matching_classes(data: Path | str, present: set[str], wanted: Sequence[str]) -> set[str]:
     by_key = {class_key(label): label for label in present}
     for name in wanted:
         if class_key(name) not in by_key:

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -68,8 +69,21 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
         raise ChestlabError(fixed)
     if fixed is not None:
         return fixed
+    if table.sets:
+        return _of_each_set(table, kind)
     files = _find_in_columns(table, kind) or _find_by_name(table, kind)
     return {path: Mask(table.root / path, tuple(sorted(set(found)))) for path, found in files.items()}
+
+
+def _of_each_set(table: SampleTable, kind: MaskKind) -> dict[str, Mask]:
+    """Each set has its own way of naming masks, and never takes another's."""
+    used, masks = {sample.path for sample in table.samples}, dict[str, Mask]()
+    for one in table.sets:
+        own = replace(
+            one.table, samples=[sample for sample in one.table.samples if one.joined_path(sample.path) in used]
+        )
+        masks |= {one.joined_path(path): mask for path, mask in find_masks(own, kind).items()}
+    return masks
 
 
 def _find_in_columns(table: SampleTable, kind: MaskKind) -> Files:

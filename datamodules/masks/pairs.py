@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection, find_samples
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.finding import Mask, find_masks
 from chestlab.datamodules.masks.fixed import with_fixed_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
@@ -16,6 +16,7 @@ from chestlab.datamodules.masks.rule import looks_like_ct, rule_mask
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.samples import SampleTable, split_name
+from chestlab.datamodules.sets import Data, find_sets
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, some_of
 
@@ -27,7 +28,7 @@ _PICTURES_JUDGED = 40
 
 
 def load_for_masks(
-    path: Path, selection: Selection, preprocessing: Preprocessing, cache: Path | None, snapshot: Snapshot | None = None
+    path: Data, selection: Selection, preprocessing: Preprocessing, cache: Path | None, snapshot: Snapshot | None = None
 ) -> ImageSet:
     """A set whose classes, if it has any, do not matter. A split that its folders give is kept."""
     snapshot, name = snapshot or Snapshot(), ["for masks", str(path), selection.model_dump(mode="json")]
@@ -35,16 +36,17 @@ def load_for_masks(
     return snapshot.images(table, preprocessing, "image", cache).assign(label="lungs")
 
 
-def _find_for_masks(path: Path, selection: Selection) -> SampleTable:
-    table = find_samples(path, labelled=False, **dict(selection.model_copy(update={"classes": None})))
-    samples = [
-        one._replace(split=one.split or next(filter(None, map(split_name, one.path.split("/")[:-1])), ""))
-        for one in table.samples
-    ]
-    if len({one.split for one in samples}) == 1:
-        samples = table.samples
-    notices = [notice for notice in table.notices if not notice.startswith("Masks are not read")]
+def _find_for_masks(path: Data, selection: Selection) -> SampleTable:
+    table = find_sets(path, selection, labelled=False)
+    splits = [split for own in [one.table for one in table.sets] or [table] for split in _splits_by_folder(own)]
+    samples = [one._replace(split=split) for one, split in zip(table.samples, splits, strict=True)]
+    notices = [notice for notice in table.notices if "Masks are not read" not in notice]
     return replace(table, samples=samples, notices=notices)
+
+
+def _splits_by_folder(table: SampleTable) -> list[str]:
+    splits = [one.split or next(filter(None, map(split_name, one.path.split("/")[:-1])), "") for one in table.samples]
+    return splits if len(set(splits)) > 1 else [one.split for one in table.samples]
 
 
 def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
@@ -62,7 +64,7 @@ def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
     files = {path: _digest(mask) or _UNREADABLE for path, mask in find_masks(images.table).items()}
     if not files and not is_ct(images, modality):
         raise ChestlabError(
-            f"No lung masks were found for {images.table.root}, and its pictures do not look like CT, whose lungs "
+            f"No lung masks were found for {images.table.name}, and its pictures do not look like CT, whose lungs "
             f"can be found without masks. {advice} If they are CT: --stages.lungs.modality ct"
         )
     return images.assign(mask=images.rows["file"].map(files).fillna("") if files else _RULE)

@@ -45,7 +45,11 @@ def study(arguments: Namespace, words: list[str]) -> None:
 
 
 def audit(arguments: Namespace, words: list[str]) -> None:
-    api.audit(arguments.path, against=arguments.against, out=arguments.out, settings=parse_options(words))
+    paths = [*arguments.paths, *arguments.data]
+    if not paths:
+        raise ChestlabError("Name the data to audit, as in `chestlab audit scans/`.")
+    settings = parse_options(words)
+    api.audit(paths, against=arguments.against, out=arguments.out, mapping=_mapping(arguments), settings=settings)
 
 
 def predict(arguments: Namespace, words: list[str]) -> None:
@@ -150,8 +154,18 @@ def workspace(arguments: Namespace, words: list[str]) -> None:
 
 def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
     typed = {key: getattr(arguments, name, None) for name, key in SHORT_NAMES.items()}
-    options = {key: parse_value(key, text) for key, text in typed.items() if text is not None}
+    options = {key: _parsed(key, text) for key, text in typed.items() if text is not None}
+    if getattr(arguments, "map", None):
+        options["data.map"] = _mapping(arguments)
     return merge(json.loads(arguments.settings), unite(nest(options), nest(parse_options(words))))
+
+
+def _parsed(key: str, typed: str | list[str]) -> Any:
+    """An option that can be repeated comes as a list."""
+    if isinstance(typed, str):
+        return parse_value(key, typed)
+    values = [parse_value(key, text) for text in dict.fromkeys(typed)]
+    return values if len(values) > 1 else values[0]
 
 
 def _mapping(arguments: Namespace) -> dict[str, list[str]]:

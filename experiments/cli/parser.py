@@ -99,8 +99,10 @@ def _parser() -> argparse.ArgumentParser:
         "--data.where.COLUMN A,B keeps only such rows, and --data.classes A,B only those classes. "
         "--data.patient_pattern REGEX finds patient ids in paths."
     )
-    audit = add("audit", "Check a data set for duplicates, leaks and shortcuts.", data_help)
-    audit.add_argument("path", type=Path, metavar="PATH", help="a folder or manifest")
+    audit = add("audit", "Check one data set or several for duplicates, leaks and shortcuts.", data_help)
+    audit.add_argument("paths", type=Path, nargs="*", metavar="PATH", help="folders, manifests or a sets.yaml")
+    audit.add_argument("--data", type=Path, action="append", default=[], metavar="PATH", help="the same as PATH")
+    _add_map(audit)
     audit.add_argument("--against", type=Path, metavar="PATH", help="a second set, to look for images in both")
     audit.add_argument("--out", type=Path, default=Path("runs/audit"), metavar="DIR")
 
@@ -122,14 +124,16 @@ def _parser() -> argparse.ArgumentParser:
     adapt = add("adapt", "Make a model for a new site from some of its images, with labels or without.", data_help)
     for on_another_set in (evaluate, adapt):
         on_another_set.add_argument("run", type=Path, metavar="RUN")
-        on_another_set.add_argument("--data", type=Path, required=True, metavar="PATH")
+        on_another_set.add_argument(
+            "--data", type=Path, action="append", required=True, metavar="PATH", help="a set or a sets.yaml; may repeat"
+        )
         on_another_set.add_argument("--out", type=Path, required=True, metavar="DIR")
         on_another_set.add_argument(
             "--map",
             action="append",
             default=[],
             metavar="THEIRS=OURS[,OURS]",
-            help="what a class of the data is to the model; THEIRS= leaves it out; repeat as needed",
+            help="what a class of the data is to the model; THEIRS= leaves it out; * is every other; may repeat",
         )
         on_another_set.add_argument(
             "--other-patients",
@@ -180,11 +184,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_map(parser: argparse.ArgumentParser) -> None:
+    summary = "rename a label, or merge several; OLD= leaves it out, and * is every other label; repeat as needed"
+    parser.add_argument("--map", action="append", default=[], metavar="OLD=NEW", help=summary)
+
+
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    for option, summary in [
+        ("--data", "labelled images: a public set, class folders, a CSV or xlsx manifest, or a sets.yaml"),
+        ("--unlabeled", "images for MoCo pretraining, such as LUNA16"),
+        ("--pretrain-data", "other labelled images to pretrain on"),
+    ]:
+        parser.add_argument(option, action="append", metavar="PATH", help=f"{summary}; repeat it for several sets")
+    _add_map(parser)
     for option, metavar, summary in [
-        ("--data", "PATH", "labelled images: a public set, class folders, or a CSV or xlsx manifest"),
-        ("--unlabeled", "PATH", "images for MoCo pretraining, such as LUNA16"),
-        ("--pretrain-data", "PATH", "a second labelled set to pretrain on"),
         ("--lungs", "off|crop|mask|auto", "cut each image to its lungs, and with `mask` black out all around them"),
         ("--mask-data", "PATH", "for --lungs: images with masks, or a run with a segmenter; by default the data's own"),
         ("--profile", "full|cpu|smoke", "the papers' sizes (default), an hour on two cores, or a minute"),

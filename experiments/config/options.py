@@ -32,6 +32,9 @@ _ADDING_KEYS = {
     *("study.only", "study.seeds", "study.only_folds"),
 }
 
+# Likewise, but a comma is part of a path.
+SET_KEYS = ("data.path", "data.unlabeled", "data.pretrain")
+
 SHORT_NAMES = {
     "data": "data.path",
     "unlabeled": "data.unlabeled",
@@ -84,6 +87,8 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
 def _combined(key: str, first: Any, second: Any) -> Any:
     if first == second:
         return first
+    if key in SET_KEYS and None not in (first, second):
+        return [*(first if isinstance(first, list) else [first]), second]
     if key in _ADDING_KEYS or key.startswith("data.where."):
         earlier, later = as_list(first), as_list(second)
         if isinstance(earlier, list) and isinstance(later, list):

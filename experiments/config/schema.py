@@ -34,10 +34,24 @@ Overrides = dict[str, Any]
 Names = Annotated[list[str], Listed]
 
 
+def _one_or_several(value: Any) -> Any:
+    """A list of one path is that path."""
+    if isinstance(value, list | tuple) and len(value) < 2:
+        return value[0] if value else None
+    return value
+
+
+Sets = Annotated[Path | list[Path] | None, BeforeValidator(_one_or_several)]
+
+
 class DataSettings(Selection, Preprocessing):
-    path: Path | None = Field(default=None, description="The labelled images (`--data`)")
-    unlabeled: Path | None = Field(default=None, description="Images for MoCo (`--unlabeled`)")
-    pretrain: Path | None = Field(default=None, description="A second labelled set to pretrain on (`--pretrain-data`)")
+    path: Sets = Field(
+        default=None, description="The labelled images: a set, a sets.yaml, or a list of these (`--data`)"
+    )
+    unlabeled: Sets = Field(default=None, description="Images for MoCo, likewise (`--unlabeled`)")
+    pretrain: Sets = Field(
+        default=None, description="Other labelled images to pretrain on, likewise (`--pretrain-data`)"
+    )
     masks: Path | None = Field(
         default=None, description="Images with lung masks, or a run with a segmenter, for `lungs` (`--mask-data`)"
     )
@@ -146,6 +160,9 @@ class RunConfig(Settings):
     )
     balance: bool = Field(
         default=True, description="Give each class the same weight in training, heads and calibration"
+    )
+    balance_sites: bool = Field(
+        default=False, description="Within each class, give each site the same weight in training and heads"
     )
     network: NetworkSettings = NetworkSettings()
     stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], AnyStage]

@@ -7,8 +7,9 @@ from pathlib import Path
 from chestlab.datamodules.altering import with_centre_blanked
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
+from chestlab.datamodules.layouts import Selection, choose_classes
 from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.sets import Data, as_paths, find_sets, is_one_plain_set, places_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
@@ -26,7 +27,6 @@ from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, choose_device
-from chestlab.ownership import data_places
 from chestlab.terminal import notify
 
 OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv")
@@ -45,13 +45,16 @@ class Evaluation:
     devices: int | None = None
 
 
-def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
+def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
     blank = options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
-    table = find_samples(data, **dict(options.selection.for_model(model.card.are_findings)))
+    selection = options.selection.for_model(model.card.are_findings)
+    if model.card.are_findings and not is_one_plain_set(data):  # one set's classes say nothing of another's
+        selection = selection.model_copy(update={"findings": True})
+    table = find_sets(data, selection)
     output = evaluation_folder(out, run, data, table, options)
     meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, options.mapping)
     table = (
@@ -91,17 +94,18 @@ def evaluate_run(run: Path, data: Path, out: Path, options: Evaluation) -> tuple
     return results, predictions
 
 
-def evaluation_folder(out: Path, run: Path, data: Path, table: SampleTable, options: Evaluation) -> OutputFolder:
+def evaluation_folder(out: Path, run: Path, data: Data, table: SampleTable, options: Evaluation) -> OutputFolder:
     """`out`, checked. The same model and data may be scored there again, with any options."""
-    origin = {"the model": model_hashes(run), "the data": [str(data.resolve()), options.selection.where]}
+    paths = [str(path.resolve()) for path in as_paths(data)]
+    origin = {"the model": model_hashes(run), "the data": [*paths, options.selection.where]}
     output = OutputFolder(out, "an evaluation", OUTPUTS, origin)
     output.check(input_places(run, data, table))
     return output
 
 
-def input_places(run: Path, data: Path, table: SampleTable) -> list[Path]:
+def input_places(run: Path, data: Data, table: SampleTable) -> list[Path]:
     """Where the run's own data lies, and the new `data`."""
-    return data_places(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
+    return places_of(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
 
 
 def write_outputs(out: Path, images: ImageSet, results: Results, predictions: Predictions, examples: Examples) -> None:

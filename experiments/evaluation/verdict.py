@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from chestlab.datamodules.audit.checks import count, count_by_class
-from chestlab.datamodules.audit.findings import classes_with_own_sources
+from chestlab.datamodules.audit.checks import count
 from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.errors import some_of
 from chestlab.experiments.evaluation.finding_predictions import FEWEST_TO_SCORE
 from chestlab.experiments.evaluation.intervals import Difference, paired_difference
@@ -77,7 +77,6 @@ def with_verdict(
     verdict += _worst_subgroups(results)
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
         verdict.append(f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data.")
-    verdict += [] if are_findings else classes_with_own_sources(set(rows["label"]), count_by_class(rows, "source"))
     if results.split == "random":
         verdict.append("The split is random, so a patient can be on both sides, which inflates every figure.")
     if results.positive is None and not are_findings:
@@ -85,7 +84,9 @@ def with_verdict(
             "The names do not say which class is the positive one, so each is reported, and there is no operating "
             "point. To choose: --evaluation.positive CLASS"
         )
-    verdict += concerns
+    # No figure can be read rightly without knowing this, so it comes first.
+    of_sites = site_gives_away(rows[rows["split"] != "unused"], results.classes if are_findings else [])
+    verdict = of_sites + verdict + concerns
     members = members_of(rows, are_findings, out_of_fold=model.fold is not None)
     return results.model_copy(update={"verdict": verdict, "members": members})
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from chestlab.datamodules import ImageDataModule
+from chestlab.datamodules.image_set import data_folders
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.scoring import calibrate
 from chestlab.experiments.evaluation.target import Target
@@ -40,7 +41,7 @@ def save_model(
         one.setup()
     if data.split is None:
         raise ChestlabError("save_model needs the labelled DataModule that the module was trained on.")
-    check_outside_data(folder.path, [data.table.root] * (data.table.layout != "manifest"))
+    check_outside_data(folder.path, data_folders(data.table))
     node = NodeModel.assemble(deepcopy(getattr(module, "network", module)).float())
     if node.network.num_classes != len(data.classes):
         raise ChestlabError(

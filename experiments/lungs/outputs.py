@@ -15,6 +15,7 @@ from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, those_with_masks
 from chestlab.datamodules.masks.reading import resized
+from chestlab.datamodules.sets import Data
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.external import Evaluation, evaluation_folder
 from chestlab.experiments.evaluation.other_set import without_seen
@@ -64,8 +65,8 @@ def finish_segmenter(plan: "Plan", context: Context, lacking: list[str]) -> None
     context.cluster.on_leader(write)
 
 
-def evaluate_segmenter(run: Path, data: Path, out: Path, options: Evaluation) -> tuple[SegmenterResults, pd.DataFrame]:
-    if options.mapping or options.blank or options.rule:
+def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[SegmenterResults, pd.DataFrame]:
+    if options.mapping or options.selection.map or options.blank or options.rule:
         raise ChestlabError(f"{run} is a lung segmenter. --map, --blank and --rule are for classifiers.")
     folder, model = RunFolder(run), SegmenterModel.load(run)
     images = load_for_masks(data, options.selection, model.card.preprocessing, None)

@@ -4,31 +4,30 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from rich.table import Table
 
 from chestlab.datamodules.audit.checks import audit_images
 from chestlab.datamodules.audit.result import AuditResult
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.layouts import Selection, find_samples
-from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.sets import Data, as_paths, find_sets, find_sets_to_audit, places_of
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.ownership import check_outside_data, check_replaceable, data_places, locked, staged
+from chestlab.ownership import check_outside_data, check_replaceable, locked, staged
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 
 PREVIEW = Preprocessing(image_size=96)
-_SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN = 60, 6, 20
+_SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN, _PAIRS_SHOWN = 60, 6, 20, 6
 
 
-def write_audit(path: Path, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
+def write_audit(data: Data, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
     check_replaceable([out / "audit.html", out / "audit.json"])
-    options = dict(selection or Selection())
-    try:
-        table = find_samples(path, **options)
-    except NoClassFoldersError:
-        table = find_samples(path, labelled=False, **options)
-    check_outside_data(out, [*data_places(path, (sample.path for sample in table.samples)), against])
-    other_table = against and find_samples(against, labelled=False, patient_ids="shared")  # its ids are not used
+    table = find_sets_to_audit(data, selection or Selection())
+    check_outside_data(out, places_of(data, (sample.path for sample in table.samples)))
+    check_outside_data(out, places_of(against) if against else [])
+    # The second set's ids are not used.
+    other_table = against and find_sets(against, Selection(patient_ids="shared"), labelled=False)
     images = load_images(table, PREVIEW, allow_unreadable=True).with_one_label()
     if table.findings:
         table.notices.append("The audit takes each image's rarest finding as its class.")
@@ -40,7 +39,7 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
         write_page(
             staging / "audit.html",
             "audit.html",
-            name=path.resolve().name,
+            name=table.name if table.sets else as_paths(data)[0].resolve().name,
             audit=audit.content,
             sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
             duplicates=[
@@ -48,6 +47,10 @@ def write_audit(path: Path, out: Path, against: Path | None = None, selection: S
             ],
             similar=[[_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]],
             shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
+            overlaps={
+                " and ".join(one.sets): [[_tile(images, row) for row in pair] for pair in one.rows[:_PAIRS_SHOWN]]
+                for one in audit.overlaps
+            },
         )
         write_json(staging / "audit.json", audit.content)
     result = AuditResult(**audit.content)
@@ -69,6 +72,17 @@ def _sheet(images: ImageSet, label: str) -> list[dict[str, str]]:
     return [_tile(images, part[0]) for part in np.array_split(members, min(_SAMPLES_SHOWN, len(members)))]
 
 
+def _print_overlaps(audit: AuditResult) -> None:
+    say("Images by set: " + ", ".join(f"{count} {name}" for name, count in audit.counts.by_set.items()))
+    if not audit.shared_between_sets:
+        say("No two sets share an image.")
+        return
+    table = Table("Sets", "Duplicates in each", "Very similar in each", box=None)
+    for pair in audit.shared_between_sets:
+        table.add_row(*(f"{first} and {second}" for first, second in (pair.sets, pair.duplicates, pair.similar)))
+    say(table)
+
+
 def _print_summary(audit: AuditResult) -> None:
     counts = audit.counts
     classes = ", ".join(f"{count} {name}" for name, count in counts.by_class.items()) or "no labels"
@@ -86,6 +100,8 @@ def _print_summary(audit: AuditResult) -> None:
         )
     else:
         say("Leakage and shortcuts were not measured: that takes two classes, and five groups of each.")
+    if len(counts.by_set) > 1:
+        _print_overlaps(audit)
     for finding in audit.findings:
         say(f"! {finding.text}", "red")
     for path, reason in list(audit.unreadable_reasons.items())[:20]:

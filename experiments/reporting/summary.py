@@ -3,15 +3,18 @@
 from itertools import starmap
 from typing import NamedTuple
 
+import pandas as pd
 from rich.table import Table
 
+from chestlab.datamodules.site_classes import classes_by_site, site_gives_away, sites_of
 from chestlab.experiments.evaluation.intervals import Difference
 from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
 from chestlab.experiments.evaluation.site_differences import has_too_few_sites
 from chestlab.experiments.lungs.results import Overlap, SegmenterResults
-from chestlab.terminal import say
+from chestlab.terminal import notify, say
 
+_MOST_SITES_SHOWN, _MOST_COLUMNS = 20, 6
 HEADINGS = dict(
     zip(METRICS, ["Accuracy", "Balanced", "Precision", "Sensitivity", "Specificity", "F1", "AUC", "NPV"], strict=True)
 )
@@ -170,6 +173,25 @@ def segmenter_lines(results: SegmenterResults) -> list[str]:
         f"{results.unfamiliar:.1%} of the segmenter's masks are implausible.",
         *(f"By {column}, {name}: {overlap(one)}." for column, each in results.by.items() for name, one in each.items()),
     ]
+
+
+def print_classes_by_site(rows: pd.DataFrame, findings: list[str]) -> None:
+    """Show how many images of each class or finding each site has, if there are several sites."""
+    counts, sizes = classes_by_site(rows, findings), sites_of(rows).value_counts()
+    if len(counts) < 2:
+        return
+    cells = counts.astype("string").fillna("unknown").assign(**{"all images": sizes.astype(str)})
+    cells = cells.loc[counts.index.isin(sizes.index[:_MOST_SITES_SHOWN])].rename(index={"": "no site"})
+    if len(cells.columns) > max(len(cells), _MOST_COLUMNS):  # many findings do not fit side by side
+        cells = cells.T
+    table = _table(["", *cells.columns])
+    for name, row in cells.iterrows():
+        table.add_row(str(name), *row)
+    say(table)
+    if len(counts) > _MOST_SITES_SHOWN:
+        say(f"These are the largest of {len(counts)} sites. `chestlab audit` lists them all.")
+    for sentence in site_gives_away(rows[rows["split"] != "unused"], findings):
+        notify(sentence)
 
 
 def print_results(results: Results | SegmenterResults) -> None:

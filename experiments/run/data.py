@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from pathlib import Path
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import choose_classes, find_samples
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.pairs import load_for_masks, those_with_masks
 from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
@@ -45,7 +45,7 @@ def load_run_data(
 ) -> RunData:
     data = config.data
     if data.path is None:
-        raise ChestlabError("No data was given. Add --data with a folder of images or a manifest.")
+        raise ChestlabError("No data was given. Add --data with a folder of images, a manifest or a sets.yaml.")
     if config.only_segments:
         return _of_segmenter(data.path, config, snapshot)
     # Every path is looked at before any image is decoded.
@@ -73,7 +73,7 @@ def load_run_data(
     return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices, snapshot)
 
 
-def _of_segmenter(path: Path, config: RunConfig, snapshot: Snapshot) -> RunData:
+def _of_segmenter(path: Data, config: RunConfig, snapshot: Snapshot) -> RunData:
     images = load_for_masks(path, config.data.selection, config.preprocessing, config.data.cache, snapshot)
     advice = "Expected `images/` beside `masks/`, or a manifest with a `mask` column."
     (stage,) = config.stages.values()
@@ -84,16 +84,15 @@ def _of_segmenter(path: Path, config: RunConfig, snapshot: Snapshot) -> RunData:
     return RunData(split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot)
 
 
-def _other_set(option: str, path: Path, data: DataSettings, snapshot: Snapshot, labelled: bool) -> SampleTable:
+def _other_set(option: str, path: Data, data: DataSettings, snapshot: Snapshot, labelled: bool) -> SampleTable:
     def find() -> SampleTable:
-        return choose_classes(find_samples(path, labelled=labelled, patient_ids=data.patient_ids), None)
+        selection = Selection(patient_ids=data.patient_ids)
+        return find_sets_to_train_on(path, selection) if labelled else find_sets(path, selection, labelled=False)
 
     try:
         return snapshot.table([option, str(path), data.patient_ids], find, data.cache, masks=False)
     except ChestlabError as error:
-        advice = (
-            f"\nThe --data options do not apply to {option}. Give it a manifest with just the rows and columns to use."
-        )
+        advice = f"\nThe --data options do not apply to {option}. Give it a sets.yaml with the settings to use."
         raise ChestlabError(f"{error}{advice * ('--data.' in str(error))}") from error
 
 
@@ -105,7 +104,7 @@ def without_held_out(images: ImageSet, split: Split, name: str, notices: list[st
         groups = snapshot.groups(images).names
         leaks = held_out.pictures_in(images, groups) | held_out.patients_in(images, groups)
     if leaks.all():
-        raise ChestlabError(f"The {name} {images.table.root} holds nothing but validation and test images.")
+        raise ChestlabError(f"The {name} {images.table.name} holds nothing but validation and test images.")
     if leaks.any():
         notices.append(f"Left out {leaks.sum()} images of the {name}: they show validation or test images or patients.")
     return images.where(~leaks)

@@ -13,11 +13,12 @@ from typing import Any
 import pandas as pd
 
 from chestlab import __version__
+from chestlab.datamodules.sets import places_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.tables import read_csv
-from chestlab.ownership import LOCK, data_places, locked
+from chestlab.ownership import LOCK, locked
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
 CHECKPOINT = "last.ckpt"
@@ -98,8 +99,9 @@ class RunFolder:
         """Where the run's data lies, as far as its folder still says."""
         try:
             data = read_document(self / "config.yaml")["data"]
-            labelled = data_places(Path(data["path"]), read_csv(self / "splits.csv")["path"])
-            return labelled + [Path(data[name]) for name in ("unlabeled", "pretrain", "masks") if data.get(name)]
+            labelled = places_of(data["path"], read_csv(self / "splits.csv")["path"])
+            others = [data[name] for name in ("unlabeled", "pretrain", "masks") if data.get(name)]
+            return labelled + [place for one in others for place in places_of(one)]
         except (ChestlabError, OSError, KeyError, TypeError):
             return []
 

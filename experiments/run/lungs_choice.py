@@ -50,14 +50,15 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
     if data.masks or config.only_segments:
         return _with(config, wanted)
     modality: Modality = getattr(next(iter(config.stages.values())), "modality", "auto")  # the segmenter comes first
-    if _teaches_a_segmenter(labelled_table(data.path, config, snapshot), config, modality, snapshot):
+    table = labelled_table(data.path, config, snapshot)
+    if _teaches_a_segmenter(table, config, modality, snapshot):
         return _with(config, wanted)
     if downloaded := downloaded_data(_MASK_SET):
         return _with(config, wanted, downloaded)
     if config.lungs == "auto":
         return _with(config, "off")
     raise ChestlabError(
-        f"No lung masks were found for {data.path}, and its images do not look like CT, whose lungs can be found "
+        f"No lung masks were found for {table.name}, and its images do not look like CT, whose lungs can be found "
         f"without masks. Give --mask-data with a set that has masks or with a run of `lungs`. {GET_MASKS} "
         "If the images are CT: --stages.lungs.modality ct"
     )

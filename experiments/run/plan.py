@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 
 from chestlab.datamodules.attributes import subgroups_of
+from chestlab.datamodules.balance import has_several_sites
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
@@ -57,6 +58,10 @@ def make_plan(
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives, snapshot or Snapshot())
     subgroups_of(data.split.images, config.evaluation.by)  # refuses an unknown column
+    if config.balance_sites and not has_several_sites(data.split.images):
+        raise ChestlabError(
+            "balance_sites needs two sites or more. Sites come from a manifest's `site` column, or from several sets."
+        )
     target = (
         _OF_PIXELS
         if config.only_segments

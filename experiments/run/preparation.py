@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from chestlab import __version__
+from chestlab.datamodules.sets import places_of, root_of
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
@@ -21,7 +22,7 @@ from chestlab.experiments.run.trained_on import saw_other_pixels
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import check_steps
 from chestlab.experiments.training.cluster import Cluster
-from chestlab.ownership import check_outside_data, data_places
+from chestlab.ownership import check_outside_data
 from chestlab.terminal import notify
 
 
@@ -116,8 +117,7 @@ def _single(
     folder = RunFolder(out or Path("runs") / f"{name}-{short_hash(plan)}")
 
     def check() -> list[RunFolder]:
-        labelled = data_places(config.data.path or Path(), plan.data.split.images.rows["file"])
-        check_outside_data(folder.path, [*labelled, *(getattr(config.data, name) for name in OTHER_DATA)])
+        check_outside_data(folder.path, _data_places(plan))
         check_available(folder, plan)
         usable = [donor for donor in donors if _may_lend(donor, plan)]
         check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))
@@ -126,6 +126,15 @@ def _single(
         return usable
 
     return Prepared(plan, folder, cluster.on_leader(check))
+
+
+def _data_places(plan: Plan) -> Iterator[Path]:
+    pretrain = plan.data.pretrain.images if plan.data.pretrain else None
+    read = {"path": plan.data.split.images, "unlabeled": plan.data.unlabeled, "pretrain": pretrain}
+    for name in ("path", *OTHER_DATA):
+        if data := getattr(plan.config.data, name):
+            images = read.get(name)
+            yield from places_of(data, images.rows["file"] if images else ())
 
 
 def check_available(folder: RunFolder, plan: Plan) -> None:
@@ -150,8 +159,7 @@ def stage_to_reuse(donor: RunFolder, step: Step) -> str | None:
 
 def find_older_run(config: RunConfig, paths: Iterable[Path], snapshot: Snapshot) -> Path | None:
     """Which of `paths` holds this run under the name that another version of chestlab gave it."""
-    data = config.data.path or Path()
-    root = data.parent if data.is_file() else data
+    root = root_of(config.data.path or Path())
     for folder in map(RunFolder, sorted(paths)):
         with suppress(ChestlabError):
             then = as_it_ran(config, format_of(folder))

@@ -17,7 +17,7 @@ from chestlab.experiments.inference.features import FeatureStore
 from chestlab.experiments.lungs.outputs import finish_segmenter
 from chestlab.experiments.lungs.results import read_scores
 from chestlab.experiments.migrations import format_1_key
-from chestlab.experiments.reporting.summary import print_results
+from chestlab.experiments.reporting.summary import print_classes_by_site, print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.finish import finish
@@ -227,6 +227,8 @@ def _introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
         say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
         classes = ", ".join(split.images.classes)
         say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
+        if not plan.config.only_segments:
+            print_classes_by_site(split.images.rows, table.findings)
     if not plan.folds:
         sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
         say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")

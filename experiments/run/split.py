@@ -12,8 +12,8 @@ import pandas as pd
 from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.groups import Groups
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.layouts import choose_classes, find_samples
 from chestlab.datamodules.samples import Sample, SampleTable
+from chestlab.datamodules.sets import Data, as_paths, find_sets_to_train_on, is_one_plain_set
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
@@ -30,18 +30,18 @@ class RunSplit(NamedTuple):
     samples: str  # a fingerprint of the data as it was read, before it was split
 
 
-def labelled_table(path: Path, config: RunConfig, snapshot: Snapshot) -> SampleTable:
+def labelled_table(path: Data, config: RunConfig, snapshot: Snapshot) -> SampleTable:
     """Return the samples of `--data`, with their masks. No image is decoded."""
     data = config.data
 
     def find() -> SampleTable:
-        return choose_classes(find_samples(path, **dict(data.selection)), data.classes)
+        return find_sets_to_train_on(path, data.selection)
 
     return snapshot.table(["--data", str(path), data.selection.model_dump(mode="json")], find, data.cache, masks=True)
 
 
 def load_split(
-    path: Path,
+    path: Data,
     config: RunConfig,
     own: StoredRun | None,
     relatives: Sequence[StoredRun],
@@ -148,10 +148,12 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
 
 
 def _as_it_was_read(
-    own: StoredRun, path: Path, table: SampleTable | None, config: RunConfig, snapshot: Snapshot
+    own: StoredRun, data: Data, table: SampleTable | None, config: RunConfig, snapshot: Snapshot
 ) -> RunSplit | None:
     """The files and labels in splits.csv, where an older chestlab read the data differently. None if they changed."""
-    files = own.rows.drop_duplicates("file").set_index("file")
+    if not is_one_plain_set(data):
+        return None
+    path, files = as_paths(data)[0], own.rows.drop_duplicates("file").set_index("file")
     if not own.is_older or not path.exists() or (table and _has_changed(files["label"], table, path)):
         return None
     today = {sample.path: sample for sample in table.samples} if table else {}

@@ -10,8 +10,9 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.validation import has_fit_parameter
 
 from chestlab.datamodules.augment import Augmentation
-from chestlab.datamodules.balance import classes_of, equalising_weights
+from chestlab.datamodules.balance import Strata, equalising_weights
 from chestlab.datamodules.batches import labels_of
+from chestlab.datamodules.site_classes import sites_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.features import Features, read_features
@@ -95,8 +96,8 @@ class HeadStage(Stage, HeadSettings):
             layers = side_by_side([one and one[0] for one in fitted])
             score = float(np.mean([one[1] for one in fitted if one and not np.isnan(one[1])] or 0.5))
         else:
-            classes = pd.concat([classes_of(step.parts["train"])] * (1 + self.copies)) if step.balances else None
-            layers, score = self._fit_one(step, features, target, classes)
+            equal = step.strata and Strata(self._with_copies(step.strata.classes), self._sites(step))
+            layers, score = self._fit_one(step, features, target, equal)
         say(f"  val/balanced_accuracy {score:.3f}")
 
         arrays = {
@@ -109,18 +110,36 @@ class HeadStage(Stage, HeadSettings):
 
     def _fit_finding(self, step: Step, features: _ByPart, target: _ByPart) -> tuple[list[Layer], float] | None:
         """On the pictures whose truth is known. None if training has too few with the finding, or without."""
+        sites, known = self._sites(step), target["train"] >= 0
         features, target = ({part: one[part][target[part] >= 0] for part in one} for one in (features, target))
         if np.bincount(target["train"], minlength=2).min() < 2 or len(target["train"]) < self.components:
             return None
-        return self._fit_one(step, features, target, pd.Series(target["train"]) if step.config.balance else None)
+        if sites is None and not step.config.balance:
+            return self._fit_one(step, features, target, None)
+        classes = pd.Series(target["train"] if step.config.balance else np.zeros(known.sum()))
+        return self._fit_one(step, features, target, Strata(classes, None if sites is None else sites[known]))
+
+    def _sites(self, step: Step) -> pd.Series | None:
+        """Of each row of training features, if sites are to weigh the same."""
+        return self._with_copies(sites_of(step.parts["train"].rows)) if step.balances_sites else None
+
+    def _with_copies(self, column: pd.Series) -> pd.Series:
+        return pd.concat([column] * (1 + self.copies), ignore_index=True)
 
     def _fit_one(
-        self, step: Step, features: _ByPart, target: _ByPart, equal: pd.Series | None
+        self, step: Step, features: _ByPart, target: _ByPart, equal: Strata | None
     ) -> tuple[list[Layer], float]:
-        """`equal` has the classes that are to weigh the same."""
+        """`equal` has the classes and sites that are to weigh the same."""
         head, options = build_head(self, step.seed), {}
-        if equal is not None and not self.class_weight and has_fit_parameter(head[-1], "sample_weight"):
-            options[f"{head.steps[-1][0]}__sample_weight"] = equalising_weights(equal)
+        if (
+            equal
+            and (equal.sites is not None or not self.class_weight)
+            and has_fit_parameter(head[-1], "sample_weight")
+        ):
+            weights = equalising_weights(*equal)
+            if self.class_weight:  # the head weighs the classes itself
+                weights = weights / equalising_weights(equal.classes)
+            options[f"{head.steps[-1][0]}__sample_weight"] = weights
         head.fit(features["train"], target["train"], **options)
         can_score = len(set(target["val"])) > 1
         score = balanced_accuracy_score(target["val"], head.predict(features["val"])) if can_score else np.nan

@@ -67,6 +67,8 @@ def _fit(network: Network, bags: dict[str, tuple[Tensor, ...]], step: Step) -> f
 
     random, best = np.random.default_rng(step.seed), (np.inf, layers.state_dict())
     chance = equalising_weights(step.parts["train"].rows["label"]) if step.balances else np.ones(len(bags["train"]))
+    if step.balances_sites and step.strata:
+        chance = equalising_weights(*step.strata)
     steps = min(_MOST_STEPS, 8 * len(chance))
     for number in range(1, steps + 1):
         optimizer.zero_grad()

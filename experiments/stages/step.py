@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from chestlab.component import components_in
-from chestlab.datamodules.balance import classes_of, is_imbalanced
+from chestlab.datamodules.balance import Strata, classes_of, has_several_sites, is_imbalanced, strata_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
@@ -55,6 +55,15 @@ class Step:
         return self.config.balance and self.stage.learns_labels and is_imbalanced(self.parts["train"])
 
     @cached_property
+    def balances_sites(self) -> bool:
+        return self.config.balance_sites and self.stage.learns_labels and has_several_sites(self.parts["train"])
+
+    @cached_property
+    def strata(self) -> Strata | None:
+        """What is to weigh the same among the training images of a stage that learns labels."""
+        return strata_of(self.parts["train"], self.config.balance, self.config.balance_sites)
+
+    @cached_property
     def weights_hash(self) -> str | None:
         return weights_hash(self.network)
 
@@ -88,6 +97,9 @@ class Step:
         code = [component.source_hash() for component in own_classes]
         weighs_findings = self.config.balance and self.stage.learns_labels and bool(self.parts["train"].table.findings)
         balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
+        if self.balances_sites:
+            train = self.parts["train"]
+            balanced = fingerprint([self.config.balance, classes_of(train).tolist(), train.rows["source"].tolist()])
         framing = self.lungs and self.lungs.framing.model_dump()
         building = {} if self.legacy else building_key(self.network)
         return fingerprint(parts | _in_effect({"code": code, "balanced": balanced, "lungs": framing} | building))

@@ -166,7 +166,8 @@ class TrainingStage(FittingStage):
             batch_size=self.batch_size,
             val_batch_size=3 * self.batch_size,  # no more memory than a step, which keeps every layer's output
             augmentation=self.augment,
-            balance=step.balances,
+            balance=step.config.balance and self.learns_labels,
+            balance_sites=step.balances_sites,
             seed=step.seed,
             sampled_slices=self.sampled_slices or SAMPLED_SLICES,
         )

@@ -12,19 +12,18 @@ from tests.experiments.running import chestlab, succeed
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("run probe --data a --data b", "--data is given twice, as a and as b"),
-        ("run probe --data=a --seed 1 --data b", "--data is given twice"),
+        ("run probe --mask-data a --mask-data b", "--mask-data is given twice, as a and as b"),
+        ("run probe --mask-data=a --seed 1 --mask-data b", "--mask-data is given twice"),
         ("run probe --data a --data.path b", "data.path is given twice, as a and as b"),
         ("run probe --hardware '{devices: 2}' --devices 1", "hardware.devices is given twice"),
         ("run probe --balance false --balance", "--balance is given twice"),
         ("run probe --network.backbones a --network.backbones b", "--network.backbones is given twice"),
         ("run tsrnet --stages.head null --stages.head.hidden 3", "stages.head is given twice, as null"),
         ("run probe --data.classes a --data.classes null", "--data.classes is given twice"),
-        ("study split --unlabeled a --unlabeled b", "--unlabeled is given twice"),
         ("study split --seed 1 --study.seeds 2,3", "--seed and --study.seeds"),
         ("audit a --against b --against c", "--against is given twice"),
         ("audit a --data.columns.label x --data.columns.label y", "--data.columns.label is given twice"),
-        ("evaluate r --data a --data b --out o", "--data is given twice"),
+        ("evaluate r --data a --out o --out p", "--out is given twice"),
         ("adapt r --data a --out o --map Flu=ill --map flu=well", "--map gives 'flu' two meanings"),
         ("predict r a --out a.csv --out b.csv", "--out is given twice"),
         ("export r --out m.onnx --rule threshold --rule most_probable", "--rule is given twice"),
@@ -46,6 +45,13 @@ def test_lists_are_combined_and_an_equal_value_is_harmless():
     assert (config["data"]["classes"], config["data"]["where"]) == (["a", "b", "c"], {"view": "PA,AP"})
     assert config["split"]["draw"] == {"train": 50, "test": 10}
     assert parse_options(["--study.seeds", "0,1", "--study.seeds", "1"]) == {"study.seeds": ["0", "1"]}
+
+
+def test_sets_and_maps_add_up(tmp_path):
+    words = ["--data", tmp_path / "a,b", "--data", tmp_path / "c", "--map", "1.5=x", "--map", "*="]
+    data = yaml.safe_load(succeed("run", "probe", "--print-config", *words))["data"]
+    assert (data["path"], data["map"]) == ([str(tmp_path / "a,b"), str(tmp_path / "c")], {"1.5": ["x"], "*": []})
+    assert parse_options(["--data.unlabeled", "a,b", "--data.unlabeled", "c"]) == {"data.unlabeled": ["a,b", "c"]}
 
 
 def test_a_key_is_given_once_in_a_recipe(tmp_path):

@@ -1,0 +1,98 @@
+"""How the classes or findings are spread over the sites, and whether the site alone gives them away."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.findings import UNKNOWN, truth_of
+from chestlab.datamodules.samples import class_key, natural_order
+from chestlab.errors import some_of
+
+# Of the way from chance to a perfect score: 70% for two classes.
+_TELLING = 0.4
+_FEWEST = 10  # images of each class, for a score to mean anything
+
+
+def sites_of(rows: pd.DataFrame) -> pd.Series:
+    """Each row's site, under one spelling. It is empty where it is unknown."""
+    return rows["source"].groupby(rows["source"].map(class_key)).transform("first")
+
+
+def classes_by_site(rows: pd.DataFrame, findings: Sequence[str]) -> pd.DataFrame:
+    """Count images, with a row for each site and a column for each class or finding.
+
+    The count of a finding that a site never labels is missing.
+    """
+    sites = sites_of(rows)
+    if findings:
+        truth = pd.DataFrame(truth_of(rows["label"], findings), rows.index, list(findings))
+        counts = truth.mask(truth == UNKNOWN).groupby(sites).sum(min_count=1)
+    else:
+        counts = pd.crosstab(sites, rows["label"])
+    return counts.loc[sorted(counts.index, key=natural_order)].astype("Int64")
+
+
+def site_gives_away(rows: pd.DataFrame, findings: Sequence[str]) -> list[str]:
+    """Sentences that say so, if the site of these rows tells much about their classes or findings."""
+    rows = rows[(rows["source"] != "") & (rows["label"] != "")]
+    sites = sites_of(rows)
+    if sites.nunique() < 2:
+        return []
+    if findings:
+        return _of_findings(sites, rows["label"], findings)
+    counts = pd.crosstab(sites, rows["label"])
+    own = {str(site): {str(name): n for name, n in row.items() if n} for site, row in counts.iterrows()}
+    sentences = classes_with_own_sources(list(counts.columns), own)
+    if (score := _telling_score(counts)) is not None:
+        sentences.insert(
+            0,
+            f"The site gives the class away: it alone scores a balanced accuracy of {score:.0%}, against "
+            f"{1 / counts.shape[1]:.0%} by chance. A model can learn the site in place of the disease.",
+        )
+    return sentences
+
+
+def classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[str, int]]) -> list[str]:
+    """A sentence for each class that comes only from sites with no other. `sources` has each site's counts by class."""
+    sentences = []
+    for name in classes if len(classes) > 1 else []:
+        own = [counts for counts in sources.values() if name in counts]
+        if own and len(own) < len(sources) and all(len(counts) == 1 for counts in own):
+            sentences.append(
+                f"{name} shares no source with another class, so a model can learn the source in its place."
+            )
+    return sentences
+
+
+def _of_findings(sites: pd.Series, labels: pd.Series, findings: Sequence[str]) -> list[str]:
+    told = []
+    for name, truth in zip(findings, truth_of(labels, findings).T, strict=True):
+        known = truth != UNKNOWN
+        if (score := _telling_score(pd.crosstab(sites[known], truth[known]))) is not None:
+            told.append(f"{name} ({score:.0%})")
+    if not told:
+        return []
+    return [
+        f"The site gives findings away: it alone scores a balanced accuracy far above 50% for {some_of(told, 8)}. "
+        "A model can learn the site in their place."
+    ]
+
+
+def _telling_score(table: pd.DataFrame) -> float | None:
+    """The balanced accuracy of guessing a class from the other images of the same site, or None if it is low.
+
+    Each image is left out of its own guess, or else sites with one image each would score 100%.
+    """
+    counts = table.to_numpy(float)
+    totals, classes = counts.sum(axis=0), counts.shape[1]
+    if classes < 2 or totals.max() < _FEWEST:
+        return None
+    recalls = []
+    for label in range(classes):
+        shares = (counts - np.eye(classes)[label]).clip(0) / totals
+        is_guessed = shares[:, label] > np.delete(shares, label, axis=1).max(axis=1)
+        recalls.append(counts[is_guessed, label].sum() / totals[label])
+    score, chance = float(np.mean(recalls)), 1 / classes
+    noise = 2 * np.sqrt((0.25 / totals).sum()) / classes  # two standard errors, at most
+    return score if score >= chance + max(_TELLING * (1 - chance), noise) else None
