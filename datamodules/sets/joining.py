@@ -49,6 +49,8 @@ def join_sets(
         site_headings=tuple(dict.fromkeys(name for part in parts for name in part.table.site_headings)),
         patient_ids=common.patient_ids,
         sets=tuple(parts),
+        skipped=[row for part in parts for row in part.table.skipped],
+        skippable={part.joined_path(path): row for part in parts for path, row in part.table.skippable.items()},
     )
 
 
