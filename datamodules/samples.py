@@ -64,6 +64,7 @@ class SampleTable:
     repeated_cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # if a label can list several
     site_headings: tuple[str, ...] = ()
+    unused_columns: tuple[str, ...] = ()  # the headings that a notice calls so
     patient_ids: PatientIds = "auto"
     labels_before_map: list[str] = field(default_factory=list)  # all that a map could name, if one was applied
     sets: tuple["JoinedSet", ...] = ()  # if it was joined from described sets

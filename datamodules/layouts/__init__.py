@@ -35,13 +35,11 @@ def find_samples(
     classes: Sequence[str] | None = None,
     where: Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
-    columns_in_use: Sequence[str] = (),
     **other_settings: Any,
 ) -> SampleTable:
     """List the images of a folder or a manifest, with their labels and patients. No image is decoded.
 
-    The keywords are the fields of `Selection`, and two more. `labelled` says whether labels are needed.
-    `columns_in_use` are headings that the caller uses, such as for subgroups, so that no notice calls them unused.
+    The keywords are the fields of `Selection`, and `labelled`, which says whether labels are needed.
 
     Raises:
         ChestlabError: If the data cannot be read, or has rows that cannot be used while `skip_bad` is off.
@@ -56,10 +54,7 @@ def find_samples(
     )
     if not path.exists():
         raise ChestlabError(f"{path} does not exist. {_EXPECTED}")
-    if path.is_dir():
-        table = _read_folder(path, selection, labelled)
-    else:
-        table = _read_file(path, selection, labelled, columns_in_use)
+    table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
     if labelled and selection.map and path.is_dir():  # a manifest's rows are mapped as they are read
         table = with_mapped_labels(table, selection.map, selection.findings)
     table = replace(table, patient_ids=selection.patient_ids)
@@ -70,12 +65,12 @@ def find_samples(
     return table if classes is None else choose_classes(table, classes)
 
 
-def _read_file(path: Path, selection: Selection, labelled: bool, columns_in_use: Sequence[str]) -> SampleTable:
+def _read_file(path: Path, selection: Selection, labelled: bool) -> SampleTable:
     if not path.is_file() or looks_like_image(path):
         raise ChestlabError(f"{path} is {'an image' if path.is_file() else 'no ordinary file'}. {_EXPECTED}")
     if advice := why_packed(path):
         raise ChestlabError(f"{path} is not a manifest. {advice}")
-    return read_manifest(path, selection, labelled, columns_in_use)
+    return read_manifest(path, selection, labelled)
 
 
 def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTable:

@@ -1,7 +1,6 @@
 """A table of the user's own or of a download, with a row per image."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,17 +19,18 @@ from chestlab.datamodules.layouts.row_filter import filter_rows, mixed_views
 from chestlab.datamodules.layouts.selection import Selection
 from chestlab.datamodules.layouts.several_findings import has_several_findings, rows_with_findings
 from chestlab.datamodules.layouts.spreadsheet import heading_key
+from chestlab.datamodules.layouts.unused_columns import unused_notice
 from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.masks.kinds import names_masks
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.datamodules.samples import Sample, SampleTable, class_key, split_name
 from chestlab.datamodules.skipped import SKIP_ADVICE, skipped_notices
-from chestlab.errors import ChestlabError, some_of
+from chestlab.errors import ChestlabError
 
 _OTHER_COLUMN = "If another column names the files, give it as --data.columns.path HEADING."
 
 
-def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_in_use: Sequence[str]) -> SampleTable:
+def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> SampleTable:
     entries = read_entries(manifest, selection.columns, labelled)
     if not entries.rows:
         refuse_bad_rows(manifest, entries)
@@ -39,7 +39,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_
     name_classes(entries.rows)
     _train_on_the_unmarked(entries.rows, notices)
     rows = filter_rows(manifest, entries, selection.where, notices)
-    finder, used = RowFinder(manifest, entries), [*map(heading_key, [*columns_in_use, *selection.where])]
+    finder, used = RowFinder(manifest, entries), list(map(heading_key, selection.where))
     if not selection.columns.path:
         used += finder.narrow_to_studies()
     if labelled and selection.majority:
@@ -58,7 +58,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_
             row.patient = ""  # ids of files say nothing about patients
 
     files = finder.files_of(rows, notices)
-    samples = as_listed = samples_of(entries, files)
+    samples = as_listed = samples_of(entries, files, labelled)
     if not samples:
         refuse_bad_rows(manifest, entries, "" if files or not rows else _OTHER_COLUMN)
     if not selection.skip_bad:
@@ -78,7 +78,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_
     notices += skipped_notices(skipped, "row") + mixed_views(entries, rows)
     if unused := [name for key, name in entries.unused_headings.items() if key not in used and not names_masks(key)]:
         advice = "" if any(s.patient for s in samples) else " If one holds patient ids: --data.columns.patient HEADING"
-        notices.append(f"Columns not used: {some_of(unused, 12)}.{advice}")
+        notices.append(unused_notice(unused) + advice)
     sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)
     cells = {heading: _cells_by_file(files, key) for key, heading in entries.unused_headings.items() if heading}
     return SampleTable(
@@ -93,6 +93,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool, columns_
         },
         findings=findings,
         site_headings=sites,
+        unused_columns=tuple(unused),
         labels_before_map=written,
         skipped=skipped,
         skippable=skippable,

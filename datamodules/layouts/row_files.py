@@ -17,7 +17,6 @@ from chestlab.errors import ChestlabError, bullet_list, some_of
 
 _UNUSED = {"unused", "exclude", "excluded", "ignore", "skip"}
 _VOLUMES = (".nii", ".nii.gz", ".mhd", ".mha", ".nrrd")
-_MUST_AGREE = ("label", "source", "split")
 _STUDY = re.compile(r"(study|exam|accession|case)(instance)?(id|no|number|uid)?")
 
 Files = list[tuple[Entry, list[str]]]
@@ -84,7 +83,7 @@ class RowFinder:
         return self._finder.find(row.path, [row.folder, row.patient, row.split or self._own_split])
 
 
-def samples_of(entries: Entries, files: Files) -> list[Sample]:
+def samples_of(entries: Entries, files: Files, labelled: bool) -> list[Sample]:
     """One sample for each file. Where a file's rows contradict each other, all of them are recorded as bad."""
     rows_of: dict[str, list[tuple[Entry, Sample]]] = defaultdict(list)
     for row, paths in files:
@@ -97,12 +96,11 @@ def samples_of(entries: Entries, files: Files) -> list[Sample]:
         patient = row.patient or (row.path if len(paths) > 1 else "")
         for path in paths:
             rows_of[path].append((row, Sample(path, row.label, patient, row.source, split, row.scan_id)))
+    must_agree = ("label", "source", "split") if labelled else ("source", "split")
     samples, sheets = [], _sheets_as_sources(files)
     for path, listed in rows_of.items():
         rows, versions = zip(*listed, strict=True)
-        if differing := [
-            f"{name}s" for name in _MUST_AGREE if len({getattr(one, name) for one in versions} - {""}) > 1
-        ]:
+        if differing := [f"{name}s" for name in must_agree if len({getattr(one, name) for one in versions} - {""}) > 1]:
             reason = f"the lines {some_of(map(entries.place, rows))} give {path} different {' and '.join(differing)}"
             if len(entries.roles) > 1:
                 reason += " (--data.where.sheet chooses sheets)"

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.errors import ChestlabError
 from tests.data.named_files import column, groups, manifest, said, save_csv, touch
 
@@ -144,4 +145,11 @@ def test_montgomery_and_shenzhen_are_read_as_downloaded_unless_sorted_into_class
 
 def test_only_columns_that_nothing_uses_are_called_unused(tmp_path):
     path = manifest(tmp_path, "path,label,Sex,Left mask,wore_mask", [["1.png", "a", "F", "l.png", "yes"]])
-    assert "Columns not used: wore_mask." in said(find_samples(path, columns_in_use=["sex"]))
+    table = find_samples(path)
+    assert notices_when_using(table, ["sex", None])[0].startswith("Columns not used: wore_mask. ")
+    assert notices_when_using(table, ["sex", "Wore mask"]) == []
+
+
+def test_labels_that_differ_do_not_matter_to_an_unlabelled_set(tmp_path):
+    path = manifest(tmp_path, "path,label", [["1.png", "a"], ["1.png", "b"]])
+    assert column(find_samples(path, labelled=False), "path") == ["1.png"]
