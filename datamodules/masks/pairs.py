@@ -1,6 +1,6 @@
 """Pictures with their lung masks, which come from files or, for CT, from a rule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection
+from chestlab.datamodules.masks.drawing import drawn_from
 from chestlab.datamodules.masks.finding import Mask, find_masks
 from chestlab.datamodules.masks.fixed import with_fixed_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
@@ -28,11 +29,24 @@ _PICTURES_JUDGED = 40
 
 
 def load_for_masks(
-    path: Data, selection: Selection, preprocessing: Preprocessing, cache: Path | None, snapshot: Snapshot | None = None
+    path: Data,
+    selection: Selection,
+    preprocessing: Preprocessing,
+    cache: Path | None,
+    snapshot: Snapshot | None = None,
+    most: Mapping[str, int] | None = None,
 ) -> ImageSet:
-    """A set whose classes, if it has any, do not matter. A split that its folders give is kept."""
-    snapshot, name = snapshot or Snapshot(), ["for masks", str(path), selection.model_dump(mode="json")]
-    table = snapshot.table(name, lambda: _find_for_masks(path, selection), cache, masks=True)
+    """A set whose classes, if it has any, do not matter. A split that its folders give is kept.
+
+    `most` limits how many files of each split are read, as in `drawn_from`.
+    """
+
+    def find() -> SampleTable:
+        table = _find_for_masks(path, selection)
+        return drawn_from(table, most) if most else table
+
+    snapshot, name = snapshot or Snapshot(), ["for masks", str(path), selection.model_dump(mode="json"), most]
+    table = snapshot.table(name, find, cache, masks=True)
     return snapshot.images(table, preprocessing, "image", cache).assign(label="lungs")
 
 

@@ -1,4 +1,4 @@
-"""What `--data` may name: a folder or a manifest, a sets.yaml, or several of these."""
+"""What `--data` may name: a folder or a manifest, a downloaded set, a sets.yaml, or several of these."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from chestlab.datamodules.downloads.store import locate, set_around
 from chestlab.datamodules.samples import class_key
 from chestlab.datamodules.sets.description import DataSet, is_sets_file, read_sets_file
 from chestlab.errors import ChestlabError
@@ -18,10 +19,14 @@ _GENERIC = re.compile(r"(manifest|meta_?data|labels?|annotations?|index|data(set
 
 
 def as_paths(data: Data) -> list[Path]:
-    """Each path once, in the given order. Raises ChestlabError if there is none."""
+    """Each path once, in the given order, with a path for a downloaded set's name.
+
+    Raises:
+        ChestlabError: If there is none.
+    """
     paths: dict[str, Path] = {}
-    for one in [data] if isinstance(data, str | os.PathLike) else data:
-        paths.setdefault(os.path.realpath(one), Path(one))
+    for one in map(locate, [data] if isinstance(data, str | os.PathLike) else data):
+        paths.setdefault(os.path.realpath(one), one)
     if not paths:
         raise ChestlabError("No data was given. Expected a folder of images, a manifest or a sets.yaml.")
     return list(paths.values())
@@ -37,7 +42,7 @@ def describe_sets(data: Data) -> dict[str, DataSet]:
     """List the sets that some paths stand for.
 
     Returns:
-        Each set by its name, with an absolute path. A folder or manifest is named after its path.
+        Each set by its name, with an absolute path. A download keeps its name, and any other is named after its path.
 
     Raises:
         ChestlabError: If a sets.yaml cannot be used, or two sets have one name.
@@ -94,5 +99,5 @@ def _possible_names(path: Path) -> list[str]:
     """From the shortest to the longest."""
     path = Path(os.path.normpath(path))
     parts = [*path.parts[1:-1], path.name if path.is_dir() else path.stem]
-    telling = next((part for part in reversed(parts) if not _GENERIC.fullmatch(part)), parts[-1])
+    telling = set_around(path) or next((part for part in reversed(parts) if not _GENERIC.fullmatch(part)), parts[-1])
     return [telling, *("-".join(parts[-count:]) for count in range(2, len(parts) + 1)), "-".join(path.parts[1:])]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 
 from chestlab.datamodules.class_meanings import sounds_healthy
+from chestlab.datamodules.downloads.store import how_to_get
 from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
@@ -76,10 +78,16 @@ def find_sets_to_audit(data: Data, selection: Selection) -> SampleTable:
 def _one_set(data: Data, selection: Selection, labelled: bool) -> SampleTable:
     if not labelled:
         selection = selection.model_copy(update={"classes": None, "map": {}})
-    table = find_samples(as_paths(data)[0], labelled=labelled, **dict(selection))
+    table = find_samples(_present(as_paths(data)[0]), labelled=labelled, **dict(selection))
     _check_map(selection.map, table.labels_before_map)
     _check_has_findings(table)
     return table
+
+
+def _present(path: Path) -> Path:
+    if advice := how_to_get(path):
+        raise ChestlabError(f"{path} does not exist.{advice}")
+    return path
 
 
 def _each(sets: Mapping[str, DataSet], read: Callable[[DataSet], SampleTable]) -> Tables:
@@ -127,6 +135,7 @@ def _labelled(one: DataSet, common: Selection) -> SampleTable:
 
 
 def _read(one: DataSet, selection: Selection) -> SampleTable:
+    _present(one.path)
     if selection.findings:
         with suppress(ChestlabError):  # a set with one finding is read as classes, which become findings later
             return find_samples(one.path, **dict(selection))

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from pytorch_lightning import LightningModule
 from torch import nn
 
+from chestlab.datamodules.downloads.store import set_around
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.batches import MaskDataModule, Pairs
@@ -46,6 +47,9 @@ from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
 _MOST = {"train": 4000, "val": 400}
+# The files that are read of a download, which leave enough for `_MOST` after splitting and leaving out duplicates.
+# Any other set is read whole: only some of its images may have masks, and stored runs chose among all of them.
+_DRAWN = {"train": 4400, "val": 440, "test": 40, "": 7000}
 _FEWEST_MASKS, _TRIED = 5, 300
 _ADVICE = "Give --mask-data with a set that has masks or with a run of `lungs`, or else --lungs off."
 
@@ -150,9 +154,8 @@ class SegmenterStage(FittingStage):
     def _of_mask_data(self, path: Path, planner: Planner) -> dict[str, ImageSet]:
         config, notices, snapshot = planner.config, planner.data.notices, planner.data.snapshot
         preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
-        images = load_for_masks(
-            path, Selection(patient_ids=config.data.patient_ids), preprocessing, config.data.cache, snapshot
-        )
+        selection, most = Selection(patient_ids=config.data.patient_ids), _DRAWN if set_around(path) else None
+        images = load_for_masks(path, selection, preprocessing, config.data.cache, snapshot, most)
         images = those_with_masks(
             images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter."
         )

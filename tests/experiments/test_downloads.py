@@ -13,12 +13,15 @@ import pytest
 import requests
 
 import chestlab as api
+from chestlab.datamodules import ImageDataModule, LunaDataModule, Preprocessing
 from chestlab.datamodules.downloads.known import known_set
 from chestlab.datamodules.downloads.store import catalogue, downloaded_data, downloaded_folder, locate, locate_images
-from chestlab.datamodules.layouts import find_samples
+from chestlab.datamodules.layouts import Selection, find_samples
 from chestlab.datamodules.masks.finding import find_masks
-from chestlab.datamodules.sets import read_sets_file
+from chestlab.datamodules.masks.pairs import load_for_masks
+from chestlab.datamodules.sets import find_sets, read_sets_file
 from chestlab.datamodules.snapshot import Snapshot
+from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.ownership import locked
@@ -77,8 +80,8 @@ def test_a_test_reaches_only_its_own_server(server):
         ("covid-qu-ex", 9, 3, 3, 9),
         ("kermany", 8, 2, 3, 0),
         ("nih", 12, 2, 2, 0),
-        ("montgomery", 12, 0, 0, 12),
-        ("shenzhen", 12, 0, 0, 0),
+        ("montgomery", 12, 2, 0, 12),
+        ("shenzhen", 12, 2, 0, 0),
     ],
 )
 def test_each_set_is_read_as_it_is_published(server, tmp_path, name, count, labels, splits, masks):
@@ -97,7 +100,7 @@ def test_each_set_is_read_as_it_is_published(server, tmp_path, name, count, labe
 def test_a_description_holds_nothing_that_a_name_would_not_apply():
     """A name stands for a path. Any `data` setting in known_sets.yaml would first need a way to take effect."""
     assert set(catalogue()) == set(LAYOUTS)
-    assert all(known_set(name).selection == type(known_set(name).selection)() for name in catalogue())
+    assert all(known_set(name).selection == Selection() for name in catalogue())
 
 
 def test_the_list_shows_what_is_here_and_downloads_nothing(server):
@@ -252,6 +255,44 @@ def test_a_name_is_a_path_unless_a_real_one_has_it(server):
     assert locate("nih") == read_sets_file(Path("sets.yaml"))["adults"].path == Path("nih")
 
 
+def test_downloads_are_sites_by_their_names(server):
+    get(server, "montgomery")
+    get(server, "shenzhen")
+    assert len(ImageDataModule("montgomery").table.samples) == len(LunaDataModule("shenzhen").table.samples) == 12
+    assert {sample.source for sample in find_sets(["montgomery", "shenzhen"]).samples} == {"montgomery", "shenzhen"}
+
+
+def test_a_set_that_is_not_here_is_answered_with_the_command(server, xray):
+    Path("sets.yaml").write_text("sets: {children: kermany}")
+    for words in (
+        smoke("robust", "kermany", "run"),
+        smoke("probe", "sets.yaml", "run"),
+        smoke("probe", xray, "run", "--data", "kermany"),
+        smoke("tsrnet", xray, "run", "--unlabeled", "kermany"),
+        smoke("tsrnet", xray, "run", "--pretrain-data", "kermany"),
+        smoke("robust", xray, "run", "--mask-data", "kermany"),
+        ["audit", "kermany/chest_xray"],
+        ["audit", xray, "kermany"],
+        ["audit", xray, "--against", "kermany"],
+    ):
+        assert "`chestlab data kermany`" in chestlab(*words).err, words
+    with pytest.raises(ChestlabError, match="`chestlab data kermany`"):
+        ImageDataModule("kermany")
+    assert not server.requests
+
+
+def test_only_a_fixed_part_of_a_large_set_of_masks_is_read(server):
+    def read():
+        most = {"train": 2, "val": 1, "test": 5}
+        return load_for_masks("covid-qu-ex", Selection(), Preprocessing(image_size=32), None, most=most)
+
+    get(server, "covid-qu-ex")
+    drawn = read()
+    assert drawn.rows["split"].value_counts().to_dict() == {"train": 2, "val": 1, "test": 3}
+    assert len(find_masks(drawn.table)) == 6
+    assert drawn.rows["path"].equals(read().rows["path"])
+
+
 def get_drawn(server, name, folder, **options):
     drawn = write_xrays(folder / name, **options)
     get(server, name, files=files_in(drawn, f"{known_set(name).path}/"))
@@ -282,12 +323,14 @@ def test_names_work_in_each_command(server, tmp_path):
     assert len(pd.read_csv("p.csv")) == 60
     assert "inside the data" in chestlab("predict", "run", "covid-qu-ex", "--out", masks / "p.csv").err
     succeed("evaluate", "run", "--data", "kermany", "--out", "scored")
+    succeed("adapt", "run", "--data", "covid-qu-ex", "--ignore-labels", "--out", "adapted")
     succeed("audit", "kermany", "--against", "covid-qu-ex")
 
     asked = len(server.requests)
     shutil.rmtree(downloaded_folder("covid-qu-ex"))
     for words in (
-        smoke("robust", "kermany", "other", "--mask-data", "covid-qu-ex"),
+        ["evaluate", "run", "--data", "covid-qu-ex", "--out", "other"],
+        ["adapt", "run", "--data", "covid-qu-ex", "--out", "other"],
         ["predict", "run", "covid-qu-ex", "--out", "q.csv"],
     ):
         assert "`chestlab data covid-qu-ex`" in chestlab(*words).err, words
