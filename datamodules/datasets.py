@@ -12,6 +12,7 @@ from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import SPLITS, PatientIds
 from chestlab.datamodules.scans import Level, load_at_level
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
+from chestlab.datamodules.skipped import Skipped
 from chestlab.datamodules.splits import Split, SplitSettings, make_split
 from chestlab.errors import ChestlabError
 from chestlab.terminal import notify
@@ -35,6 +36,7 @@ class ImageDataModule(BatchDataModule):
         where: For a column of the manifest, the values whose rows are kept, with commas between them.
         patient_pattern: A regular expression for the patient id in a path.
         patient_ids: `per_site` if each site numbers its own patients, and `shared` if an id is one person everywhere.
+        skip_bad: Leave out the rows and files that cannot be used. `skipped` lists them.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
         balance: Show each class equally often in training, where their sizes differ.
@@ -60,6 +62,7 @@ class ImageDataModule(BatchDataModule):
         where: Mapping[str, str] | None = None,
         patient_pattern: str | None = None,
         patient_ids: PatientIds = "auto",
+        skip_bad: bool = False,
         level: Level = "image",
         augmentation: Augmentation | None = None,
         balance: bool = True,
@@ -74,6 +77,7 @@ class ImageDataModule(BatchDataModule):
             "where": dict(where or {}),
             "patient_pattern": patient_pattern or None,
             "patient_ids": patient_ids,
+            "skip_bad": skip_bad,
         }
         selection = validate(Selection, settings)
         if self.labelled:
@@ -106,6 +110,11 @@ class ImageDataModule(BatchDataModule):
         BatchDataModule.__init__(module, parts, classes, **options)
         module.table, module.preprocessing, module.split = parts["train"].table, parts["train"].preprocessing, None
         return module
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `skip_bad` left out, each with its reason. Unreadable files are among them after `setup`."""
+        return (self.parts["train"] if self.parts else self.table).skipped
 
     def prepare_data(self) -> None:
         if not self.parts:

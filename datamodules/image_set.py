@@ -1,14 +1,15 @@
 """A sample table joined with its decoded pictures."""
 
 import os
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.cache import BOX_COLUMNS, cache_folder, decode_once
+from chestlab.datamodules.cache import BOX_COLUMNS, Decoded, cache_folder, decode_once
 from chestlab.datamodules.cache_packs import JoinedRows
 from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.patient_sites import with_issuers
@@ -17,7 +18,8 @@ from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.notes import Notes
 from chestlab.datamodules.samples import SET_COLUMN, Sample, SampleTable
 from chestlab.datamodules.series import rejoined_series
-from chestlab.errors import ChestlabError, bullet_list
+from chestlab.datamodules.skipped import SKIP_ADVICE, Skipped, skipped_notices
+from chestlab.errors import ChestlabError, bullet_list, some_of
 from chestlab.ownership import data_places
 from chestlab.storage import fingerprint
 
@@ -41,6 +43,7 @@ class ImageSet:
     cache: Path
     slices: "ImageSet | None" = None
     altered: str = ""  # how the pixels differ from the decoded ones
+    skipped: list[Skipped] = field(default_factory=list)  # the table's, and the files that were of no use
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -135,19 +138,21 @@ def load_images(
     fixed = [table.digests[sample.path] for sample in table.samples] if table.digests else None
     decoded = decode_once(files, preprocessing, cache, fixed)
     unreadable = {table.samples[number].path: reason for number, reason in decoded.unreadable.items()}
-    if unreadable and not allow_unreadable:
-        listed = bullet_list(f"{path} {reason}" for path, reason in unreadable.items())
-        raise ChestlabError(f"Unreadable files in {table.name}; repair or remove them:{listed}")
+    bad = _bad_files(table, decoded)
+    pictures = decoded.pictures[~decoded.pictures["file"].isin(bad)]
+    if not allow_unreadable and (blocking := [path for path in unreadable if path not in table.skippable]):
+        listed = bullet_list(f"{path} {unreadable[path]}" for path in blocking)
+        raise ChestlabError(f"Unreadable files in {table.name}; repair or remove them:{listed}\n{SKIP_ADVICE}")
 
     notes = Notes()
     for number, said in decoded.notes.items():
         notes.add(table.samples[number].path, said)
-    notices = decoded.scale_notices + notes.notices()
-    if decoded.pictures.empty and decoded.notes and not allow_unreadable:
+    notices = decoded.scale_notices + notes.notices() + skipped_notices(list(bad.values()), "file")
+    if pictures.empty and (decoded.notes or bad) and not allow_unreadable:
         raise ChestlabError(f"{table.name} holds no picture to classify:{bullet_list(notices)}")
 
     samples = pd.DataFrame(table.samples, columns=list(Sample._fields)).assign(digest=decoded.digests)
-    rows = decoded.pictures.join(samples, on="file")
+    rows = pictures.join(samples, on="file")
     series = rejoined_series(*(rows[column].tolist() for column in ("series", "stack", "position")))
     if moved := int((rows["series"] != series).sum()):
         notices.append(f"{moved} CT slices have no series UID in common, and were joined by their study and positions.")
@@ -171,7 +176,31 @@ def load_images(
         decoded.preprocessing,
         notices,
         cache,
+        skipped=[*table.skipped, *bad.values()],
     )
+
+
+def _bad_files(table: SampleTable, decoded: Decoded) -> dict[int, Skipped]:
+    """The files that `skip_bad` leaves out, by their place in the table."""
+    if not table.skippable:
+        return {}
+    paths = [sample.path for sample in table.samples]
+    reasons = {number: f"{paths[number]} {reason}" for number, reason in decoded.unreadable.items()}
+    for number in decoded.notes.keys() - set(decoded.pictures["file"]):  # such as a scanner's localizer
+        reasons[number] = decoded.notes[number][0].replace("{files}", paths[number]).rstrip(".")
+    copies = defaultdict(list)
+    for number, sample in enumerate(table.samples):
+        if sample.label and number not in reasons and not table.findings:
+            copies[decoded.digests[number]].append(number)
+    for numbers in copies.values():
+        if len({table.samples[number].label for number in numbers}) > 1:
+            names = some_of((paths[number] for number in numbers), 3)
+            reasons |= dict.fromkeys(numbers, f"these copies of one file have different labels: {names}")
+    return {
+        number: table.skippable[paths[number]]._replace(reason=reason)
+        for number, reason in sorted(reasons.items())
+        if paths[number] in table.skippable
+    }
 
 
 def _in_series_order(rows: pd.DataFrame) -> pd.DataFrame:

@@ -77,7 +77,7 @@ def with_issuers(rows: pd.DataFrame, table: SampleTable, notices: list[str]) -> 
 
 def patients_of(rows: pd.DataFrame) -> set[PatientId]:
     """All the patients of an `ImageSet`'s rows, by the ids of its table and of its DICOM headers."""
-    return {one for column in _ID_COLUMNS for one in _ids(rows, column) if one.key}
+    return {one for ids in _ids_by_row(rows) for one in ids if one.key}
 
 
 def are_among(rows: pd.DataFrame, patients: Iterable[PatientId], by_key_alone: bool = False) -> np.ndarray:
@@ -102,8 +102,15 @@ def are_among(rows: pd.DataFrame, patients: Iterable[PatientId], by_key_alone: b
         return any(by_key_alone or not one.is_from_elsewhere(other) for other in alike)
 
     known = {one for one in patients_of(rows) if is_known(one)}
-    each_row = zip(*(_ids(rows, column) for column in _ID_COLUMNS), strict=True)
-    return np.array([not known.isdisjoint(ids) for ids in each_row], bool)
+    return np.array([not known.isdisjoint(ids) for ids in _ids_by_row(rows)], bool)
+
+
+def _ids_by_row(rows: pd.DataFrame) -> list[list[PatientId]]:
+    each_row = zip(*(_ids(rows, column) for column in _ID_COLUMNS), rows["aliases"], strict=True)
+    return [
+        [own, in_header, *(own._replace(key=patient_key(alias)) for alias in aliases)]
+        for own, in_header, aliases in each_row
+    ]
 
 
 def share_more_than_by_chance(ours: set[str], theirs: set[str]) -> bool:

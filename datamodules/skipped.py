@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from chestlab.errors import ChestlabError
+
 SKIP_ADVICE = "To go on without them, add --data.skip_bad true."
+
+
+class BadRowsError(ChestlabError):
+    """A manifest has rows that cannot be used."""
 
 
 class Skipped(NamedTuple):

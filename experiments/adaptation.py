@@ -1,6 +1,7 @@
 """Making a model for a new site from a finished one and some of the site's images."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,13 @@ from chestlab.datamodules.layouts import Selection, choose_classes
 from chestlab.datamodules.samples import SampleTable, class_key
 from chestlab.datamodules.scans import load_at_level
 from chestlab.datamodules.sets import Data, describe_sets, find_sets
+from chestlab.datamodules.skipped import BadRowsError
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
 from chestlab.experiments.evaluation.external import OUTPUTS, input_places, write_outputs
 from chestlab.experiments.evaluation.intervals import paired_difference
-from chestlab.experiments.evaluation.other_set import OtherSet, meanings_of, read_other_set
+from chestlab.experiments.evaluation.other_set import OtherSet, find_classes, meanings_of, read_other_set
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
 from chestlab.experiments.inference.features import FeatureStore
@@ -29,6 +31,7 @@ from chestlab.experiments.reporting.summary import format_difference
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.repair import RESULTS
 from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.skipped_rows import write_skipped
 from chestlab.experiments.training.cluster import Cluster, choose_device
 from chestlab.terminal import notify
 
@@ -70,13 +73,10 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
     if seen is None:
         notices.append(Concern(f"{run} does not say what the model was trained on, so such images cannot be left out."))
     labelled = None if options.ignore_labels else _labelled(data, model, seen, options, notices)
-    table = find_sets(data, options.selection, labelled=False)
     if out.resolve() in (run.resolve(), run.resolve().parent):
         raise ChestlabError("--out is the model that is being adapted. Choose a new folder.")
-    inputs = input_places(run, data, table)
-    if options.selection.classes and labelled:
-        table = labelled.images.table
-    images = load_at_level(table, model.card.preprocessing, model.card.level)
+    images = _images_for_guard(data, model, options.selection, labelled)
+    table = images.table
     if len(images) < _FEWEST_IMAGES:
         raise ChestlabError(f"Adapting needs at least {_FEWEST_IMAGES} images, and {table.name} has {len(images)}.")
     origin = {
@@ -85,7 +85,7 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
         "the labels": labelled.scored.fingerprint("label") if labelled else None,
     }
     output = OutputFolder(out, "an adapted model", [*OUTPUTS, *_MODEL_FILES], origin)
-    output.check(inputs)
+    output.check(input_places(run, data, table))
     notices += labelled.notices if labelled else table.notices + images.notices
 
     before = run_model(model, labelled.scored, store).predictions if labelled else None
@@ -123,25 +123,38 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
             write_outputs(staging, labelled.images, results, after, Examples(labelled.scored, after, [model]))
         (seen | learnt if seen else learnt).write(RunFolder(staging))
         model.save(staging / "model")
+        write_skipped(out, (labelled.images.skipped if labelled else []) + images.skipped)
     for notice in notices:
         notify(notice)
     return AdaptResult(out, results, notices)
 
 
+def _images_for_guard(data: Data, model: Model, selection: Selection, labelled: OtherSet | None) -> ImageSet:
+    """All of the site's images, with a label or without, unless classes are chosen."""
+    reading, level = model.card.preprocessing, model.card.level
+    if labelled is None:
+        return load_at_level(find_sets(data, selection, labelled=False), reading, level)
+    if not selection.classes:
+        with suppress(ChestlabError):  # the labelled rows were sound, so those at fault are rows that are left out
+            return load_at_level(find_sets(data, selection, labelled=False), reading, level)
+    return load_at_level(labelled.images.table, reading, level)
+
+
 def _labelled(data: Data, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
     """The labelled images under the model's class names, or None if there are too few to refit on."""
     try:
-        table = find_sets(data, options.selection.for_model(False))
+        table, mapping = find_classes(data, options.selection, options.mapping)
     except ChestlabError as error:
         selections = [options.selection, *describe_sets(data).values()]
-        if options.mapping or any(one.map or one.classes or one.columns.label for one in selections):
+        has_bad_rows = isinstance(error, BadRowsError) or isinstance(error.__cause__, BadRowsError)  # of one set
+        if has_bad_rows or options.mapping or any(one.map or one.classes or one.columns.label for one in selections):
             raise
         notices.append(f"No labels are used: {error}")
         return None
     if _is_one_unknown_folder(table, model) and not options.mapping:
         return None
     try:
-        meanings = meanings_of(table, model.card.classes, options.mapping)
+        meanings = meanings_of(table, model.card.classes, mapping)
     except ChestlabError as error:
         raise ChestlabError(f"{error} If these are no labels, add --ignore-labels.") from None
     if several := [name for name, ours in meanings.items() if len(ours) > 1]:

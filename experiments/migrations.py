@@ -4,10 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from chestlab.datamodules.findings import NO_FINDING
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Columns, Selection, choose_classes, find_samples
 from chestlab.datamodules.patient_ids import patient_key
 from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.samples import class_key
 from chestlab.datamodules.scan_slices import SMALL_SIZE
 from chestlab.datamodules.scans import load_at_level
 from chestlab.errors import ChestlabError
@@ -92,6 +94,17 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
         config = config.model_copy(update={"split": config.split.model_copy(update={"test_seed": None})})
         config = config.model_copy(update={"network": config.network.model_copy(update={"ignore_black": False})})
     return config
+
+
+def selection_as_it_ran(selection: Selection, run: "StoredRun | None") -> Selection:
+    """Before 0.4.0, a single label such as `COVID-19, ARDS` made a run one of several findings."""
+    if run is None or run.version not in ("0.2.0", "0.3.0") or selection.findings is not None:
+        return selection
+    labels, chosen = set(run.rows["label"]), selection.classes or []
+    # Where findings are chosen, no image need have two of them, but the others are kept as having none.
+    kept_the_others = bool(chosen) and NO_FINDING in labels and class_key(NO_FINDING) not in map(class_key, chosen)
+    had_findings = kept_the_others or any("|" in label for label in labels)
+    return selection.model_copy(update={"findings": True}) if had_findings else selection
 
 
 def may_have_trained_on_validation(run: "RunFolder") -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chestlab.datamodules.findings import NO_FINDING
-from chestlab.datamodules.layouts.entries import Entries, Entry, is_blank
+from chestlab.datamodules.layouts.entries import NO_LABEL, Entries, Entry, is_blank
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
 from chestlab.datamodules.samples import class_key, class_names, whole_number
+from chestlab.datamodules.skipped import SKIP_ADVICE
 from chestlab.errors import ChestlabError, did_you_mean, some_of
 
 _UNCERTAIN = "-1"
@@ -30,7 +31,12 @@ def name_classes(rows: list[Entry]) -> None:
 
 
 def labelled_rows(
-    manifest: Path, entries: Entries, rows: list[Entry], wanted: Sequence[str] | None, notices: list[str]
+    manifest: Path,
+    entries: Entries,
+    rows: list[Entry],
+    wanted: Sequence[str] | None,
+    notices: list[str],
+    skip_bad: bool,
 ) -> list[Entry]:
     """The rows that have one class, and if `wanted` is given one of those. Naming a label there makes it a class."""
     if unlabelled := [entries.place(row) for row in rows if not row.label]:
@@ -51,9 +57,10 @@ def labelled_rows(
     single = counts.keys() - {*several, *undecided, *uncertain}
     if several:
         found = f"{count_rows(sum(counts[one] for one in several))} with several findings, such as {several[0]}"
-        if wanted is None:
+        if wanted is None and not skip_bad:
             raise ChestlabError(
-                f"{manifest} has {found}, but here an image can have only one class. {_advice(counts, single)}"
+                f"{manifest} has {found}, but here an image can have only one class. {SKIP_ADVICE} "
+                f"To train a model of several findings, add --data.findings true. {_advice(counts, single)}"
             )
         notices.append(f"Left out {found}.")
     if not (kept := chosen or single):
@@ -63,6 +70,11 @@ def labelled_rows(
             f"Most labels in {manifest} differ, so they are no classes: {some_of(sorted(kept), 3)}. "
             f"Name another column with --data.columns.label, or the classes with --data.classes."
         )
+    reasons = {"": NO_LABEL}
+    if wanted is None:
+        reasons |= {label: f"'{label}' is no class" for label in undecided + uncertain}
+        reasons |= {label: f"'{label}' lists several findings" for label in several}
+    entries.left_out.extend((row, reasons[row.label]) for row in rows if row.label in reasons)
     return [row for row in rows if row.label in kept]
 
 

@@ -51,7 +51,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     elif labelled and has_several_findings(entries, rows, selection):
         rows, findings = rows_with_findings(manifest, entries, rows, selection, notices)
     elif labelled:
-        rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
+        rows = labelled_rows(manifest, entries, rows, selection.classes, notices, selection.skip_bad)
     rows = rows_of_majority(entries, rows)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
         for row in [*rows, *entries.rows]:
@@ -118,7 +118,7 @@ def _mapped_rows(
     notices += new.notices
     rows = _relabelled(rows, new)
     if not new.findings:
-        rows = labelled_rows(manifest, entries, rows, selection.classes, notices)
+        rows = labelled_rows(manifest, entries, rows, selection.classes, notices, selection.skip_bad)
     elif selection.classes:
         chosen = matching_classes(manifest, set(new.findings), selection.classes)
         new = LabelMap(keeping_only(chosen)).apply([row.label for row in rows], new.findings, as_findings=True)

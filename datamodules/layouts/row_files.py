@@ -12,7 +12,7 @@ from chestlab.datamodules.layouts.lists import split_of_list
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.samples import Sample, natural_order, split_name
-from chestlab.datamodules.skipped import Skipped
+from chestlab.datamodules.skipped import BadRowsError, Skipped
 from chestlab.errors import ChestlabError, bullet_list, some_of
 
 _UNUSED = {"unused", "exclude", "excluded", "ignore", "skip"}
@@ -112,10 +112,10 @@ def samples_of(entries: Entries, files: Files, labelled: bool) -> list[Sample]:
 
 
 def refuse_bad_rows(manifest: Path, entries: Entries, advice: str = "") -> None:
-    """Raise a ChestlabError that lists the bad rows, if there are any."""
+    """Raise a BadRowsError that lists the bad rows, if there are any."""
     if entries.bad:
         listed = bullet_list(f"line {entries.place(row)}: {reason}" for row, reason in _in_order(entries.bad))
-        raise ChestlabError(f"{manifest} has rows that cannot be used:{listed}\n{advice}".rstrip())
+        raise BadRowsError(f"{manifest} has rows that cannot be used:{listed}\n{advice}".rstrip())
 
 
 def skipped_rows(manifest: Path, entries: Entries, files: Files) -> tuple[list[Skipped], dict[str, Skipped]]:

@@ -58,9 +58,9 @@ class Selection(Settings):
         default=False, description="Leave out the rows and files that cannot be used, and list them in `skipped.csv`"
     )
 
-    def for_model(self, has_findings: bool) -> "Selection":
-        """A model of classes needs one label for each image."""
-        return self if has_findings else self.model_copy(update={"findings": False})
+    def for_other_sets(self) -> "Selection":
+        """The settings that also hold for a command's further sets, such as its unlabelled one."""
+        return Selection(patient_ids=self.patient_ids, skip_bad=self.skip_bad)
 
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:

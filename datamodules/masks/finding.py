@@ -13,18 +13,12 @@ from chestlab.datamodules.digests import HashedFile
 from chestlab.datamodules.layouts.class_folders import NEUTRAL_FOLDERS
 from chestlab.datamodules.layouts.columns import state_of
 from chestlab.datamodules.layouts.spreadsheet import heading_key
+from chestlab.datamodules.masks.kinds import LESIONS, LUNGS, MaskKind
 from chestlab.datamodules.readers import without_image_suffix
 from chestlab.datamodules.samples import SampleTable
 from chestlab.errors import ChestlabError, some_of
 
-
-class MaskKind(NamedTuple):
-    """How the masks of one structure are named."""
-
-    folders: str  # a pattern for their names
-    headings: str  # a pattern for a `heading_key`
-    ending: str  # of a name beside its image
-    parts: tuple["MaskKind", ...] = ()  # which make one mask together, where no file has the whole
+__all__ = ["LESIONS", "LUNGS", "Mask", "MaskKind", "find_masks"]
 
 
 class Mask(NamedTuple):
@@ -34,22 +28,6 @@ class Mask(NamedTuple):
     files: tuple[Path, ...]
     hashed: tuple[HashedFile, ...] = ()  # once it is fixed: every file that reading it opens
 
-
-def _one_lung(side: str) -> MaskKind:
-    return MaskKind(
-        rf"{side}[ _-]?(lung[ _-]?)?masks?",
-        rf"({side}(lung)?mask|(lung)?mask{side}(lung)?)(path|file|filename)?s?",
-        f"[_-]{side}([_-]lung)?[_-]mask",
-    )
-
-
-LUNGS = MaskKind(
-    r"((lungs?|manual)[ _-]?)?masks?|seg-lungs.*",
-    r"(lungs?)?mask(path|file|filename)?s?",
-    "[_-]mask",
-    (_one_lung("left"), _one_lung("right")),
-)
-LESIONS = MaskKind(r"infection[ _-]?masks?", r"(infection|lesion)mask(path|file|filename)?s?", "[_-]infection[_-]mask")
 
 _NO_MASKS = (".raw", ".zraw", ".csv", ".txt", ".json")
 

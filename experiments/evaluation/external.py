@@ -1,20 +1,28 @@
 """Scoring a finished run on another set."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from chestlab.datamodules.altering import with_centre_blanked
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection, choose_classes
+from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.datamodules.samples import SampleTable
-from chestlab.datamodules.sets import Data, as_paths, find_sets, is_one_plain_set, places_of
+from chestlab.datamodules.sets import Data, as_paths, places_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
 from chestlab.experiments.evaluation.evidence import lung_evidence
-from chestlab.experiments.evaluation.other_set import in_terms_of_data, meanings_of, read_other_set, with_findings_of
+from chestlab.experiments.evaluation.other_set import (
+    find_classes,
+    find_findings,
+    in_terms_of_data,
+    meanings_of,
+    read_other_set,
+    with_findings_of,
+)
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.results import Results
 from chestlab.experiments.evaluation.scoring import run_model
@@ -25,11 +33,12 @@ from chestlab.experiments.output_folder import OutputFolder, model_hashes
 from chestlab.experiments.reporting.report import Examples, Page, write_report
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.skipped_rows import SKIPPED, write_skipped
 from chestlab.experiments.tables import write_csv
 from chestlab.experiments.training.cluster import Cluster, choose_device
 from chestlab.terminal import notify
 
-OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv")
+OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv", SKIPPED)
 
 
 @dataclass(frozen=True)
@@ -51,17 +60,14 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
-    selection = options.selection.for_model(model.card.are_findings)
-    if model.card.are_findings and not is_one_plain_set(data):  # one set's classes say nothing of another's
-        selection = selection.model_copy(update={"findings": True})
-    table = find_sets(data, selection)
+    if model.card.are_findings:
+        table, mapping = find_findings(data, options.selection), options.mapping
+    else:
+        table, mapping = find_classes(data, options.selection, options.mapping)
+    table = replace(table, notices=notices_when_using(table, options.by))
     output = evaluation_folder(out, run, data, table, options)
-    meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, options.mapping)
-    table = (
-        choose_classes(table, list(meanings))
-        if meanings
-        else with_findings_of(table, model.card.classes, options.mapping)
-    )
+    meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, mapping)
+    table = choose_classes(table, list(meanings)) if meanings else with_findings_of(table, model.card.classes, mapping)
     other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
     subgroups_of(other.images, options.by)
     notices = other.notices + [NO_GUARD] * (not model.guards)
@@ -91,6 +97,7 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
     )
     with output.writing() as staging:
         write_outputs(staging, other.images, results, predictions, Examples(scored, raw, [model]))
+        write_skipped(out, other.images.skipped)
     return results, predictions
 
 

@@ -11,8 +11,10 @@ from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.findings import as_label, truth_of
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.samples import SampleTable, class_key, class_names
 from chestlab.datamodules.scans import load_at_level
+from chestlab.datamodules.sets import Data, find_sets, is_one_plain_set
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.inference.card import ModelCard
@@ -28,6 +30,37 @@ class OtherSet(NamedTuple):
     @property
     def scored(self) -> ImageSet:
         return self.images.where(self.images.rows["split"] == "test")
+
+
+def find_classes(
+    data: Data, selection: Selection, mapping: Mapping[str, list[str]]
+) -> tuple[SampleTable, Mapping[str, list[str]]]:
+    """List a set with one class for each image.
+
+    Returns:
+        The table, and the entries of `mapping` that remain to be applied to it.
+    """
+    selection = selection.model_copy(update={"findings": False})
+    dropped = {label: names for label, names in mapping.items() if not names}
+    try:
+        return find_sets(data, selection), mapping
+    except ChestlabError:
+        if not dropped or selection.map:
+            raise
+    # The rows at fault may be ones that the map leaves out, and those must not stop the command.
+    table = find_sets(data, selection.model_copy(update={"map": dropped}))
+    return table, {label: names for label, names in mapping.items() if names}
+
+
+def find_findings(data: Data, selection: Selection) -> SampleTable:
+    """List a set for a model of findings, to which a few labels such as `Edema, Mass` are no fault."""
+    if is_one_plain_set(data):  # of several sets, one's classes say nothing of another's
+        try:
+            return find_sets(data, selection)
+        except ChestlabError:
+            if selection.findings is not None:
+                raise
+    return find_sets(data, selection.model_copy(update={"findings": True}))
 
 
 def read_other_set(

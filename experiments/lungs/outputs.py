@@ -1,6 +1,7 @@
 """Scoring a segmenter, at the end of its run or on another set, and showing the result."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from scipy.ndimage import binary_erosion
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.groups import find_groups
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, those_with_masks
 from chestlab.datamodules.masks.reading import resized
 from chestlab.datamodules.sets import Data
@@ -28,6 +30,7 @@ from chestlab.experiments.reporting.summary import segmenter_lines
 from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.run.repair import write_lacking
 from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.skipped_rows import write_skipped
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.through_lungs import finder_of
 from chestlab.experiments.tables import write_csv
@@ -70,6 +73,7 @@ def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) ->
         raise ChestlabError(f"{run} is a lung segmenter. --map, --blank and --rule are for classifiers.")
     folder, model = RunFolder(run), SegmenterModel.load(run)
     images = load_for_masks(data, options.selection, model.card.preprocessing, None)
+    images = replace(images, table=replace(images.table, notices=notices_when_using(images.table, options.by)))
     output = evaluation_folder(out, run, data, images.table, options)
     images = those_with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
     other = without_seen(images, find_groups(images), Seen.read(folder), "", options.only_split, options.other_patients)
@@ -81,6 +85,7 @@ def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) ->
         write_csv(staging / "splits.csv", other.images.rows[SPLIT_COLUMNS])
         for write in writers.values():
             write()
+        write_skipped(out, images.skipped)
     return results, table
 
 

@@ -13,6 +13,7 @@ from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.sets import Data, as_paths, find_sets, find_sets_to_audit, places_of
 from chestlab.experiments.reporting.rendering import image_url, write_page
+from chestlab.experiments.skipped_rows import write_skipped
 from chestlab.ownership import check_outside_data, check_replaceable, locked, staged
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say
@@ -23,11 +24,13 @@ _SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN, _PAIRS_SHOWN = 60, 6, 20, 6
 
 def write_audit(data: Data, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
     check_replaceable([out / "audit.html", out / "audit.json"])
-    table = find_sets_to_audit(data, selection or Selection())
+    selection = selection or Selection()
+    table = find_sets_to_audit(data, selection)
     check_outside_data(out, places_of(data, (sample.path for sample in table.samples)))
     check_outside_data(out, places_of(against) if against else [])
     # The second set's ids are not used.
-    other_table = against and find_sets(against, Selection(patient_ids="shared"), labelled=False)
+    for_other = Selection(patient_ids="shared", skip_bad=selection.skip_bad)
+    other_table = against and find_sets(against, for_other, labelled=False)
     images = load_images(table, PREVIEW, allow_unreadable=True).with_one_label()
     if table.findings:
         table.notices.append("The audit takes each image's rarest finding as its class.")
@@ -53,6 +56,7 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
             },
         )
         write_json(staging / "audit.json", audit.content)
+        write_skipped(out, images.skipped if others is None else images.skipped + others.skipped)
     result = AuditResult(**audit.content)
     _print_summary(result)
     if against and not len(shared):

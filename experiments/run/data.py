@@ -1,15 +1,17 @@
 """All the pictures of a run, with nothing held out among those that are trained on."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection
+from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.datamodules.masks.pairs import load_for_masks, those_with_masks
 from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
+from chestlab.datamodules.skipped import Skipped
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
@@ -31,6 +33,7 @@ class RunData:
     earlier: list[EarlierRun]  # the runs that the first weights or the segmenter come from
     notices: list[str]
     snapshot: Snapshot  # from which all of this was read
+    skipped: list[Skipped]  # of every set that the run reads
 
     def trained_on(self) -> Seen:
         """All that any stage trains or chooses on, or an earlier run did."""
@@ -55,7 +58,7 @@ def load_run_data(
     earlier = earlier_runs(config, notices, snapshot)
 
     split, fingerprint, samples = load_split(data.path, config, own, () if earlier else relatives, earlier, snapshot)
-    notices += split.images.table.notices + split.images.notices + split.notices
+    notices += _table_notices(split.images, config) + split.images.notices + split.notices
     if config.level == "auto" and split.images.level == "scan":
         notices.append(f"Each of the {len(split.images)} scans is one sample. To classify single slices: --level image")
     unlabeled, pretrain, other_sets = None, None, []
@@ -70,7 +73,12 @@ def load_run_data(
         images = without_held_out(images, split, "pretraining set", notices, snapshot)
         pretrain = make_split(images, SplitSettings(), config.seed, snapshot.groups(images))
         notices += [f"Pretraining set: {one}" for one in pretrain_table.notices + images.notices + pretrain.notices]
-    return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices, snapshot)
+    skipped = [row for one in (split.images, unlabeled, pretrain and pretrain.images) if one for row in one.skipped]
+    return RunData(split, fingerprint, samples, unlabeled, pretrain, other_sets, earlier, notices, snapshot, skipped)
+
+
+def _table_notices(images: ImageSet, config: RunConfig) -> list[str]:
+    return notices_when_using(images.table, [*config.evaluation.by, config.leave_out, config.split.leave_out])
 
 
 def _of_segmenter(path: Data, config: RunConfig, snapshot: Snapshot) -> RunData:
@@ -79,21 +87,26 @@ def _of_segmenter(path: Data, config: RunConfig, snapshot: Snapshot) -> RunData:
     (stage,) = config.stages.values()
     images = those_with_masks(images, getattr(stage, "modality", "auto"), advice)
     split = divide_images(images, config.split, config.seed, snapshot.groups(images))
-    notices = images.table.notices + images.notices + split.notices
+    notices = _table_notices(images, config) + images.notices + split.notices
     fingerprint = split_fingerprint(split.images.rows)
-    return RunData(split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot)
+    return RunData(split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot, images.skipped)
 
 
 def _other_set(option: str, path: Data, data: DataSettings, snapshot: Snapshot, labelled: bool) -> SampleTable:
+    selection = data.selection.for_other_sets()
+
     def find() -> SampleTable:
-        selection = Selection(patient_ids=data.patient_ids)
         return find_sets_to_train_on(path, selection) if labelled else find_sets(path, selection, labelled=False)
 
     try:
-        return snapshot.table([option, str(path), data.patient_ids], find, data.cache, masks=False)
+        return snapshot.table([option, str(path), selection.model_dump(mode="json")], find, data.cache, masks=False)
     except ChestlabError as error:
-        advice = f"\nThe --data options do not apply to {option}. Give it a sets.yaml with the settings to use."
-        raise ChestlabError(f"{error}{advice * ('--data.' in str(error))}") from error
+        if not re.search(r"--data\.(?!skip_bad|patient_ids)", str(error)):
+            raise
+        advice = (
+            f"Of the --data options, only skip_bad and patient_ids apply to {option}. A sets.yaml takes the others."
+        )
+        raise ChestlabError(f"{error}\n{advice}") from error
 
 
 def without_held_out(images: ImageSet, split: Split, name: str, notices: list[str], snapshot: Snapshot) -> ImageSet:

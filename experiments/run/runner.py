@@ -30,6 +30,7 @@ from chestlab.experiments.run.preparation import Prepared, check_available, in_s
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
+from chestlab.experiments.skipped_rows import write_skipped
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.through_lungs import through_lungs
@@ -112,6 +113,8 @@ def _carry_out(
             held.enter_context(folder.claim(identity_of(plan), wandb_id, lambda: check_available(folder, plan)))
             _write_inputs(plan, folder)
             _introduce(plan, folder, is_fold)
+            if not is_fold:
+                write_skipped(folder.path, plan.data.skipped)
             return folder.record()["wandb_id"]
 
         run_id = cluster.on_leader(begin)

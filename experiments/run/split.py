@@ -18,6 +18,7 @@ from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.migrations import selection_as_it_ran
 from chestlab.experiments.run.earlier_runs import EarlierRun, Exposure, with_unseen_held_out_sets
 from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 
@@ -30,14 +31,11 @@ class RunSplit(NamedTuple):
     samples: str  # a fingerprint of the data as it was read, before it was split
 
 
-def labelled_table(path: Data, config: RunConfig, snapshot: Snapshot) -> SampleTable:
+def labelled_table(path: Data, config: RunConfig, snapshot: Snapshot, own: StoredRun | None = None) -> SampleTable:
     """Return the samples of `--data`, with their masks. No image is decoded."""
-    data = config.data
-
-    def find() -> SampleTable:
-        return find_sets_to_train_on(path, data.selection)
-
-    return snapshot.table(["--data", str(path), data.selection.model_dump(mode="json")], find, data.cache, masks=True)
+    selection = selection_as_it_ran(config.data.selection, own)
+    name = ["--data", str(path), selection.model_dump(mode="json")]
+    return snapshot.table(name, lambda: find_sets_to_train_on(path, selection), config.data.cache, masks=True)
 
 
 def load_split(
@@ -51,7 +49,7 @@ def load_split(
     """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
     data = config.data
     try:
-        table = labelled_table(path, config, snapshot)
+        table = labelled_table(path, config, snapshot, own)
         level = own.identity["level"] if own and config.level == "auto" else config.level
         images = snapshot.images(table, config.preprocessing, level, data.cache)
     except ChestlabError:

@@ -1,13 +1,22 @@
 """Tables as they are published: rows that cannot be used, shared files, several readers, and a row for each study."""
 
+import pickle
 import random
+import shutil
 
 import pytest
 
+from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.layouts.unused_columns import notices_when_using
-from chestlab.errors import ChestlabError
+from chestlab.datamodules.patient_sites import are_among, patients_of
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.snapshot import Snapshot
+from chestlab.errors import ChestlabError, DataChangedError
 from tests.data.named_files import column, groups, manifest, said, save_csv, touch
+from tests.files import write_pictures
+
+SMALL = Preprocessing(image_size=32)
 
 
 def labels(table):
@@ -57,6 +66,66 @@ def test_a_typing_error_in_a_finding_matters_only_if_the_finding_is_used(tmp_pat
     path = manifest(tmp_path, "path,Edema,Mass,Hernia", rows)
     assert column(find_samples(path, classes=["Edema", "Mass"]), "label") == ["Edema|Mass", "Mass", "Edema"]
     assert [one.path for one in find_samples(path, skip_bad=True).skipped] == ["3.png"]
+
+
+def test_rows_without_one_class_are_listed(tmp_path):
+    rows = [[f"{number}.png", label] for number, label in enumerate(["a", "", "todo", "b"])]
+    skipped = find_samples(manifest(tmp_path, "path,label", rows), skip_bad=True).skipped
+    assert [(one.line, one.reason) for one in skipped] == [("3", "the row has no label"), ("4", "'todo' is no class")]
+
+
+@pytest.mark.parametrize("both", ["COVID-19, ARDS", "COVID-19; ARDS", "COVID-19 + ARDS"])
+def test_a_few_labels_with_two_findings_do_not_make_a_set_of_findings(tmp_path, both):
+    written = ["COVID-19", "ARDS", "SARS"] * 10 + [both]
+    path = manifest(tmp_path, "path,finding", [[f"{number}.png", label] for number, label in enumerate(written)])
+    with pytest.raises(ChestlabError, match=r"1 row with several findings.*--data.skip_bad true.*--data.findings true"):
+        find_samples(path)
+    table = find_samples(path, skip_bad=True)
+    assert (table.findings, len(table.samples), [one.label for one in table.skipped]) == ([], 30, [both])
+    assert find_samples(path, classes=["COVID-19", "SARS"]).findings == []
+    assert find_samples(path, findings=True).findings == ["ARDS", "SARS", "covid"]
+
+
+def test_unreadable_files_and_copies_under_two_labels_are_left_out_of_a_folder(tmp_path):
+    touch(write_pictures(tmp_path, ["a/1.png", "a/2.png", "b/3.png"]), ["b/text.png"])
+    shutil.copy(tmp_path / "a/2.png", tmp_path / "b/2.png")
+    with pytest.raises(ChestlabError, match=r"(?s)b/text.png is not an image.*--data.skip_bad true"):
+        load_images(find_samples(tmp_path), SMALL)
+    images = load_images(find_samples(tmp_path, skip_bad=True), SMALL)
+    assert images.rows["path"].tolist() == ["a/1.png", "b/3.png"]
+    assert [(one.path, "different labels" in one.reason) for one in images.skipped] == [
+        ("a/2.png", True),
+        ("b/2.png", True),
+        ("b/text.png", False),
+    ]
+
+
+def test_a_worker_skips_the_files_that_were_skipped_at_the_start(tmp_path):
+    data = touch(write_pictures(tmp_path / "data", ["a/1.png", "b/2.png"]), ["b/3.png"])
+
+    def read(snapshot):
+        table = snapshot.table("data", lambda: find_samples(data, skip_bad=True), None, masks=False)
+        return snapshot.images(table, SMALL, "image", None).rows["path"].tolist()
+
+    read(snapshot := Snapshot())
+    sent = pickle.dumps(snapshot)
+    assert read(pickle.loads(sent)) == ["a/1.png", "b/2.png"]
+    write_pictures(data, ["b/3.png"], first_seed=9)
+    with pytest.raises(DataChangedError, match=r"3\.png"):
+        read(pickle.loads(sent))
+
+
+def test_a_joined_patient_is_known_in_another_set_by_either_id(tmp_path):
+    write_pictures(tmp_path, ["1.png", "2.png", "3.png"])
+
+    def rows_of(*rows):
+        return load_images(
+            find_samples(save_csv(tmp_path / "m.csv", [["path", "label", "patient"], *rows])), SMALL
+        ).rows
+
+    joined, later = rows_of(["1.png", "a", 285], ["1.png", "a", 339]), rows_of(["2.png", "a", 339], ["3.png", "a", 7])
+    assert are_among(later, patients_of(joined)).tolist() == [True, False]
+    assert are_among(joined, patients_of(later)).tolist() == [True]
 
 
 def test_images_outside_the_class_folders_are_listed(tmp_path):
