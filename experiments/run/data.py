@@ -89,7 +89,9 @@ def _of_segmenter(path: Data, config: RunConfig, snapshot: Snapshot) -> RunData:
     split = divide_images(images, config.split, config.seed, snapshot.groups(images))
     notices = _table_notices(images, config) + images.notices + split.notices
     fingerprint = split_fingerprint(split.images.rows)
-    return RunData(split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot, images.skipped)
+    return RunData(
+        split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot, list(images.skipped)
+    )
 
 
 def _other_set(option: str, path: Data, data: DataSettings, snapshot: Snapshot, labelled: bool) -> SampleTable:

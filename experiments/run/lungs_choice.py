@@ -50,7 +50,12 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
     if data.masks or config.only_segments:
         return _with(config, wanted)
     modality: Modality = getattr(next(iter(config.stages.values())), "modality", "auto")  # the segmenter comes first
-    table = labelled_table(data.path, config, snapshot)
+    try:
+        table = labelled_table(data.path, config, snapshot)
+    except ChestlabError:
+        if ran_with is None:
+            raise
+        return _with(config, wanted)  # a stored run may read its data in an older way, and else reports the fault
     if _teaches_a_segmenter(table, config, modality, snapshot):
         return _with(config, wanted)
     if downloaded := downloaded_data(_MASK_SET):

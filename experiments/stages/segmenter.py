@@ -11,7 +11,6 @@ from torch import nn
 
 from chestlab.datamodules.downloads.store import set_around
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.batches import MaskDataModule, Pairs
 from chestlab.datamodules.masks.pairs import (
     Modality,
@@ -154,13 +153,14 @@ class SegmenterStage(FittingStage):
     def _of_mask_data(self, path: Path, planner: Planner) -> dict[str, ImageSet]:
         config, notices, snapshot = planner.config, planner.data.notices, planner.data.snapshot
         preprocessing = config.data.preprocessing.model_copy(update={"image_size": max(self.size, RULE_SIZE)})
-        selection, most = Selection(patient_ids=config.data.patient_ids), _DRAWN if set_around(path) else None
+        selection, most = config.data.selection.for_other_sets(), _DRAWN if set_around(path) else None
         images = load_for_masks(path, selection, preprocessing, config.data.cache, snapshot, most)
         images = those_with_masks(
             images, self.modality, "--mask-data is a set with masks, or a run that holds a segmenter."
         )
         split = divide_images(images, SplitSettings(), config.seed, snapshot.groups(images))
         notices += [f"Set of masks: {notice}" for notice in images.table.notices + images.notices]
+        planner.data.skipped.extend(images.skipped)
         kept = without_held_out(split.part(*_MOST), planner.data.split, "set of masks", notices, snapshot)
         return {part: kept.where(kept.rows["split"] == part) for part in _MOST}
 

@@ -14,7 +14,7 @@ SKIP = ("--data.skip_bad", "true")
 
 
 def write_manifest(folder, bad_rows):
-    rows = [[file.relative_to(folder), file.parent.name, "F"] for file in sorted(folder.rglob("*.png"))]
+    rows = [[file.relative_to(folder), file.parts[-3], "F"] for file in sorted(folder.rglob("*.png"))]
     (folder / "broken.png").write_text("not an image")
     return save_csv(folder / "m.csv", [["path", "label", "sex"], *bad_rows, *rows])
 
