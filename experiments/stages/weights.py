@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import torch
 
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.run.first_weights import first_network
+from chestlab.experiments.run.first_weights import first_network, weights_hash
 from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
@@ -60,6 +60,10 @@ def _network(step: Step, context: Context, trained_in: Step | None, with_output:
             load_weights(network, read_weights(context.folder.stage(trained_in.name) / WEIGHTS))
         else:
             network = _first_network(step, with_output)
+            if weights_hash(step.network) != step.weights_hash:  # or the step's key would name other weights
+                raise DataChangedError.of(
+                    filter(None, step.network.checkpoints) if step.network.checkpoint else step.network.names
+                )
             for name, backbone in zip(step.network.names, network.backbones, strict=True):
                 if earlier := step.starts.get(name):
                     weights = read_weights(context.folder.stage(earlier.name) / WEIGHTS)

@@ -15,7 +15,10 @@ from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.first_weights import first_network
 from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.tables import read_csv
+from chestlab.experiments.training.cluster import Cluster
 from tests.experiments.running import read_json, smoke, succeed, succeed_in_process
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "/nonexistent"}
@@ -35,6 +38,16 @@ def test_each_backbone_starts_from_its_own_file_and_nothing_is_downloaded(tmp_pa
         assert same_weights(backbone.trunk.state_dict(), source)
     with pytest.raises(ChestlabError, match="cannot start the backbone test_efficientnet"):
         first_network(NetworkSettings(backbones="test_efficientnet", checkpoint=tmp_path / "first"), 32, [], [0])
+
+
+def test_a_checkpoint_that_is_replaced_during_a_run_is_refused_by_name(ct, tmp_path):
+    save_file(timm.create_model("resnet10t").state_dict(), file := tmp_path / "start.safetensors")
+    network = {"backbones": "resnet10t", "checkpoint": file}
+    step = make_plan(load_config("probe", {"profile": "smoke", "data": {"path": ct}, "network": network})).steps[0]
+    assert step.key
+    save_file(timm.create_model("resnet10t").state_dict(), file)
+    with pytest.raises(ChestlabError, match=r"were changed.*start\.safetensors"):
+        starting_network(step, Context(None, Cluster(torch.device("cpu")), None, None))
 
 
 def test_a_deeper_network_is_refused_and_a_transformer_of_another_size_is_resized(tmp_path):
