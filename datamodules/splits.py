@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.dealing import deal, place
+from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.given_split import completed_for_each_set, keep_given, without_leaks
 from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
@@ -179,6 +180,7 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
     if settings.leave_out:
         tested = column_of(images, settings.leave_out, "--leave-out")[rows["split"] == "test"].iloc[0]
         scheme = f"{settings.leave_out} {tested} left out"
+        notices += _never_taught(images.rows["label"][rows["split"] == "train"], images.table.findings, scheme)
     # A finding need not be on every side: one that is too rare is not scored.
     _check_every_class_is_everywhere(
         rows.assign(label="of any finding") if images.table.findings else rows, units, given, scheme
@@ -215,6 +217,14 @@ def _leave_out(images: ImageSet, column: str, fold: int, notices: list[str]) -> 
             "train on any of their images."
         )
     return protocol
+
+
+def _never_taught(labels: pd.Series, findings: list[str], scheme: str) -> list[str]:
+    """A concern if, with a site left out, no training image has some finding."""
+    missing = np.array(findings, object)[~(truth_of(labels, findings) == 1).any(axis=0)]
+    if not len(missing):
+        return []
+    return [Concern(f"With {scheme}, no training image is known to have {some_of(missing)}, so it cannot be learnt.")]
 
 
 def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Series:

@@ -75,7 +75,9 @@ class LabelMap:
         if not any(new.values()):
             raise ChestlabError(f"The map leaves out every image. The labels are {some_of(sorted(new), 15)}.")
         if dropped := [label for label, _ in counts.most_common() if new[label] is None]:
-            notices.append(f"The map leaves out {sum(counts[one] for one in dropped)} images: {some_of(dropped)}.")
+            notices.append(
+                f"Left out {sum(counts[one] for one in dropped)} images for their labels: {some_of(dropped)}."
+            )
         # A new name may be another spelling of a label that keeps its own.
         if not findings:
             spelling = class_names(filter(None, new.values()))

@@ -8,6 +8,7 @@ from itertools import combinations
 
 from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.findings import as_label, parts_of
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.samples import SampleTable, class_key, class_names
 from chestlab.datamodules.sets.description import DataSet
 from chestlab.errors import ChestlabError, some_of
@@ -42,15 +43,17 @@ def with_one_spelling(tables: Mapping[str, SampleTable]) -> dict[str, SampleTabl
     return {name: _relabelled(table, spelling) for name, table in tables.items()}
 
 
-def without_stray_classes(sets: Mapping[str, DataSet], tables: Mapping[str, SampleTable]) -> dict[str, SampleTable]:
-    """Where a set's map gives two classes or more, leave out the labels that neither it names nor another set has."""
+def without_stray_classes(
+    sets: Mapping[str, DataSet], tables: Mapping[str, SampleTable], common: Selection
+) -> dict[str, SampleTable]:
+    """Where a set's own map gives two classes or more, leave out the labels that nobody names and no other set has."""
     result = dict(tables)
     for name, table in tables.items():
         targets = {class_key(target) for names in sets[name].map.values() for target in names}
         if len(targets) < 2 or len(tables) < 2 or table.findings or sets[name].classes:
             continue
         elsewhere = [label for other in tables.values() if other is not table for label in _labels(other)]
-        known = targets | set(map(class_key, elsewhere))
+        known = targets | _named_in(common) | set(map(class_key, elsewhere))
         stray = Counter(sample.label for sample in table.samples if class_key(sample.label) not in known)
         if stray:
             notice = (
@@ -62,16 +65,16 @@ def without_stray_classes(sets: Mapping[str, DataSet], tables: Mapping[str, Samp
     return result
 
 
-def check_classes_differ(table: SampleTable, named_by_user: Sequence[str]) -> None:
+def check_classes_differ(table: SampleTable, selections: Sequence[Selection]) -> None:
     """Refuse classes of different sets that may hold the same kind of image, such as `normal` and `non_covid`.
 
     Args:
         table: Joined from several sets.
-        named_by_user: Classes that a map or `classes` names. Two of these are taken to differ.
+        selections: The user's settings. Two classes that their maps or `classes` name are taken to differ.
     """
     if table.findings:
         return
-    used, named = _classes(table), set(map(class_key, named_by_user))
+    used, named = _classes(table), set[str]().union(*map(_named_in, selections))
     classes_of = {one.name: _classes(one.table) & used for one in table.sets}
     for pair in combinations(sorted(used), 2):
         if any(classes >= set(pair) for classes in classes_of.values()) or named >= set(map(class_key, pair)):
@@ -87,6 +90,12 @@ def check_classes_differ(table: SampleTable, named_by_user: Sequence[str]) -> No
                 f"one out with --map '{pair[0]}=', or use --data.findings true, so that what a set does not label is "
                 "unknown. If they do differ, name all the classes with --data.classes."
             )
+
+
+def _named_in(selection: Selection) -> set[str]:
+    """The `class_key` of each class that the user has asked for."""
+    targets = [name for names in selection.map.values() for name in names]
+    return set(map(class_key, [*targets, *(selection.classes or [])]))
 
 
 def _negates(name: str, others: set[str]) -> bool:

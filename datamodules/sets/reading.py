@@ -56,10 +56,9 @@ def find_sets(data: Data, selection: Selection | None = None, *, labelled: bool 
 def find_sets_to_train_on(data: Data, selection: Selection) -> SampleTable:
     """Like `find_sets`, without optional classes unless they are asked for, and refusing classes that may overlap."""
     table = choose_classes(find_sets(data, selection), selection.classes)
+    _check_has_findings(table)
     if table.sets:
-        maps = [selection.map, *(one.map for one in describe_sets(data).values())]
-        named = [name for mapping in maps for names in mapping.values() for name in names]
-        check_classes_differ(table, [*named, *(selection.classes or [])])
+        check_classes_differ(table, [selection, *describe_sets(data).values()])
     return table
 
 
@@ -80,7 +79,6 @@ def _one_set(data: Data, selection: Selection, labelled: bool) -> SampleTable:
         selection = selection.model_copy(update={"classes": None, "map": {}})
     table = find_samples(_present(as_paths(data)[0]), labelled=labelled, **dict(selection))
     _check_map(selection.map, table.labels_before_map)
-    _check_has_findings(table)
     return table
 
 
@@ -104,7 +102,7 @@ def _each(sets: Mapping[str, DataSet], read: Callable[[DataSet], SampleTable]) -
 def _labelled_sets(sets: Mapping[str, DataSet], common: Selection, read: Callable[[DataSet], SampleTable]) -> Tables:
     tables = _each(sets, read)
     _check_map(common.map, (label for table in tables.values() for label in table.labels_before_map))
-    return tables if common.map or common.classes else without_stray_classes(sets, tables)
+    return without_stray_classes(sets, tables, common)
 
 
 def _unlabelled(one: DataSet, common: Selection) -> SampleTable:
@@ -170,7 +168,6 @@ def _with_chosen_labels(table: SampleTable, wanted: list[str] | None) -> SampleT
             table = with_mapped_labels(table, keeping_only(chosen), as_findings=True)
         else:
             table = choose_classes(table, wanted)
-    _check_has_findings(table)
     return table
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from chestlab.datamodules.downloads.store import downloaded_data, how_to_get
 from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.masks.finding import find_masks
 from chestlab.datamodules.masks.pairs import Modality, is_ct
-from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.samples import SampleTable, class_key
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
@@ -16,12 +17,12 @@ from chestlab.experiments.run.split import labelled_table
 _MASK_SET = "covid-qu-ex"
 GET_MASKS = f"Run `chestlab data {_MASK_SET}` once, and later runs learn to find the lungs from its masks."
 WHOLE_IMAGES = Concern(
-    "These X-rays have no lung masks, so the model sees whole images, and may learn from markers and borders. "
-    + GET_MASKS
+    "These X-rays have no lung masks to train on, so the model sees whole images, and may learn from markers and "
+    f"borders. {GET_MASKS}"
 )
 DOWNLOADED_MASKS = (
-    f"These X-rays have no lung masks, so the segmenter learns from those of the downloaded set {_MASK_SET}. "
-    "--mask-data names another set, and --lungs off uses whole images."
+    "These X-rays have no lung masks to train on, so the segmenter learns from those of the downloaded set "
+    f"{_MASK_SET}. --mask-data names another set, and --lungs off uses whole images."
 )
 _FILES_JUDGED = 40
 
@@ -83,7 +84,20 @@ def _teaches_a_segmenter(table: SampleTable, config: RunConfig, modality: Modali
         return not len(images) or is_ct(images, modality)  # where none can be read, the run will say why
 
     name = ["looks like CT", str(config.data.path), config.data.selection.model_dump(mode="json"), modality]
-    return bool(find_masks(table)) or snapshot.once(name, some_look_like_ct)
+    if masks := find_masks(table):
+        return config.lungs != "auto" or not _would_be_left_out(table, set(masks), config.leave_out)
+    return snapshot.once(name, some_look_like_ct)
+
+
+def _would_be_left_out(table: SampleTable, with_masks: set[str], column: str | None) -> bool:
+    """Whether one fold would test all the images that have masks, and so have none to learn from."""
+    if column is None:
+        return False
+    key = heading_key(column)
+    cells = next((cells for name, cells in table.attributes.items() if heading_key(name) == key), None)
+    if cells is None:  # then it is the site
+        cells = {sample.path: sample.source for sample in table.samples}
+    return len({class_key(cells.get(path, "")) for path in with_masks} - {""}) == 1
 
 
 def _with(config: RunConfig, lungs: str, masks: Path | None = None) -> RunConfig:

@@ -170,7 +170,7 @@ class SegmenterStage(FittingStage):
             origin = "could be made by the threshold rule" if is_by_rule(parts["train"]) else "were found"
             raise ChestlabError(
                 f"A segmenter needs at least {_FEWEST_MASKS} training pictures with lungs in their masks, and {count} "
-                f"{origin} for {parts['train'].table.root}. {_ADVICE}"
+                f"{origin} for {parts['train'].table.name}. {_ADVICE}"
             )
         return train, val if len(val[0]) else train
 

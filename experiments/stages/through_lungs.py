@@ -47,6 +47,6 @@ def _check_fits(finder: LungFinder, images: ImageSet) -> None:
     some = as_input(images.pixels(np.random.default_rng(0).permutation(len(images))[:_TRIED]), torch.device("cpu"))
     if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
         raise ChestlabError(
-            f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.root} that it "
+            f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.name} that it "
             "tried. It must have learnt from the same kind, CT or X-ray, the same way up. Choose another --mask-data."
         )

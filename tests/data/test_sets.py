@@ -121,6 +121,18 @@ def test_what_a_set_does_not_label_is_unknown(tmp_path):
         find_sets([first, manifest(tmp_path / "c", ["ill", "healthy"])])
 
 
+def test_a_finding_that_only_the_site_left_out_labels_is_a_concern(tmp_path, two):
+    table = find_sets([two[0], manifest(tmp_path / "nih", ["Mass|covid", "No Finding", "Mass", "covid"] * 3)])
+    split = make_split(load_images(table, SMALL), SplitSettings(leave_out="site", fold=1, member=True), 0)
+    assert any("no training image is known to have Mass" in notice for notice in split.notices)
+
+
+def test_sets_with_one_finding_between_them_can_be_scored_but_not_trained_on(two):
+    assert find_sets(two, Selection(findings=True)).findings == ["covid"]
+    with pytest.raises(ChestlabError, match="Only one finding"):
+        find_sets_to_train_on(two, Selection(findings=True))
+
+
 @pytest.mark.parametrize("theirs", [["covid", "non_covid"], ["covid", "healthy"]])
 def test_classes_that_may_be_the_same_are_refused_until_the_user_decides(tmp_path, two, theirs):
     sets = [two[0], manifest(tmp_path / "other", theirs)]

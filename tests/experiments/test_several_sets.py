@@ -6,9 +6,24 @@ from pathlib import Path
 import pandas as pd
 
 import chestlab
+from chestlab.datamodules.snapshot import Snapshot
+from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.run.lungs_choice import settle_lungs
 from tests.chests import write_xrays
 from tests.experiments import running
 from tests.experiments.running import read_json, smoke, succeed
+
+
+def test_robust_does_not_count_on_masks_that_all_lie_at_one_site_that_is_left_out(tmp_path):
+    first, second = (write_xrays(tmp_path / name, 2, 10 * n) for n, name in enumerate("ab"))
+    bare = write_xrays(tmp_path / "c", 2, 20, masks=False)
+    for sets, leave_out, lungs in [
+        ([first, bare], None, "mask"),
+        ([first, bare], "site", "off"),
+        ([first, second], "set", "mask"),
+    ]:
+        config = load_config("robust", {"data": {"path": sets}, "leave_out": leave_out})
+        assert settle_lungs(config, Snapshot()).lungs == lungs
 
 
 def test_each_set_is_left_out_in_turn_even_one_with_a_single_class(tmp_path):
