@@ -1,6 +1,6 @@
 """Serving decoded pictures to a Lightning Trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from chestlab.datamodules.prefetch import PrefetchingLoader
 from chestlab.errors import ChestlabError
 
 SAMPLED_SLICES = 16
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
 class CachedDataset(Dataset[Batch]):
@@ -81,6 +83,7 @@ class BatchDataModule(LightningDataModule):
         *,
         batch_size: int = 32,
         augmentation: Augmentation | None = None,
+        transform: Transform | None = None,
         balance: bool = True,
         balance_sites: bool = False,
         seed: int = 0,
@@ -91,7 +94,9 @@ class BatchDataModule(LightningDataModule):
         self.parts = parts
         self.classes = list(classes)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
-        self.augmentation = augmentation
+        if augmentation and transform:
+            raise ChestlabError("Give `augmentation` or `transform`, not both: a transform replaces the augmentation.")
+        self.augmentation, self.transform = augmentation, transform
         self.balance, self.balance_sites = balance, balance_sites
         self.seed = seed
         self.sampled_slices = sampled_slices
@@ -117,9 +122,13 @@ class BatchDataModule(LightningDataModule):
         if self.trainer is None or not self.trainer.training:
             return batch._replace(image=image)
         if self._is_contrastive:
-            augment = self.augmentation or ContrastiveAugmentation()
-            return batch._replace(image=augment(image), second_view=augment(image))
-        return batch._replace(image=(self.augmentation or Augmentation())(image.flatten(0, -4)).view_as(image))
+            return batch._replace(image=self._augmented(image), second_view=self._augmented(image))
+        return batch._replace(image=self._augmented(image.flatten(0, -4)).unflatten(0, image.shape[:-3]))
+
+    def _augmented(self, images: torch.Tensor) -> torch.Tensor:
+        if self.transform:  # one at a time, since torchvision's would draw once for a whole batch
+            return torch.stack([self.transform(image) for image in images])
+        return (self.augmentation or (ContrastiveAugmentation() if self._is_contrastive else Augmentation()))(images)
 
     @property
     def _is_contrastive(self) -> bool:

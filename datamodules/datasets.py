@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from chestlab.datamodules.augment import Augmentation
-from chestlab.datamodules.batches import BatchDataModule
+from chestlab.datamodules.batches import BatchDataModule, Transform
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Columns, Selection
 from chestlab.datamodules.readers import Preprocessing
@@ -37,8 +37,11 @@ class ImageDataModule(BatchDataModule):
         patient_pattern: A regular expression for the patient id in a path.
         patient_ids: `per_site` if each site numbers its own patients, and `shared` if an id is one person everywhere.
         skip_bad: Leave out the rows and files that cannot be used. `skipped` lists them.
+        findings: Whether an image can have several labels. By default it is inferred.
+        uncertain: What a finding counts as where its cell says that the reader was not sure.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
+        transform: In its place, a function of one training image, float (1, H, W) in [0, 1], such as torchvision's.
         balance: Show each class equally often in training, where their sizes differ.
         balance_sites: Within each class, show each site equally often.
         seed: Of the split and of the order of batches.
@@ -63,8 +66,11 @@ class ImageDataModule(BatchDataModule):
         patient_pattern: str | None = None,
         patient_ids: PatientIds = "auto",
         skip_bad: bool = False,
+        findings: bool | None = None,
+        uncertain: Literal["unknown", "present", "absent"] = "unknown",
         level: Level = "image",
         augmentation: Augmentation | None = None,
+        transform: Transform | None = None,
         balance: bool = True,
         balance_sites: bool = False,
         seed: int = 0,
@@ -78,6 +84,8 @@ class ImageDataModule(BatchDataModule):
             "patient_pattern": patient_pattern or None,
             "patient_ids": patient_ids,
             "skip_bad": skip_bad,
+            "findings": findings,
+            "uncertain": uncertain,
         }
         selection = validate(Selection, settings)
         if self.labelled:
@@ -93,15 +101,28 @@ class ImageDataModule(BatchDataModule):
             names,
             batch_size=batch_size,
             augmentation=augmentation,
+            transform=transform,
             balance=balance,
             balance_sites=balance_sites,
             seed=seed,
         )
         sized = {"image_size": image_size} if image_size else {}
         self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
-        self.split_settings = split or SplitSettings()
+        self.split_settings = SplitSettings.model_validate(split or {})
         self.cache, self.level = cache, level
         self.split: Split | None = None
+        # Plain data, so that checkpoints load with `weights_only`. No path is among them, as a path can name a patient.
+        plain = {"preprocessing": self.preprocessing.model_dump(), "split": self.split_settings.model_dump()}
+        self.save_hyperparameters(
+            plain
+            | {
+                "batch_size": batch_size,
+                "level": level,
+                "balance": balance,
+                "balance_sites": balance_sites,
+                "seed": seed,
+            }
+        )
 
     @classmethod
     def from_parts(cls, parts: dict[str, ImageSet], classes: Sequence[str], **options: Any) -> Self:

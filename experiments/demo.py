@@ -1,6 +1,7 @@
 """The recipe `robust` and both papers' methods, through every stage, on drawn chests and with no download."""
 
 from pathlib import Path
+from typing import Any
 
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 from chestlab.datamodules.samples import SYNTHETIC_MARKER
@@ -20,7 +21,7 @@ def run_demo(out: Path) -> None:
     data.mkdir(parents=True, exist_ok=True)
     (data / SYNTHETIC_MARKER).touch()
     shared, ct = {"profile": "smoke", "data.image_size": 64}, write_ct_phantoms(data / "ct", patients=50, seed=0)
-    recipes = {
+    recipes: dict[str, dict[str, Any]] = {
         "tsrnet": {
             "data.path": ct,
             "data.unlabeled": write_ct_phantoms(data / "ct-unlabeled", patients=40, classes=["any"], seed=1),

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chestlab.datamodules.batch import Batch
+from chestlab.datamodules.batch import AnyBatch, Batch, as_batch
 from chestlab.lightning_modules.gathering import SampleOutputs
 from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, is_binary, loss_from_description
 from chestlab.lightning_modules.metrics import Metrics, score
@@ -27,6 +27,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 class Classifier(RestorableModule):
     """Trains `network`, which maps images (B, 1, H, W) to logits (B, classes).
 
+    Its batches are a `Batch`, or `(images, labels)` from any loader.
     Logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy`, `auc` and each of `metrics`.
     Labels are class numbers (B,), soft labels (B, classes) of floats, or findings (B, findings) of integers. For
     findings, cross-entropy becomes binary cross-entropy. Soft labels are scored by their most probable class.
@@ -54,7 +55,8 @@ class Classifier(RestorableModule):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+    def training_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
+        batch = as_batch(batch)
         logits = self(batch.image)
         loss = self._loss(logits, batch.label)
         self.log(
@@ -63,14 +65,16 @@ class Classifier(RestorableModule):
         self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
         return {"loss": loss, **self._for_callbacks(logits, batch)}
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+    def validation_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
+        batch = as_batch(batch)
         logits = self(batch.image).float()
         self._outputs.add(batch.sample, logits, batch.label)
         return self._for_callbacks(logits, batch)
 
     test_step = validation_step
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
+        batch = as_batch(batch)
         return self._for_callbacks(self(batch.image), batch)["probabilities"]
 
     def on_validation_epoch_end(self) -> None:

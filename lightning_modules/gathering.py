@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from chestlab.datamodules.batch import UNNUMBERED
+
 
 def world() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
@@ -43,5 +45,7 @@ class SampleOutputs:
         self._batches = []
         batches = [batch for rank in by_rank for batch in rank]
         samples, *outputs = (torch.cat(column) for column in zip(*batches, strict=True))
+        if (samples == UNNUMBERED).any():  # a plain loader's repeats cannot be told
+            return outputs
         first = torch.from_numpy(np.unique(samples.numpy(), return_index=True)[1])
         return [output[first] for output in outputs]

@@ -125,6 +125,8 @@ class MoCo(RestorableModule):
 
     def _log_knn_accuracy(self, part: str) -> None:
         features, label, group = self._outputs.collect()
+        if label.ndim == 2:  # of several findings, the neighbours vote on whether there is any
+            label = (label == 1).any(dim=1).long()
         # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.
         if (label != NO_LABEL).all() and all(len(group[label == one].unique()) > 1 for one in label.unique()):
             self.log(f"{part}/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)

@@ -1,12 +1,15 @@
 """Training a network to mark the lungs."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chestlab.datamodules.batch import Batch
 from chestlab.lightning_modules.gathering import SampleOutputs
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.optimization import Optimization
-from chestlab.lightning_modules.restorable import RestorableModule
+from chestlab.lightning_modules.restorable import NOT_SAVED, RestorableModule, given
 
 _SMOOTHING = 0.003  # of the picture's area, so that a slice without lungs has a loss too
 
@@ -14,12 +17,19 @@ _SMOOTHING = 0.003  # of the picture's area, so that a slice without lungs has a
 class Segmenter(RestorableModule):
     """Trains `network`, from images (B, 1, H, W) to log odds of that shape. A batch's `label` is the mask.
 
-    Logs `train/loss`, `val/loss` and `val/dice`.
+    Logs `train/loss`, `val/loss` and `val/dice`. A dict or string for `network` is its form in `hparams`.
     """
 
-    def __init__(self, network: nn.Module, optimization: Optimization) -> None:
-        super().__init__(optimization, None, None)
-        self.network, self._outputs = network, SampleOutputs()
+    def __init__(
+        self, network: nn.Module | dict[str, Any] | str, optimization: Optimization | dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(optimization or Optimization(), None, None)
+        self.network = LungFinder(**network) if isinstance(network, dict) else given("network", network)
+        self._outputs = SampleOutputs()
+        self._save_hparams(network={"size": self.network.size} if type(self.network) is LungFinder else NOT_SAVED)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         loss = _losses(self.network(batch.image), batch.label).mean()

@@ -64,7 +64,8 @@ def test_the_extending_page():
 def test_the_python_page():
     names = {}
     for _, text in blocks("python.md"):
-        exec(text, names)
+        exec(text, own := {})  # each by itself, as a reader pastes it
+        names |= own
     assert names["difference"].shared == names["second"].results.test.n
     assert {"test/f1", "test/auc"} <= names["trainer"].callback_metrics.keys()
     succeed("evaluate", "runs/own", "--data", "scans", "--out", "scored")

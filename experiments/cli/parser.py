@@ -66,7 +66,7 @@ def _take_dotted_options(words: list[str]) -> tuple[list[str], list[str]]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "chestlab", description="COVID-19 detection in chest CT and X-ray. For research, not diagnosis."
+        "chestlab", description="Classify chest CT and X-ray. For research, not diagnosis."
     )
     parser.add_argument("--version", action="version", version=f"chestlab {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

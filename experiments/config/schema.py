@@ -1,7 +1,7 @@
 """Every setting of a run, with its type and default."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -75,7 +75,9 @@ def _as_its_kind(value: Any) -> Any:
         if "kind" in value:
             raise ValueError(f"there is no kind '{value['kind']}'. {advice.rstrip('.')}")
         raise PydanticCustomError("no_kind", advice)
-    return kind.model_validate(value)
+    # A class that is named by its path may declare a short kind. The path is kept, as other processes must import it.
+    declared = get_args(kind.model_fields["kind"].annotation) or [value["kind"]]
+    return kind.model_validate(value | {"kind": declared[0]}).model_copy(update={"kind": value["kind"]})
 
 
 AnyStage = Annotated[SerializeAsAny[Stage], BeforeValidator(_as_its_kind)]

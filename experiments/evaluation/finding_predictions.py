@@ -1,6 +1,7 @@
 """Predictions of several findings for each sample."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,22 @@ class FindingPredictions(Predictions):
 
     def each_against_the_rest(self) -> dict[str, Any]:
         return {name: self._stacked([name]) for name in self.scored_findings}
+
+    def pooled(self, column: str) -> Self:
+        """Return one prediction for each value of a column, such as `patient`. A sample without a value stands alone.
+
+        A finding is truly present if any sample has it, and absent if none may have it. The model's rule decides on
+        the mean probabilities.
+        """
+        unit, first = self._units(column)
+        own, truths = self.at(first), pd.DataFrame(self.label).groupby(unit)
+        probability = pd.DataFrame(self.probability).groupby(unit).mean().to_numpy()
+        label = np.where(truths.max() == 1, 1, truths.min())
+        if own.by_threshold and own.threshold is not None:
+            predicted = probability >= own.threshold
+        else:
+            predicted = probability > 0.5
+        return replace(own, label=label, predicted=predicted.astype(int), probability=probability)
 
     def _stacked(self, findings: list[str]) -> Predictions:
         rows, columns = np.nonzero((self.label != UNKNOWN) & np.isin(self.classes, findings))

@@ -175,10 +175,7 @@ class Predictions:
         The model's rule decides on the mean probabilities, without a look at the labels. The true label is the
         positive class if any sample has it, else the commonest that is not healthy, else the commonest.
         """
-        values = self.column(column)
-        alone = pd.Series(np.arange(len(values))).where(values == "", -1)
-        unit = alone.groupby([values, alone]).ngroup().to_numpy()
-        first, one_hot = np.unique(unit, return_index=True)[1], np.eye(len(self.classes))
+        (unit, first), one_hot = self._units(column), np.eye(len(self.classes))
         probability, labels, calls = (
             pd.DataFrame(table).groupby(unit).mean().to_numpy()
             for table in (self.probability, one_hot[self.label], one_hot[self.predicted])
@@ -187,6 +184,13 @@ class Predictions:
         label = (labels + (labels > 0) * weight).argmax(axis=1)
         predicted = np.where(calls.max(axis=1) == 1, calls.argmax(axis=1), self.at(first)._decide(probability))
         return replace(self.at(first), label=label, predicted=predicted, probability=probability)
+
+    def _units(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each sample's value in a column, and the first sample with each."""
+        values = self.column(column)
+        alone = pd.Series(np.arange(len(values))).where(values == "", -1)
+        unit = alone.groupby([values, alone]).ngroup().to_numpy()
+        return unit, np.unique(unit, return_index=True)[1]
 
     def _decide(self, probability: np.ndarray) -> np.ndarray:
         def route(node: Node, row: dict[str, float]) -> str:

@@ -18,6 +18,7 @@ from chestlab.experiments.inference.node import NodeModel
 from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.training.cluster import Cluster, choose_device
+from chestlab.lightning_modules.networks.from_timm import is_timm_model, network_from_timm
 from chestlab.ownership import check_outside_data
 
 
@@ -30,8 +31,9 @@ def save_model(
     positive: str | None = None,
     sensitivity: float = 0.95,
 ) -> Path:
-    """Write a `Classifier`, or its `Network`, as a folder that `predict`, `evaluate` and `export` take.
+    """Write a `Classifier`, or its network, as a folder that `predict`, `evaluate` and `export` take.
 
+    The network is a `Network`, or a model from `timm.create_model(name, in_chans=1, num_classes=...)`.
     A copy is calibrated on `data`'s validation set. `evaluate` leaves out what `data` and `pretrained_on` trained on.
     """
     folder = RunFolder(Path(out))
@@ -42,7 +44,10 @@ def save_model(
     if data.split is None:
         raise ChestlabError("save_model needs the labelled DataModule that the module was trained on.")
     check_outside_data(folder.path, data_folders(data.table))
-    node = NodeModel.assemble(deepcopy(getattr(module, "network", module)).float())
+    network = deepcopy(getattr(module, "network", module)).float()
+    if is_timm_model(network):
+        network = network_from_timm(network, data.preprocessing.image_size)
+    node = NodeModel.assemble(network)
     if node.network.num_classes != len(data.classes):
         raise ChestlabError(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."

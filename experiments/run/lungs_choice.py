@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from chestlab.datamodules.downloads.store import downloaded_data, how_to_get
 from chestlab.datamodules.image_set import load_images
@@ -101,6 +102,6 @@ def _would_be_left_out(table: SampleTable, with_masks: set[str], column: str | N
 
 
 def _with(config: RunConfig, lungs: str, masks: Path | None = None) -> RunConfig:
-    settings = config.model_dump() | {"lungs": lungs}
+    settings: dict[str, Any] = config.model_dump() | {"lungs": lungs}
     settings["data"]["masks"] = masks or config.data.masks
     return RunConfig.model_validate(settings)

@@ -35,8 +35,8 @@ class Stage(Settings):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        declared = cls.__annotations__.get("kind")
-        if get_origin(declared) is Literal:
+        declared = cls.model_fields["kind"].annotation
+        if "kind" in cls.__annotations__ and get_origin(declared) is Literal:
             _KINDS[get_args(declared)[0]] = cls
 
     @property

@@ -1,5 +1,6 @@
 """The ways to name a backbone."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,6 +21,7 @@ class Architecture(Settings):
     name: str
     config: dict[str, Any]
     ranet: bool = False
+    pools_itself: bool = False  # its own pooled features are used, and not the mean of its feature map
 
     def __str__(self) -> str:
         return RANET * self.ranet + self.name
@@ -38,10 +40,12 @@ Source = Annotated[
 
 
 def users_class(source: Source) -> Component | None:
-    """`package.module:Name` is short for a `class_path`."""
+    """`package.module:Name` and `package.module.Name` are short for a `class_path`. timm's tags have no capitals."""
     if isinstance(source, str):
         name = source.removeprefix(RANET)
-        return Component(class_path=name) if ":" in name and not name.startswith((*TIMM_HUB, TRANSFORMERS)) else None
+        if name.startswith((*TIMM_HUB, TRANSFORMERS)):
+            return None
+        return Component(class_path=name) if ":" in name or re.fullmatch(r"[\w.]+\.[A-Z]\w*", name) else None
     return source if isinstance(source, Component) else None
 
 

@@ -1,5 +1,6 @@
 """Creating the network inside a backbone, from any of its sources."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +44,9 @@ def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any
         with _explained(source.name, False, image_size):
             if source.library == "transformers":
                 return transformer_trunks.from_architecture(source), source
-            return _from_registry(source.name, False, image_size, source.config), source
+            trunk = _from_registry(source.name, False, image_size, source.config)
+            # Without `forward_features`, a backbone takes what the whole network returns.
+            return (nn.Sequential(OrderedDict(model=trunk)) if source.pools_itself else trunk), source
     name = str(source)
     if name in TINY:
         if pretrained:

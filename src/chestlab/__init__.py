@@ -1,4 +1,4 @@
-"""COVID-19 detection in chest CT and X-ray. For research, not diagnosis."""
+"""Classify chest CT and X-ray. For research, not diagnosis."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
