@@ -20,8 +20,8 @@ def _of_sets(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if pair["duplicates"][0]:
             yield (
                 "shared_between_sets",
-                f"{first} and {second} share images: {pair['duplicates'][0]} of {first} are duplicates of "
-                f"{pair['duplicates'][1]} of {second}.",
+                f"{first} and {second} share images: {pair['duplicates'][0]} in {first}, and "
+                f"{pair['duplicates'][1]} in {second}.",
             )
 
 
