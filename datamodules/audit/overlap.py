@@ -40,7 +40,7 @@ def overlaps_of(images: ImageSet, duplicates: np.ndarray, alike: np.ndarray) -> 
         same, close = _counts(duplicates[ours], duplicates[theirs]), _counts(alike[ours], alike[theirs])
         if close[0]:
             partner = dict(zip(duplicates[theirs], theirs, strict=True))
-            rows = [(row, partner[duplicates[row]]) for row in ours if duplicates[row] in partner]
+            rows = [(int(row), int(partner[duplicates[row]])) for row in ours if duplicates[row] in partner]
             found.append(Overlap((first, second), same, (close[0] - same[0], close[1] - same[1]), rows))
     return sorted(found, key=lambda one: -one.duplicates[0])
 
