@@ -165,6 +165,8 @@ def _are_per_site(ids: pd.DataFrame, table: SampleTable, has_sites: bool, notice
             "--data.patient_ids decides otherwise."
         )
         return True
+    if _have_one_folder_each(shared, ids):
+        return False
     counts = shared.groupby("site")["key"].nunique()
     keys = ids[ids["site"].isin(counts.index[counts >= _FEWEST_SHARED])].groupby("site")["key"].agg(set)
     # Folders are only guessed to be sites, so it takes more to stop for them.
@@ -178,6 +180,14 @@ def _are_per_site(ids: pd.DataFrame, table: SampleTable, has_sites: bool, notice
                 "If an id is one person at every site, add --data.patient_ids shared."
             )
     return False
+
+
+def _have_one_folder_each(shared: pd.DataFrame, ids: pd.DataFrame) -> bool:
+    """Whether each shared id's files, from all its sites, lie together in a folder that holds no other patient's."""
+    folders = ids["file"].str.rpartition("/")[0]
+    is_own = ids["key"].groupby(folders).transform("nunique") == 1
+    is_only = folders.groupby(ids["key"]).transform("nunique") == 1
+    return bool((is_own & is_only)[ids["key"].isin(shared["key"])].all())
 
 
 def _count_differing_in_sex(shared: pd.DataFrame, table: SampleTable) -> int:
