@@ -44,7 +44,7 @@ def test_the_run_folder_holds_what_it_promises(small_run, ct):
     ]
     assert predictions["id"].tolist() == splits["id"][splits["split"] == "test"].tolist()
     metrics = read_json(small_run / "metrics.json")
-    assert (metrics["format"], metrics["split"], metrics["positive"]) == (3, "grouped", "covid")
+    assert (metrics["format"], metrics["split"], metrics["positive"]) == (4, "grouped", "covid")
     assert metrics["test"]["accuracy"] == pytest.approx((predictions["label"] == predictions["predicted"]).mean())
     assert metrics["test"]["auc"] == pytest.approx(
         roc_auc_score(predictions["label"] == "covid", predictions["p_covid"])
