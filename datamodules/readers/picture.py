@@ -52,6 +52,7 @@ class Picture:
     evidence: Evidence | None = None  # on the grey scale, where the file does not state one
     notes: tuple[str, ...] = ()  # for `Notes`
     stored_size: tuple[int, int] | None = None  # width and height, if `pixels` are no longer at it
+    prepared: tuple[np.ndarray, Box] | None = None  # what `for_model` gave while they still were
 
     @property
     def size(self) -> tuple[int, int]:
@@ -61,10 +62,13 @@ class Picture:
         """Where all slices are read, each is scaled down at once, so that they are never held at full size."""
         if preprocessing.slices_per_scan < MAX_SLICES:
             return self
-        return replace(self, pixels=_stretched(self.pixels, preprocessing.image_size), stored_size=self.size)
+        small = _stretched(self.pixels, preprocessing.image_size)
+        return replace(self, pixels=small, stored_size=self.size, prepared=self.for_model(preprocessing))
 
     def for_model(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Box]:
         """Return the uint8 square that a model is given, and the part of the image that it shows."""
+        if self.prepared:
+            return self.prepared
         box = content_box(self.pixels) if preprocessing.trim_margins else WHOLE
         return self.resized(preprocessing.image_size, box), box
 

@@ -13,6 +13,7 @@ from PIL import Image
 from scipy.special import softmax
 
 import chestlab
+from chestlab.datamodules import read_image, trim_margins
 from chestlab.datamodules.balance import BalancedSampler, equalising_weights
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.documents import shipped
@@ -115,7 +116,7 @@ def test_the_threshold_gives_one_answer_in_the_report_predict_and_onnx(xray, tmp
     assert set(pd.read_csv(tmp_path / "p.csv", dtype=str)["above_threshold"]) <= {"true", "false"}
     succeed("export", run.path, "--out", tmp_path / "m.onnx")
     pictures = [
-        Image.fromarray(np.float32(Image.open(path)) / 255).resize((32, 32), Image.Resampling.BILINEAR)
+        Image.fromarray(trim_margins(read_image(path))).resize((32, 32), Image.Resampling.BILINEAR)
         for path in table["path"]
     ]
     images = np.float32(np.rint(np.stack(pictures)[:, None] * 255) / 255)
