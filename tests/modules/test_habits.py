@@ -20,10 +20,10 @@ from tests.modules.training import plain_trainer, small_batches, tiny
 
 def test_a_classifier_takes_a_plain_loader_and_scores_every_sample():
     module, images, labels = Classifier(Network([tiny()], 2)), torch.rand(22, 1, 32, 32), torch.arange(22) % 3 // 2
-    loader, trainer = DataLoader(TensorDataset(images, labels), 8), plain_trainer()
+    loader, trainer = DataLoader(TensorDataset(images, labels), batch_size=8), plain_trainer()
     trainer.fit(module, loader, loader)
     (scores,) = trainer.test(module, loader, verbose=False)
-    probabilities = torch.cat(trainer.predict(module, DataLoader(images, 8)))
+    probabilities = torch.cat(trainer.predict(module, DataLoader(images, batch_size=8)))
     assert scores["test/loss"] == pytest.approx(-probabilities[range(22), labels].log().mean().item(), abs=1e-4)
 
 
