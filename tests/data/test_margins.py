@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw
 from chestlab.datamodules import Preprocessing, trim_margins
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.pairs import load_for_masks, read_pairs, with_masks
-from chestlab.datamodules.readers import read_pictures
+from chestlab.datamodules.readers import Picture, read_pictures
 from chestlab.datamodules.readers.margins import WHOLE, content_box
+from chestlab.datamodules.scans import with_all_slices
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
 from tests.chests import draw_xray, save
@@ -68,6 +69,14 @@ def test_margins_change_no_pixel_that_a_model_is_given_unless_the_recipe_is_a_pa
         for pad in (0, ((0, 0), (64, 64)))
     )
     assert np.array_equal(plain, wide) != recipe.endswith("-paper")
+
+
+def test_a_slice_of_a_whole_scan_is_trimmed_at_its_own_resolution():
+    preprocessing = with_all_slices(Preprocessing(image_size=32))
+    alone = Picture(np.pad(FILM, 45).astype(np.float32) / 255, "NIfTI", "int16")
+    pixels, box = alone.within_scan(preprocessing).for_model(preprocessing)
+    np.testing.assert_array_equal(pixels, alone.for_model(preprocessing)[0])
+    assert box.cut(alone.pixels).shape == FILM.shape
 
 
 def test_a_mask_of_another_size_loses_the_margins_of_its_image(tmp_path):

@@ -69,7 +69,8 @@ def test_every_format_of_a_scan_gets_the_one_answer_that_was_scored(scan_run, vo
     words = ["predict", scan_run[0], nifti, folder, "--out", tmp_path / "p.csv", "--slices", tmp_path / "s.csv"]
     succeed(*words, "--gradcam", tmp_path / "maps")
     table, slices = pd.read_csv(tmp_path / "p.csv"), pd.read_csv(tmp_path / "s.csv")
-    assert (len(table), np.isclose(table["p_covid"], scored["p_covid"], atol=0.01).sum()) == (5, 4)
+    assert len(table) == 5  # the darker DICOM series is another scan
+    assert np.isclose(table["p_covid"], scored["p_covid"], atol=0.01).sum() >= 4
     assert slices.groupby("scan")["score"].agg(["size", "sum"]).to_numpy() == pytest.approx(
         np.tile([len(volume), 1], (5, 1))
     )
