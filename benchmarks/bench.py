@@ -18,7 +18,7 @@ import torch
 from benchmarks.processes import PEERS, RELEASED, Contender, ContenderFailed, measure
 from benchmarks.workload import Workload
 from chestlab.datamodules.phantoms import write_ct_phantoms
-from chestlab.experiments.training.cluster import Cluster, choose_device
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.storage import write_json
 
 CONTESTS = {

@@ -13,7 +13,7 @@ import pandas as pd
 from PIL import Image, ImageEnhance, ImageOps
 from scipy.ndimage import map_coordinates
 
-from chestlab.datamodules.duplicates import duplicate_sets, join
+from chestlab.datamodules.duplicates.search import duplicate_sets, join
 from chestlab.datamodules.layouts import find_samples
 
 XRAYS = {

@@ -19,11 +19,11 @@ from sklearn.metrics import balanced_accuracy_score
 import chestlab
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import find_samples
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.evaluation.scoring import run_model
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.features import FeatureStore
-from chestlab.experiments.inference.model import Model
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.model import Model
 
 _DRAWS, _IMAGES, _MOST_OTHERS = 5, 40, 300
 _CPU = torch.device("cpu")

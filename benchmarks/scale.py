@@ -20,11 +20,11 @@ from PIL import Image
 
 from benchmarks.copies import CHANGES
 from benchmarks.memory import peak_gb
-from chestlab.datamodules.duplicates import duplicate_sets
+from chestlab.datamodules.duplicates.search import duplicate_sets
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
-from chestlab.datamodules.splits import SplitSettings, make_split
+from chestlab.datamodules.splits.splitting import SplitSettings, make_split
 from chestlab.experiments.reporting.audit import PREVIEW, write_audit
 
 TASKS = ["search", "split", "audit"]

@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.cache import BOX_COLUMNS, Decoded, cache_folder, decode_once
-from chestlab.datamodules.cache_packs import JoinedRows
+from chestlab.datamodules.cache.decoding import BOX_COLUMNS, Decoded, cache_folder, decode_once
+from chestlab.datamodules.cache.packs import JoinedRows
 from chestlab.datamodules.findings import rarest_findings
-from chestlab.datamodules.patient_sites import with_issuers
+from chestlab.datamodules.patients.sites import with_issuers
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.notes import Notes

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.inferred_patients import infer_patients
 from chestlab.datamodules.layouts.vocabulary import mostly
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
+from chestlab.datamodules.patients.inferred import infer_patients
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.picture import MAX_SLICES
 from chestlab.datamodules.readers.volume import is_volume

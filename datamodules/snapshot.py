@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chestlab.datamodules.cache import hash_files
-from chestlab.datamodules.groups import Groups, find_groups
+from chestlab.datamodules.cache.decoding import hash_files
+from chestlab.datamodules.duplicates.scan_slices import all_slices_of_volumes
 from chestlab.datamodules.image_set import ImageSet, cache_for
 from chestlab.datamodules.masks.fixed import with_fixed_masks
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.samples import Sample, SampleTable
-from chestlab.datamodules.scan_slices import all_slices_of_volumes
 from chestlab.datamodules.scans import Level, load_at_level
+from chestlab.datamodules.splits.groups import Groups, find_groups
 from chestlab.errors import DataChangedError
 from chestlab.storage import fingerprint
 

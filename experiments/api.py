@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.nesting import flatten, merge, nest, unite
 from chestlab.experiments.config.options import by_dotted_key
-from chestlab.experiments.training.launch import adopt_launcher, launched_processes, relaunch
+from chestlab.experiments.distributed.launch import adopt_launcher, launched_processes, relaunch
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from chestlab.datamodules.audit.result import AuditResult
     from chestlab.datamodules.layouts import Selection
-    from chestlab.experiments.adaptation import AdaptResult
+    from chestlab.experiments.commands.adapt import AdaptResult
+    from chestlab.experiments.commands.compare import Comparison
     from chestlab.experiments.config.schema import HardwareSettings
-    from chestlab.experiments.evaluation.compare import Comparison
-    from chestlab.experiments.evaluation.predictions import Predictions
-    from chestlab.experiments.evaluation.results import Results
-    from chestlab.experiments.evaluation.target import Rule
-    from chestlab.experiments.lungs.results import SegmenterResults
+    from chestlab.experiments.distributed.cluster import Cluster
+    from chestlab.experiments.metrics.predictions import Predictions
+    from chestlab.experiments.metrics.results import Results
+    from chestlab.experiments.metrics.segmentation import SegmenterResults
+    from chestlab.experiments.model.target import Rule
     from chestlab.experiments.run.preparation import Prepared
     from chestlab.experiments.study.study import StudyResult
-    from chestlab.experiments.training.cluster import Cluster
 
     Stored: TypeAlias = "Location | RunResult | SegmenterResult | AdaptResult"
 
@@ -72,7 +72,7 @@ def run(
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
     from chestlab.experiments.evaluation.pooling import stored_predictions
-    from chestlab.experiments.lungs.results import read_scores
+    from chestlab.experiments.metrics.segmentation import read_scores
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
 
@@ -151,10 +151,10 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult | SegmenterResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
+    from chestlab.experiments.commands.evaluate import Evaluation, evaluate_run
     from chestlab.experiments.config.schema import EvaluationSettings
-    from chestlab.experiments.evaluation.external import Evaluation, evaluate_run
-    from chestlab.experiments.inference.card import holds_segmenter
-    from chestlab.experiments.lungs.outputs import evaluate_segmenter
+    from chestlab.experiments.run.finish_segmenter import evaluate_segmenter
+    from chestlab.experiments.store.card import holds_segmenter
     from chestlab.validation import validate
 
     others = deepcopy(nest(settings or {}))
@@ -177,7 +177,7 @@ def adapt(
     settings: Mapping[str, Any] | None = None,
 ) -> "AdaptResult":
     """Make a model for the site that `data` comes from. Whatever labels it has are used."""
-    from chestlab.experiments.adaptation import Adaptation, adapt_run
+    from chestlab.experiments.commands.adapt import Adaptation, adapt_run
 
     options = Adaptation(*_for_a_model(nest(settings or {}), mapping), ignore_labels, other_patients, trust)
     return adapt_run(_folder(run), _data(data), Path(out), options)
@@ -185,7 +185,7 @@ def adapt(
 
 def compare(first: "Stored", *others: "Stored") -> "Comparison":
     """Runs, evaluations or a study's variants side by side, with their paired differences from the first."""
-    from chestlab.experiments.evaluation.compare import compare_runs
+    from chestlab.experiments.commands.compare import compare_runs
 
     return compare_runs([_folder(one) for one in (first, *others)])
 
@@ -210,7 +210,7 @@ def _on_devices(
     work: Callable[["Cluster"], T],
     read: Callable[[T], R],
 ) -> R:
-    from chestlab.experiments.training.cluster import Cluster, choose_device, join_cluster
+    from chestlab.experiments.distributed.cluster import Cluster, choose_device, join_cluster
     from chestlab.terminal import notify
 
     launched = launched_processes()

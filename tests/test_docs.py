@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
-from chestlab.experiments.config.reference import settings_page
+from chestlab.experiments.commands.settings_page import settings_page
 from tests.experiments.running import chestlab, succeed
 
 ROOT = Path(__file__).parents[1]

@@ -16,16 +16,16 @@ from torch.utils.data import DataLoader
 from benchmarks.contenders.timing import loading_rate
 from benchmarks.workload import INPUT_SIZE, QUEUE_SIZE, TEMPERATURE, Workload
 from chestlab.datamodules import Batch, LunaDataModule, Preprocessing
-from chestlab.datamodules.augment import ContrastiveAugmentation
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.loading.augment import ContrastiveAugmentation
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.distributed.cluster import join_cluster
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
-from chestlab.experiments.run.folder import HISTORY, RunFolder
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.context import Context
-from chestlab.experiments.training.cluster import join_cluster
+from chestlab.experiments.store.folder import HISTORY, RunFolder
 from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
 

@@ -9,10 +9,10 @@ import pandas as pd
 from chestlab.datamodules.audit.findings import list_findings
 from chestlab.datamodules.audit.overlap import Overlap, overlaps_of
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
-from chestlab.datamodules.duplicates import copies_within, duplicate_sets, find_matches
-from chestlab.datamodules.groups import find_groups
+from chestlab.datamodules.duplicates.search import copies_within, duplicate_sets, find_matches
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.site_classes import site_gives_away
+from chestlab.datamodules.splits.groups import find_groups
 from chestlab.storage import FORMAT
 
 

@@ -7,8 +7,8 @@ import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import balanced_accuracy_score, pairwise_distances_argmin
 
-from chestlab.datamodules.dealing import deal
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.splits.assigning import deal
 
 Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
 

@@ -11,7 +11,7 @@ from chestlab.datamodules.layouts.columns import Columns, Roles, find_roles, is_
 from chestlab.datamodules.layouts.lists import read_lists, siblings, split_of_list
 from chestlab.datamodules.layouts.spreadsheet import OVERLONG, Sheet, heading_key, read_sheets
 from chestlab.datamodules.layouts.vocabulary import is_placeholder
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.errors import ChestlabError, some_of
 
 NO_LABEL = "the row has no label"

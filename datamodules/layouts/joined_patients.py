@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.samples import Sample, natural_order
 from chestlab.errors import some_of
 

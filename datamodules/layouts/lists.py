@@ -9,7 +9,7 @@ from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.patient_names import bare_name
 from chestlab.datamodules.layouts.spreadsheet import DELIMITERS, Row, Sheet, clean
 from chestlab.datamodules.layouts.vocabulary import has_digit, mostly, words
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.samples import SPLITS, Sample, split_name
 from chestlab.errors import ChestlabError, some_of
 from chestlab.text import read_text

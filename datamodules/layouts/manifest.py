@@ -22,7 +22,7 @@ from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.layouts.unused_columns import unused_notice
 from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.masks.kinds import names_masks
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.samples import Sample, SampleTable, class_key, split_name
 from chestlab.datamodules.skipped import SKIP_ADVICE, skipped_notices
 from chestlab.errors import ChestlabError

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from chestlab.datamodules.layouts.vocabulary import is_day, mostly
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 
 _OCCASION = r"scan|study|series|exam|visit|session|ses|recon|day|week|month|time(?:point)?|tp|follow[ _-]?up|fu|ct|cxr"
 _NAMED_PART = re.compile(

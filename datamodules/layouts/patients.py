@@ -11,7 +11,7 @@ from chestlab.datamodules.layouts.nested_ids import hold_few_each, wider_ids
 from chestlab.datamodules.layouts.patient_folders import Branch, find_patient_folders
 from chestlab.datamodules.layouts.patient_names import Mark, bare_name, find_mark, ids_in_names, original_of_copy
 from chestlab.datamodules.layouts.vocabulary import has_digit, is_year, mostly
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.samples import SampleTable
 from chestlab.errors import ChestlabError, some_of
 

@@ -10,7 +10,7 @@ from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.entries import Entries, Entry
 from chestlab.datamodules.layouts.spreadsheet import heading_key
 from chestlab.datamodules.layouts.vocabulary import mostly, view_kind
-from chestlab.datamodules.patient_ids import patient_key
+from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.samples import class_key, split_name
 from chestlab.errors import ChestlabError, did_you_mean, some_of
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chestlab.datamodules.augment import affine_grid, uniform
+from chestlab.datamodules.loading.augment import affine_grid, uniform
 
 _OPAQUE_SHARE = 0.3  # of the X-rays in a batch
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from chestlab.datamodules.digests import HashedFile
+from chestlab.datamodules.cache.digests import HashedFile
 from chestlab.datamodules.layouts.class_folders import NEUTRAL_FOLDERS
 from chestlab.datamodules.layouts.columns import state_of
 from chestlab.datamodules.layouts.spreadsheet import heading_key

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from chestlab.datamodules.cache import hash_files
-from chestlab.datamodules.digests import HashedFile
+from chestlab.datamodules.cache.decoding import hash_files
+from chestlab.datamodules.cache.digests import HashedFile
 from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, MaskKind, find_masks
 from chestlab.datamodules.readers.volume import is_volume
 from chestlab.datamodules.samples import SampleTable

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.layouts.spreadsheet import heading_key
-from chestlab.datamodules.patient_ids import patient_key
-from chestlab.datamodules.patient_sites import share_more_than_by_chance
+from chestlab.datamodules.patients.ids import patient_key
+from chestlab.datamodules.patients.sites import share_more_than_by_chance
 from chestlab.datamodules.samples import SET_COLUMN, JoinedSet, Sample, SampleTable
 from chestlab.datamodules.sets.description import DataSet
 from chestlab.errors import ChestlabError, Concern, some_of

@@ -8,12 +8,12 @@ from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments import api
 from chestlab.experiments.config.nesting import merge, nest, unite
 from chestlab.experiments.config.options import SHORT_NAMES, parse_options, parse_value
-from chestlab.experiments.training.launch import adopt_launcher
+from chestlab.experiments.distributed.launch import adopt_launcher
 
 
 def demo(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.demo import run_demo
+    from chestlab.experiments.commands.demo import run_demo
 
     run_demo(arguments.out)
 
@@ -54,7 +54,7 @@ def audit(arguments: Namespace, words: list[str]) -> None:
 
 def predict(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.inference.card import holds_segmenter
+    from chestlab.experiments.store.card import holds_segmenter
     from chestlab.terminal import say
 
     count, failures = (_predict_masks if holds_segmenter(arguments.run) else _predict_classes)(arguments)
@@ -64,7 +64,7 @@ def predict(arguments: Namespace, words: list[str]) -> None:
 
 
 def _predict_classes(arguments: Namespace) -> tuple[int, list[str]]:
-    from chestlab.experiments.inference.predictor import Predictor
+    from chestlab.experiments.predict.predictor import Predictor
     from chestlab.terminal import notify
 
     options = {name: getattr(arguments, name) for name in ("trust", "rule", "per_scan", "devices")}
@@ -75,7 +75,7 @@ def _predict_classes(arguments: Namespace) -> tuple[int, list[str]]:
 
 
 def _predict_masks(arguments: Namespace) -> tuple[int, list[str]]:
-    from chestlab.experiments.lungs.predictor import predict_masks
+    from chestlab.experiments.predict.segmenter import predict_masks
 
     if arguments.gradcam or arguments.slices or arguments.per_scan or arguments.rule:
         raise ChestlabError(
@@ -117,7 +117,7 @@ def compare(arguments: Namespace, words: list[str]) -> None:
 
 def export(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.inference.export import export_onnx
+    from chestlab.experiments.predict.export import export_onnx
 
     difference = export_onnx(arguments.run, arguments.out, arguments.trust, arguments.rule)
     print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g} in probability.")
@@ -125,7 +125,7 @@ def export(arguments: Namespace, words: list[str]) -> None:
 
 def cache(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.datamodules.cache import cache_folder, cache_limit, cache_usage, clear_cache
+    from chestlab.datamodules.cache.decoding import cache_folder, cache_limit, cache_usage, clear_cache
 
     folder = cache_folder(arguments.folder)
     if arguments.clear:
@@ -137,8 +137,8 @@ def cache(arguments: Namespace, words: list[str]) -> None:
 
 def doctor(arguments: Namespace, words: list[str]) -> None:
     adopt_launcher()
+    from chestlab.experiments.commands.doctor import run_doctor
     from chestlab.experiments.config.recipes import load_config
-    from chestlab.experiments.doctor import run_doctor
 
     settings, named = _settings(arguments, words), [arguments.recipe] if arguments.recipe else []
     config = load_config(arguments.recipe or "tsrnet", settings)

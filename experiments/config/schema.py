@@ -19,10 +19,10 @@ from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.picture import MAX_IMAGE_SIZE
 from chestlab.datamodules.scans import Level
-from chestlab.datamodules.splits import MAX_FOLDS, SplitSettings
+from chestlab.datamodules.splits.splitting import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
-from chestlab.experiments.evaluation.target import Rule
+from chestlab.experiments.model.target import Rule
 from chestlab.experiments.stages.stage import Stage, known_kinds, stage_class
 from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings

@@ -1,1 +1,1 @@
-"""From predictions to figures that can be trusted."""
+"""Scoring and calibrating a model on labelled images."""

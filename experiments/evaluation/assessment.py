@@ -10,12 +10,12 @@ import pandas as pd
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import Concern
-from chestlab.experiments.evaluation.intervals import summarise
-from chestlab.experiments.evaluation.metrics import calibration_figures
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Results
-from chestlab.experiments.evaluation.verdict import with_verdict
-from chestlab.experiments.inference.card import ModelCard
+from chestlab.experiments.metrics.classification import calibration_figures
+from chestlab.experiments.metrics.intervals import summarise
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.verdict import with_verdict
+from chestlab.experiments.store.card import ModelCard
 
 
 def assess(

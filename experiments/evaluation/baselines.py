@@ -9,8 +9,8 @@ import pandas as pd
 from chestlab.datamodules.audit.shortcuts import BASELINES, Baseline, make_folds, site
 from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation.finding_predictions import FindingPredictions
-from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.metrics.finding_predictions import FindingPredictions
+from chestlab.experiments.metrics.predictions import Predictions
 
 
 def shortcut_predictions(

@@ -10,20 +10,20 @@ import torch
 from PIL import Image
 
 from chestlab.datamodules.audit.shortcuts import Baseline, with_lung_masks
-from chestlab.datamodules.cache import THUMBNAIL_SIZE
+from chestlab.datamodules.cache.decoding import THUMBNAIL_SIZE
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.finding import LESIONS, LUNGS, Mask, MaskKind, find_masks
 from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.readers.margins import Box
 from chestlab.errors import ChestlabError, DataChangedError
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.shares import mean_interval, share_of
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.gradcam import field_of_view, grad_cam
-from chestlab.experiments.inference.masks import mask_at
-from chestlab.experiments.inference.model import Model
-from chestlab.experiments.lungs.framing import framed
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.shares import mean_interval, share_of
+from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.framing import framed
+from chestlab.experiments.model.gradcam import field_of_view, grad_cam
+from chestlab.experiments.model.model import Model
+from chestlab.experiments.predict.masks import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.terminal import progress
 

@@ -9,16 +9,16 @@ import pandas as pd
 
 from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.findings import as_label, truth_of
-from chestlab.datamodules.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.samples import SampleTable, class_key, class_names
 from chestlab.datamodules.scans import load_at_level
 from chestlab.datamodules.sets import Data, find_sets, is_one_plain_set
+from chestlab.datamodules.splits.groups import Groups, KeptTogether, find_groups
 from chestlab.errors import ChestlabError, some_of
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.inference.card import ModelCard
-from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.store.card import ModelCard
+from chestlab.experiments.store.trained_on import Seen
 
 
 class OtherSet(NamedTuple):

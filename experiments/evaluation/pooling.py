@@ -8,10 +8,10 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Scores
-from chestlab.experiments.run.folder import SPLIT_COLUMNS, RunFolder
-from chestlab.experiments.tables import read_csv
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Scores
+from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.store.tables import read_csv
 from chestlab.lightning_modules.class_tree import Node
 
 _COLUMNS = ["id", "label", "predicted"]

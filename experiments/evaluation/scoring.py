@@ -9,19 +9,19 @@ import pandas as pd
 import torch
 from scipy.special import softmax
 
-from chestlab.datamodules.balance import equalising_weights, is_imbalanced
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.loading.balance import equalising_weights, is_imbalanced
 from chestlab.errors import ChestlabError
-from chestlab.experiments.evaluation.intervals import summarise
-from chestlab.experiments.evaluation.metrics import threshold_for
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.inference.batching import BATCH_SIZE, apply_to_images, as_input
-from chestlab.experiments.inference.features import FeatureStore
-from chestlab.experiments.inference.guard_fitting import fit_guard, modalities_of
-from chestlab.experiments.inference.model import Answers, Model
-from chestlab.experiments.inference.opacity import lung_opacity, opacity_limits
-from chestlab.experiments.lungs.framing import framed
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.evaluation.guard_fitting import fit_guard, modalities_of
+from chestlab.experiments.metrics.classification import threshold_for
+from chestlab.experiments.metrics.intervals import summarise
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.model.batching import BATCH_SIZE, apply_to_images, as_input
+from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.framing import framed
+from chestlab.experiments.model.model import Answers, Model
+from chestlab.experiments.model.opacity import lung_opacity, opacity_limits
 from chestlab.heads.adaptation import LinearCorrection
 from chestlab.heads.calibration import fit_balanced_calibration, fit_logit_scale
 from chestlab.lightning_modules.networks.lung_view import LungView

@@ -13,7 +13,7 @@ from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.sets import Data, as_paths, find_sets, find_sets_to_audit, places_of
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.skipped_rows import write_skipped
+from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.ownership import check_outside_data, check_replaceable, locked, staged
 from chestlab.storage import write_json
 from chestlab.terminal import notify, say

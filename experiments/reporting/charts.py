@@ -13,9 +13,9 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from chestlab.experiments.evaluation.metrics import confidence_bins
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Scores
+from chestlab.experiments.metrics.classification import confidence_bins
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Scores
 from chestlab.experiments.reporting.rendering import data_url
 from chestlab.experiments.reporting.summary import HEADINGS, ResultRow
 

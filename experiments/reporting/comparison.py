@@ -2,8 +2,8 @@
 
 from rich.table import Table
 
-from chestlab.experiments.evaluation.compare import Compared, Comparison, Paired
-from chestlab.experiments.evaluation.metrics import METRICS
+from chestlab.experiments.commands.compare import Compared, Comparison, Paired
+from chestlab.experiments.metrics.classification import METRICS
 from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Results
-from chestlab.experiments.inference.gradcam import backbones_deciding, explain
-from chestlab.experiments.inference.model import Model
-from chestlab.experiments.inference.scan_answers import answer_scan
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.model.gradcam import backbones_deciding, explain
+from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.reporting import summary
 from chestlab.experiments.reporting.charts import forest_plot, prediction_charts, training_charts
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.store.folder import RunFolder
 
 _ERRORS_SHOWN, _HITS_SHOWN, _SLICES_SHOWN = 12, 6, 2
 

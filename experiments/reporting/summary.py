@@ -7,11 +7,11 @@ import pandas as pd
 from rich.table import Table
 
 from chestlab.datamodules.site_classes import classes_by_site, site_gives_away, sites_of
-from chestlab.experiments.evaluation.intervals import Difference
-from chestlab.experiments.evaluation.metrics import METRICS
-from chestlab.experiments.evaluation.results import Accuracy, Figures, Results
-from chestlab.experiments.evaluation.site_differences import has_too_few_sites
-from chestlab.experiments.lungs.results import Overlap, SegmenterResults
+from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.intervals import Difference
+from chestlab.experiments.metrics.results import Accuracy, Figures, Results
+from chestlab.experiments.metrics.segmentation import Overlap, SegmenterResults
+from chestlab.experiments.metrics.site_differences import has_too_few_sites
 from chestlab.terminal import notify, say
 
 _MOST_SITES_SHOWN, _MOST_COLUMNS = 20, 6

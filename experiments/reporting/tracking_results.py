@@ -9,16 +9,16 @@ from PIL import Image
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
-from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.pooling import headline_scores, read_with_sites
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Results, Scores
-from chestlab.experiments.evaluation.verdict import FEWEST_IN_SUBGROUP
-from chestlab.experiments.inference.gradcam import explain
-from chestlab.experiments.inference.model import Model
-from chestlab.experiments.lungs.results import SegmenterResults
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results, Scores
+from chestlab.experiments.metrics.segmentation import SegmenterResults
+from chestlab.experiments.metrics.verdict import FEWEST_IN_SUBGROUP
+from chestlab.experiments.model.gradcam import explain
+from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.store.folder import RunFolder
 
 _BLOCKS = (
     "val",

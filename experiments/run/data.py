@@ -13,13 +13,13 @@ from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.skipped import Skipped
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits import Split, SplitSettings, divide_images, make_split
+from chestlab.datamodules.splits.splitting import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import DataSettings, RunConfig
 from chestlab.experiments.run.earlier_runs import EarlierRun, earlier_runs
 from chestlab.experiments.run.split import load_split
-from chestlab.experiments.run.stored import StoredRun, split_fingerprint
-from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.store.stored import StoredRun, split_fingerprint
+from chestlab.experiments.store.trained_on import Seen
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits import Split
+from chestlab.datamodules.splits.splitting import Split
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.inference.card import has_card
-from chestlab.experiments.migrations import may_have_trained_on_validation
 from chestlab.experiments.run.first_weights import weights_file
-from chestlab.experiments.run.folder import RunFolder
-from chestlab.experiments.run.stored import StoredRun
-from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.store.card import has_card
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.migrations import may_have_trained_on_validation
+from chestlab.experiments.store.stored import StoredRun
+from chestlab.experiments.store.trained_on import Seen
 
 _HELD_OUT = {"test": "tested", "val": "used for validation"}
 

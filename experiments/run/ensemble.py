@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Fold
 from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, limit_opacity, run_model
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Fold
+from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.store.folder import RunFolder
 
 
 def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lacking: list[str]) -> None:

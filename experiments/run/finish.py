@@ -7,19 +7,19 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcut_predictions
 from chestlab.experiments.evaluation.evidence import lung_evidence
-from chestlab.experiments.evaluation.intervals import summarise
-from chestlab.experiments.evaluation.predictions import Predictions
 from chestlab.experiments.evaluation.scoring import Outputs, calibrate, run_model
-from chestlab.experiments.inference.model import Model
-from chestlab.experiments.inference.node import NodeModel
+from chestlab.experiments.metrics.intervals import summarise
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.reporting.report import Examples, run_page, write_report
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.repair import write_lacking
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import final_network
-from chestlab.experiments.tables import write_csv
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.tables import write_csv
 
 
 class Scored(NamedTuple):

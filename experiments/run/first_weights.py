@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.network import NetworkSettings
-from chestlab.experiments.inference.card import CARD, read_card
-from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.experiments.store.card import CARD, read_card
+from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.sources import TRANSFORMERS, local_folder
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint

@@ -8,9 +8,9 @@ import numpy as np
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.plan import Plan
-from chestlab.experiments.run.stored import split_fingerprint
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.stored import split_fingerprint
 
 
 def fold_config(config: RunConfig, fold: int) -> RunConfig:

@@ -6,18 +6,18 @@ from functools import reduce
 from operator import or_
 
 from chestlab.datamodules.attributes import subgroups_of
-from chestlab.datamodules.balance import has_several_sites
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.loading.balance import has_several_sites
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.target import Target
-from chestlab.experiments.migrations import has_legacy_networks
+from chestlab.experiments.model.target import Target
 from chestlab.experiments.run.data import RunData, load_run_data
-from chestlab.experiments.run.stored import StoredRun
-from chestlab.experiments.run.trained_on import Seen
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.store.migrations import has_legacy_networks
+from chestlab.experiments.store.stored import StoredRun
+from chestlab.experiments.store.trained_on import Seen
 from chestlab.lightning_modules.class_tree import build_tree
 
 _OF_PIXELS = Target(["lung", "other"], build_tree(None, ["lung", "other"]), None)

@@ -11,17 +11,17 @@ from chestlab.datamodules.sets import places_of, root_of
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
-from chestlab.experiments.migrations import as_it_ran, format_1_stage, format_of
-from chestlab.experiments.run.folder import RunFolder, find_runs
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.lungs_choice import lungs_notice, settle_lungs
 from chestlab.experiments.run.plan import Plan, make_plan
-from chestlab.experiments.run.stored import StoredRun
-from chestlab.experiments.run.trained_on import saw_other_pixels
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import check_steps
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.store.folder import RunFolder, find_runs
+from chestlab.experiments.store.migrations import as_it_ran, format_1_stage, format_of
+from chestlab.experiments.store.stored import StoredRun
+from chestlab.experiments.store.trained_on import saw_other_pixels
 from chestlab.ownership import check_outside_data
 from chestlab.terminal import notify
 

@@ -9,11 +9,11 @@ import safetensors
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.pooling import read_predictions
-from chestlab.experiments.inference.card import holds_segmenter, read_card
-from chestlab.experiments.lungs.model import SegmenterModel
-from chestlab.experiments.lungs.results import read_scores
-from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS, RunFolder
-from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.metrics.segmentation import read_scores
+from chestlab.experiments.model.segmenter import SegmenterModel
+from chestlab.experiments.store.card import holds_segmenter, read_card
+from chestlab.experiments.store.folder import CHECKPOINT, WEIGHTS, RunFolder
+from chestlab.experiments.store.trained_on import Seen
 from chestlab.ownership import LEDGER, foreign, make_way, remember
 from chestlab.storage import file_hash
 from chestlab.terminal import notify

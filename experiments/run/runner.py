@@ -13,15 +13,15 @@ from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.inference.features import FeatureStore
-from chestlab.experiments.lungs.outputs import finish_segmenter
-from chestlab.experiments.lungs.results import read_scores
-from chestlab.experiments.migrations import format_1_key
+from chestlab.experiments.distributed.cluster import Cluster, join_cluster
+from chestlab.experiments.distributed.workers import Workers, open_workers
+from chestlab.experiments.metrics.segmentation import read_scores
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.summary import print_classes_by_site, print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.finish import finish
-from chestlab.experiments.run.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.run.finish_segmenter import finish_segmenter
 from chestlab.experiments.run.folds import repeated_fold
 from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.lungs_choice import WHOLE_IMAGES
@@ -29,14 +29,14 @@ from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
-from chestlab.experiments.run.stored import StoredRun, split_fingerprint
-from chestlab.experiments.skipped_rows import write_skipped
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.through_lungs import through_lungs
-from chestlab.experiments.tables import write_csv
-from chestlab.experiments.training.cluster import Cluster, join_cluster
-from chestlab.experiments.training.workers import Workers, open_workers
+from chestlab.experiments.store.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.store.migrations import format_1_key
+from chestlab.experiments.store.skipped_rows import write_skipped
+from chestlab.experiments.store.stored import StoredRun, split_fingerprint
+from chestlab.experiments.store.tables import write_csv
 from chestlab.ownership import foreign, make_way, remember
 from chestlab.storage import fingerprint, write_file
 from chestlab.terminal import notify, say

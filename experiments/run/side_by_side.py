@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.distributed.workers import Started, Workers
 from chestlab.experiments.run.preparation import Prepared
 from chestlab.experiments.run.repair import lacking_results
-from chestlab.experiments.training.workers import Started, Workers
+from chestlab.experiments.store.folder import RunFolder
 from chestlab.terminal import say
 
 

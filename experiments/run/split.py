@@ -10,17 +10,17 @@ from typing import NamedTuple
 import pandas as pd
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.datamodules.groups import Groups
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.sets import Data, as_paths, find_sets_to_train_on, is_one_plain_set
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits import Split, crossing_groups, make_split
+from chestlab.datamodules.splits.groups import Groups
+from chestlab.datamodules.splits.splitting import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import selection_as_it_ran
 from chestlab.experiments.run.earlier_runs import EarlierRun, Exposure, with_unseen_held_out_sets
-from chestlab.experiments.run.stored import StoredRun, split_fingerprint
+from chestlab.experiments.store.migrations import selection_as_it_ran
+from chestlab.experiments.store.stored import StoredRun, split_fingerprint
 
 _CONTENT = len("img-") + 16  # the part of an id that comes from the file
 

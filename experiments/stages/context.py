@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from chestlab.experiments.inference.features import FeatureStore
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
-from chestlab.experiments.run.folder import RunFolder
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.store.folder import RunFolder
 
 
 @dataclass(frozen=True)

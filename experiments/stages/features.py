@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from chestlab.datamodules.altering import varied
-from chestlab.datamodules.augment import Augmentation
+from chestlab.datamodules.loading.altering import varied
+from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step

@@ -9,9 +9,9 @@ from pydantic import Field, NonNegativeInt
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.validation import has_fit_parameter
 
-from chestlab.datamodules.augment import Augmentation
-from chestlab.datamodules.balance import Strata, equalising_weights
-from chestlab.datamodules.batches import labels_of
+from chestlab.datamodules.loading.augment import Augmentation
+from chestlab.datamodules.loading.balance import Strata, equalising_weights
+from chestlab.datamodules.loading.batches import labels_of
 from chestlab.datamodules.site_classes import sites_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.stages.context import Context

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from chestlab.datamodules.cache_space import segmenter_file
+from chestlab.datamodules.cache.space import segmenter_file
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.transfer import read_weights, save_weights

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from chestlab.datamodules.augment import ContrastiveAugmentation
+from chestlab.datamodules.loading.augment import ContrastiveAugmentation
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.overriding import override
 from chestlab.experiments.stages.planning import Planner

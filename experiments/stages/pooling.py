@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chestlab.datamodules.balance import equalising_weights
-from chestlab.datamodules.batches import labels_of
-from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.datamodules.loading.balance import equalising_weights
+from chestlab.datamodules.loading.batches import labels_of
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import starting_network
+from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules import Network
 from chestlab.lightning_modules.losses import findings_cross_entropy
 from chestlab.lightning_modules.networks.transfer import save_weights

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from chestlab.component import components_in
-from chestlab.datamodules.balance import Strata, classes_of, has_several_sites, is_imbalanced, strata_of
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.loading.balance import Strata, classes_of, has_several_sites, is_imbalanced, strata_of
 from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import FORMAT_1_SETTINGS
 from chestlab.experiments.run.first_weights import building_key, weights_hash
 from chestlab.experiments.stages.stage import Stage
+from chestlab.experiments.store.migrations import FORMAT_1_SETTINGS
 from chestlab.lightning_modules.networks.lung_view import Framing
 from chestlab.lightning_modules.networks.sources import users_class, without_path
 from chestlab.storage import fingerprint

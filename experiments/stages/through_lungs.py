@@ -7,11 +7,11 @@ import torch
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.lungs.framing import framed
-from chestlab.experiments.run.folder import WEIGHTS
+from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.framing import framed
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.lightning_modules.networks.transfer import read_weights

@@ -13,15 +13,15 @@ from torch import nn
 
 from chestlab.component import Component
 from chestlab.datamodules import ImageDataModule, LunaDataModule
-from chestlab.datamodules.augment import Augmentation
-from chestlab.datamodules.batches import SAMPLED_SLICES, check_batch_fits
+from chestlab.datamodules.loading.augment import Augmentation
+from chestlab.datamodules.loading.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
-from chestlab.experiments.run.folder import CHECKPOINT, WEIGHTS
 from chestlab.experiments.run.repair import can_resume
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import starting_network
+from chestlab.experiments.store.folder import CHECKPOINT, WEIGHTS
 from chestlab.experiments.training.callbacks import (
     DieOnSigterm,
     EpochRecord,

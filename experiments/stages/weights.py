@@ -8,9 +8,9 @@ from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.first_weights import first_network, weights_hash
-from chestlab.experiments.run.folder import WEIGHTS
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from chestlab.experiments.evaluation.intervals import paired_difference
 from chestlab.experiments.evaluation.pooling import count_shared, pool_predictions, shared_predictions
-from chestlab.experiments.evaluation.site_differences import SiteDifferences, site_differences
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.metrics.intervals import paired_difference
+from chestlab.experiments.metrics.site_differences import SiteDifferences, site_differences
+from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.study.convergence import CONVERGENCE, epochs_to_converge
 
 CONTRASTED = ("accuracy", "auc")

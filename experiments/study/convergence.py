@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chestlab.experiments.evaluation.intervals import margin_of_mean
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.metrics.intervals import margin_of_mean
+from chestlab.experiments.store.folder import RunFolder
 
 _TOLERANCE = 0.01
 _LOWEST_LEVEL = 0.6  # with two classes, noise around chance reaches a lower one

@@ -12,24 +12,24 @@ import pandas as pd
 from pydantic import Field, NonNegativeInt
 
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits import MAX_FOLDS
+from chestlab.datamodules.splits.splitting import MAX_FOLDS
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, RunConfig
-from chestlab.experiments.evaluation.results import Results
-from chestlab.experiments.migrations import is_format_1_study
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.distributed.workers import Workers, open_workers
+from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
 from chestlab.experiments.run.runner import as_job, run
 from chestlab.experiments.run.side_by_side import run_side_by_side
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.migrations import is_format_1_study
+from chestlab.experiments.store.tables import read_csv
 from chestlab.experiments.study.table import TABLES, report_study
-from chestlab.experiments.tables import read_csv
-from chestlab.experiments.training.cluster import Cluster
-from chestlab.experiments.training.workers import Workers, open_workers
 from chestlab.lightning_modules.networks.sources import RANET
 from chestlab.ownership import check_replaceable
 from chestlab.settings import Listed, Settings

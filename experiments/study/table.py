@@ -9,9 +9,9 @@ import pandas as pd
 from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.evaluation.intervals import Difference
-from chestlab.experiments.evaluation.metrics import METRICS
 from chestlab.experiments.evaluation.pooling import headline_scores, sites_left_out
+from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.intervals import Difference
 from chestlab.experiments.reporting.summary import (
     HEADINGS,
     INTERVAL_NOTE,
@@ -23,10 +23,10 @@ from chestlab.experiments.reporting.summary import (
     format_site_difference,
 )
 from chestlab.experiments.reporting.tracking import log_study_table
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.tables import write_csv
 from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, Contrasts, contrast_variants
 from chestlab.experiments.study.convergence import CONVERGENCE, CONVERGENCE_NOTE
-from chestlab.experiments.tables import write_csv
 from chestlab.ownership import make_way, remember
 from chestlab.storage import write_file
 from chestlab.terminal import say

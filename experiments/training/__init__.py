@@ -1,1 +1,1 @@
-"""The processes of a run, and the Lightning Trainer that runs on them."""
+"""The Lightning Trainer of a stage, and its callbacks."""

@@ -14,10 +14,10 @@ from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.run.folder import CHECKPOINT, HISTORY
-from chestlab.experiments.tables import write_csv
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.store.folder import CHECKPOINT, HISTORY
+from chestlab.experiments.store.tables import write_csv
 from chestlab.experiments.training.checkpoints import Checkpoints
-from chestlab.experiments.training.cluster import Cluster
 from chestlab.experiments.training.pace import PACE_FIGURES, is_logging_step
 from chestlab.storage import fingerprint
 from chestlab.terminal import say

@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins import CheckpointIO
 from torch import Tensor
 
-from chestlab.experiments.training.cluster import Cluster
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.storage import atomic_write
 
 _TRAINING_PER_WRITING = 20

@@ -17,9 +17,9 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.training.callbacks import STEP_LOSS
 from chestlab.experiments.training.checkpoints import Checkpoints
-from chestlab.experiments.training.cluster import Cluster
 from chestlab.experiments.training.pace import Pace, is_logging_step
 
 # Lightning's advice that does not apply: batches need no workers, frozen layers are in eval mode on purpose, etc.

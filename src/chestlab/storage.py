@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from chestlab.errors import ChestlabError
 
-FORMAT = 4  # of every JSON file that has one; experiments/migrations.py reads the earlier ones
+FORMAT = 4  # of every JSON file that has one; experiments/store/migrations.py reads the earlier ones
 
 
 @contextmanager

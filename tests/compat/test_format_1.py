@@ -14,15 +14,15 @@ from chestlab import Predictor
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.migrations import as_it_ran, format_1_key, format_1_stage
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.identity import differences
 from chestlab.experiments.run.plan import make_plan
-from chestlab.experiments.run.stored import StoredRun, split_fingerprint
 from chestlab.experiments.stages.head import HeadStage
-from chestlab.experiments.tables import read_csv, write_csv
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.migrations import as_it_ran, format_1_key, format_1_stage
+from chestlab.experiments.store.stored import StoredRun, split_fingerprint
+from chestlab.experiments.store.tables import read_csv, write_csv
 from tests.experiments.running import chestlab, read_json, smoke, succeed
-from tests.files import write_pictures
+from tests.support.files import write_pictures
 
 OWN = Path(__file__).with_name("format1")
 AS_TRAINED = ["--hardware.precision", "32-true", "--stages.finetune.epochs", 30, "--stages.head.components", 2]

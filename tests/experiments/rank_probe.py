@@ -9,15 +9,15 @@ import torch
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from chestlab.datamodules import Preprocessing
-from chestlab.datamodules.batches import BatchDataModule
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.experiments.inference.batching import apply_to_images
-from chestlab.experiments.training.cluster import join_cluster
+from chestlab.datamodules.loading.batches import BatchDataModule
+from chestlab.experiments.distributed.cluster import join_cluster
+from chestlab.experiments.model.batching import apply_to_images
 from chestlab.experiments.training.trainer import create_trainer
 from chestlab.lightning_modules import Classifier, Network
-from tests.modules.test_moco import moco, numbered, watch_batch_norm
-from tests.modules.training import snapshot, tiny
+from tests.lightning_modules.test_moco import moco, numbered, watch_batch_norm
+from tests.lightning_modules.training import snapshot, tiny
 
 
 def probe(data, out, cluster):

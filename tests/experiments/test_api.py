@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import chestlab
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.model.model import Model
 from chestlab.experiments.stages.stage import Stage
 from tests.experiments.running import read_json
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.experiments.running import Job, chestlab, smoke, succeed, succeed_in_process
-from tests.files import write_pictures
+from tests.support.files import write_pictures
 
 
 def refused(words, out):

@@ -11,10 +11,10 @@ import torch
 
 from chestlab.cores import threads_for_each
 from chestlab.errors import ChestlabError
-from chestlab.experiments.training.cluster import choose_device, gpu_of_this_rank
-from chestlab.experiments.training.gpus import gpu_fault
-from chestlab.experiments.training.launch import adopt_launcher
-from chestlab.experiments.training.rendezvous import Route, interface_of, reachable_address
+from chestlab.experiments.distributed.cluster import choose_device, gpu_of_this_rank
+from chestlab.experiments.distributed.gpus import gpu_fault
+from chestlab.experiments.distributed.launch import adopt_launcher
+from chestlab.experiments.distributed.rendezvous import Route, interface_of, reachable_address
 from tests.experiments.running import Job, chestlab, free_port, smoke
 
 STEP = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "localhost"}
@@ -33,7 +33,7 @@ def test_a_command_typed_into_sruns_shell_is_one_process_but_a_task_started_from
     tmp_path, starter, processes
 ):
     (tmp_path / starter).symlink_to("/bin/bash")
-    code = "from chestlab.experiments.training.launch import *; adopt_launcher(); print(launched_processes())"
+    code = "from chestlab.experiments.distributed.launch import *; adopt_launcher(); print(launched_processes())"
     command = [tmp_path / starter, "-c", 'set -m; "$0" -c "$1"; true', sys.executable, code]
     env = os.environ | TASK_0 | {"SLURM_PTY_PORT": "40000"}
     assert subprocess.check_output(command, env=env, text=True, start_new_session=True).strip() == processes
@@ -51,7 +51,7 @@ def test_a_wait_for_ranks_that_never_start_names_them_and_ends(ct, tmp_path, env
 @pytest.mark.slow
 def test_the_leader_names_a_rank_that_falls_behind_and_gives_up():
     code = (
-        "import time; from chestlab.experiments.training.cluster import join_cluster\n"
+        "import time; from chestlab.experiments.distributed.cluster import join_cluster\n"
         "with join_cluster('cpu') as cluster: time.sleep(60 * cluster.rank)"
     )
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "CHESTLAB_WAIT_SECONDS": "2"}

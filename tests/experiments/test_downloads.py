@@ -25,9 +25,9 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.ownership import locked
-from tests.chests import write_xrays
 from tests.experiments.running import chestlab, smoke, succeed
-from tests.publishers import LAYOUTS, confine, images, publish, serving, zipped
+from tests.support.chests import write_xrays
+from tests.support.publishers import LAYOUTS, confine, images, publish, serving, zipped
 
 BOTH_CLIENTS = pytest.mark.parametrize("name", ["sarscov2-ct", "montgomery"])
 MONTGOMERY_ZIP = "NLM-MontgomeryCXRSet.zip"

@@ -9,16 +9,16 @@ from PIL import Image
 from scipy.special import softmax
 from sklearn import metrics as sk
 
-from chestlab.datamodules.altering import blank_centre
 from chestlab.datamodules.class_meanings import positive_class
+from chestlab.datamodules.loading.altering import blank_centre
 from chestlab.datamodules.phantoms import write_xray_phantoms
-from chestlab.experiments.evaluation.intervals import summarise
-from chestlab.experiments.evaluation.metrics import (
+from chestlab.experiments.metrics.classification import (
     calibration_figures,
     figures,
     threshold_for,
 )
-from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.metrics.intervals import summarise
+from chestlab.experiments.metrics.predictions import Predictions
 from tests.experiments.running import chestlab, read_json, smoke, succeed
 
 

@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import chestlab
-from chestlab.experiments.inference.gradcam import grad_cam
+from chestlab.experiments.model.gradcam import grad_cam
 from chestlab.lightning_modules.networks import Network, create_backbone
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, results, smoke, succeed, succeed_in_process, wandb_records

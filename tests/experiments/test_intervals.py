@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from chestlab.experiments.evaluation import intervals
-from chestlab.experiments.evaluation.intervals import paired_difference, summarise
-from chestlab.experiments.evaluation.metrics import METRICS, calibration_figures, figures
-from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.metrics import intervals
+from chestlab.experiments.metrics.classification import METRICS, calibration_figures, figures
+from chestlab.experiments.metrics.intervals import paired_difference, summarise
+from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.reporting.summary import format_difference, format_figure
 from tests.experiments.test_evaluation import binary
 

@@ -11,14 +11,14 @@ from pytorch_lightning import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from chestlab import Predictor
-from chestlab.datamodules.batches import CachedDataset
-from chestlab.experiments.inference.precision import full_float32
+from chestlab.datamodules.loading.batches import CachedDataset
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.model.precision import full_float32
 from chestlab.experiments.training import checkpoints, trainer
 from chestlab.experiments.training.callbacks import EpochRecord, StopOnNonFiniteLoss
-from chestlab.experiments.training.cluster import Cluster, choose_device
 from chestlab.lightning_modules import Classifier, MoCo, MoCoSettings, Network
 from tests.experiments.running import chestlab, results, smoke, succeed
-from tests.modules.training import plain_trainer, small_batches, tiny
+from tests.lightning_modules.training import plain_trainer, small_batches, tiny
 
 READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default}
 

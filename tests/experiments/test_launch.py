@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pandas as pd
 import pytest
 
-from chestlab.experiments.training.launch import adopt_launcher, first_host, launched_processes
+from chestlab.experiments.distributed.launch import adopt_launcher, first_host, launched_processes
 from tests.experiments.running import (
     COMPLETE,
     Job,

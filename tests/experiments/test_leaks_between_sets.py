@@ -12,17 +12,17 @@ from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.scans import load_at_level
 from chestlab.experiments.config.recipes import dump_config, load_config
-from chestlab.experiments.evaluation.verdict import members_of
+from chestlab.experiments.metrics.verdict import members_of
 from chestlab.experiments.run.earlier_runs import EarlierRun, with_unseen_held_out_sets
-from chestlab.experiments.run.folder import RunFolder
 from chestlab.experiments.run.folds import fold_config, whole_plan
 from chestlab.experiments.run.plan import make_plan
-from chestlab.experiments.run.trained_on import Seen
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.tables import read_csv
+from chestlab.experiments.store.trained_on import Seen
 from chestlab.experiments.study.study import load_study
-from chestlab.experiments.tables import read_csv
-from tests.chests import save
 from tests.experiments.running import chestlab, read_json, smoke, succeed
-from tests.files import picture, write_dicom, write_pictures, write_volume
+from tests.support.chests import save
+from tests.support.files import picture, write_dicom, write_pictures, write_volume
 
 
 def write_manifest(folder, patients, first_seed, heading="patient"):

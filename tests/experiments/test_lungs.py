@@ -11,17 +11,16 @@ from scipy.ndimage import binary_dilation
 import chestlab as api
 from chestlab import Predictor
 from chestlab.datamodules import read_image, trim_margins
-from chestlab.datamodules.cache import clear_cache
+from chestlab.datamodules.cache.decoding import clear_cache
 from chestlab.datamodules.phantoms import write_scan_phantoms
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.inference.gradcam import explain
-from chestlab.experiments.inference.model import Model
+from chestlab.experiments.model.gradcam import explain
+from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.run.plan import make_plan
 from chestlab.lightning_modules.networks.transfer import read_weights
-from tests.chests import draw_xray, save, write_xrays
 from tests.experiments.running import (
     COMPLETE,
     chestlab,
@@ -32,7 +31,8 @@ from tests.experiments.running import (
     succeed_in_process,
     wandb_records,
 )
-from tests.files import write_pictures
+from tests.support.chests import draw_xray, save, write_xrays
+from tests.support.files import write_pictures
 
 
 @pytest.fixture(scope="module")

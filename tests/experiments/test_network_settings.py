@@ -12,7 +12,7 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.first_weights import first_network, normalisation_key, weights_hash
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.weights import check_steps
-from tests.modules.families_of_transformers import publish
+from tests.lightning_modules.families_of_transformers import publish
 
 OWN = {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.5}
 

@@ -16,13 +16,13 @@ from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.guard_fitting import fit_guard
-from tests.chests import save
+from chestlab.experiments.evaluation.guard_fitting import fit_guard
+from chestlab.experiments.model.batching import as_input
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, smoke, succeed
 from tests.experiments.test_using_a_model import model_input
-from tests.files import write_dicom
+from tests.support.chests import save
+from tests.support.files import write_dicom
 
 
 def marked(predictor, pictures):

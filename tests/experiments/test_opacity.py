@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chestlab.experiments.evaluation.target import Findings
-from chestlab.experiments.inference.opacity import lung_opacity, opacity_limits
+from chestlab.experiments.model.opacity import lung_opacity, opacity_limits
+from chestlab.experiments.model.target import Findings
 from chestlab.lightning_modules.class_tree import build_tree
-from tests.chests import draw_xray
+from tests.support.chests import draw_xray
 
 LUNGS = draw_xray(0, shape=(128, 128))[1]
 DOWN, ACROSS = np.indices(LUNGS.shape)

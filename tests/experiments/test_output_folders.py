@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.output_folder import OutputFolder
+from chestlab.experiments.store.output_folder import OutputFolder
 from tests.compat.test_format_1 import contents
 from tests.experiments.running import chestlab, succeed
 

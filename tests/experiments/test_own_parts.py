@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from chestlab.experiments.config.recipes import dump_config, load_config
-from chestlab.experiments.evaluation.finding_predictions import FindingPredictions
+from chestlab.experiments.metrics.finding_predictions import FindingPredictions
 from chestlab.experiments.stages.stage import known_kinds
 from chestlab.lightning_modules import create_backbone
 

@@ -6,7 +6,7 @@ from chestlab.datamodules import ImageDataModule
 from chestlab.experiments.training import pace
 from chestlab.experiments.training.pace import Pace
 from chestlab.lightning_modules import Classifier, Network
-from tests.modules.training import plain_trainer, small_batches, tiny
+from tests.lightning_modules.training import plain_trainer, small_batches, tiny
 
 DELAY = 0.25
 CLOCK = SimpleNamespace(now=0.0)

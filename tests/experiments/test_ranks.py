@@ -7,7 +7,7 @@ import torch
 
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from tests.experiments.running import free_port, succeed_in_process, torchrun
-from tests.modules.training import changed
+from tests.lightning_modules.training import changed
 
 pytestmark = [pytest.mark.slow, pytest.mark.device]
 several = pytest.mark.parametrize("size", [2, 3])

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from chestlab import Predictor
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.folding import folded
-from chestlab.experiments.inference.replicas import Replicas
+from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.folding import folded
+from chestlab.experiments.model.replicas import Replicas
 from chestlab.lightning_modules import Network
 from tests.experiments.running import chestlab, succeed
-from tests.modules.training import changed, snapshot, tiny
+from tests.lightning_modules.training import changed, snapshot, tiny
 
 CPU = torch.device("cpu")
 

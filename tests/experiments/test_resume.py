@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from chestlab.experiments.training.callbacks import EpochRecord
 from tests.experiments.running import Job, chestlab, read_json, results, smoke, succeed, succeed_in_process
-from tests.files import write_pictures
+from tests.support.files import write_pictures
 
 
 def contents(folder):

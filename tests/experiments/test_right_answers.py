@@ -14,11 +14,11 @@ from scipy.special import softmax
 
 import chestlab
 from chestlab.datamodules import read_image, trim_margins
-from chestlab.datamodules.balance import BalancedSampler, equalising_weights
+from chestlab.datamodules.loading.balance import BalancedSampler, equalising_weights
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.evaluation.predictions import Predictions
+from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.heads.calibration import fit_balanced_calibration
 from chestlab.lightning_modules.class_tree import build_tree
 from tests.experiments.running import chestlab as command

@@ -18,7 +18,7 @@ from chestlab.lightning_modules.networks.pooling import ScanPooling
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, results, smoke, succeed, succeed_in_process
 from tests.experiments.test_using_a_model import model_input
-from tests.files import write_dicom
+from tests.support.files import write_dicom
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import chestlab
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.run.lungs_choice import settle_lungs
-from tests.chests import write_xrays
 from tests.experiments import running
 from tests.experiments.running import read_json, smoke, succeed
+from tests.support.chests import write_xrays
 
 
 def test_robust_does_not_count_on_masks_that_all_lie_at_one_site_that_is_left_out(tmp_path):

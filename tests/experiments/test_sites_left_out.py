@@ -8,13 +8,13 @@ import pytest
 from scipy.special import expit, ndtr
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from chestlab.experiments.evaluation.finding_predictions import FindingPredictions
-from chestlab.experiments.evaluation.intervals import paired_difference, summarise
-from chestlab.experiments.evaluation.metrics import calibration_figures
-from chestlab.experiments.evaluation.predictions import Predictions
-from chestlab.experiments.evaluation.results import Results
-from chestlab.experiments.evaluation.site_differences import site_differences
-from chestlab.experiments.evaluation.verdict import with_verdict
+from chestlab.experiments.metrics.classification import calibration_figures
+from chestlab.experiments.metrics.finding_predictions import FindingPredictions
+from chestlab.experiments.metrics.intervals import paired_difference, summarise
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.site_differences import site_differences
+from chestlab.experiments.metrics.verdict import with_verdict
 from chestlab.experiments.reporting.summary import format_site_difference
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from chestlab.datamodules.skipped import Skipped
-from chestlab.experiments.skipped_rows import write_skipped
-from chestlab.experiments.tables import read_csv
-from tests.data.named_files import save_csv
+from chestlab.experiments.store.skipped_rows import write_skipped
+from chestlab.experiments.store.tables import read_csv
+from tests.datamodules.named_files import save_csv
 from tests.experiments.running import chestlab, smoke, succeed
 
 SKIP = ("--data.skip_bad", "true")

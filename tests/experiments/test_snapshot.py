@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-from chestlab.datamodules import groups
 from chestlab.datamodules.masks.pairs import read_pairs
 from chestlab.datamodules.snapshot import Snapshot
+from chestlab.datamodules.splits import groups
 from chestlab.errors import DataChangedError
 from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.run import runner
 from chestlab.experiments.run.identity import identity_of
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import prepare
-from chestlab.experiments.run.stored import split_fingerprint
+from chestlab.experiments.store.stored import split_fingerprint
+from chestlab.experiments.store.tables import read_csv
 from chestlab.experiments.study.study import check_study, load_study
-from chestlab.experiments.tables import read_csv
-from chestlab.experiments.training.cluster import Cluster
-from tests.chests import save, write_xrays
-from tests.files import picture, write_pictures, write_volume
+from tests.support.chests import save, write_xrays
+from tests.support.files import picture, write_pictures, write_volume
 
 CPU = Cluster(torch.device("cpu"))
 

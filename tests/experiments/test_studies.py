@@ -5,11 +5,11 @@ import torch
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import shipped
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.study.contrasts import contrast_variants
 from chestlab.experiments.study.convergence import epochs_to_common_level
 from chestlab.experiments.study.study import check_study, load_study
-from chestlab.experiments.training.cluster import Cluster
 from tests.experiments.running import chestlab, read_json, succeed
 
 

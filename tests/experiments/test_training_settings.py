@@ -9,9 +9,9 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.options import parse_value
 from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.study.study import load_study
-from chestlab.experiments.training.cluster import Cluster
 from chestlab.lightning_modules import Classifier
 from tests.experiments.running import read_json
 

@@ -17,11 +17,11 @@ import chestlab as package
 from chestlab.datamodules import read_image
 from chestlab.datamodules.readers import read_pictures
 from chestlab.datamodules.readers.margins import content_box
-from chestlab.experiments.inference.batching import as_input
-from chestlab.experiments.inference.gradcam import grad_cam
-from chestlab.experiments.tables import read_csv, write_csv
+from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.gradcam import grad_cam
+from chestlab.experiments.store.tables import read_csv, write_csv
 from tests.experiments.running import chestlab, smoke, succeed
-from tests.files import chest_volume, write_dicom, write_pictures, write_volume
+from tests.support.files import chest_volume, write_dicom, write_pictures, write_volume
 
 DATA = {"tsrnet": "phantoms/ct", "hierarchical": "phantoms/xray"}
 both = pytest.mark.parametrize("recipe", DATA)

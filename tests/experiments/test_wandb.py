@@ -14,7 +14,7 @@ import yaml
 from matplotlib import get_cachedir
 
 from chestlab.experiments.reporting.workspace import build_workspace
-from chestlab.experiments.run.folder import find_runs
+from chestlab.experiments.store.folder import find_runs
 from tests.experiments.running import (
     Job,
     chestlab,

@@ -12,11 +12,11 @@ import yaml
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import HardwareSettings
-from chestlab.experiments.run.folder import RunFolder
+from chestlab.experiments.distributed import workers
+from chestlab.experiments.distributed.workers import open_workers, slurm_options
 from chestlab.experiments.run.side_by_side import Job as WorkersJob
 from chestlab.experiments.run.side_by_side import _Stage, run_side_by_side
-from chestlab.experiments.training import workers
-from chestlab.experiments.training.workers import open_workers, slurm_options
+from chestlab.experiments.store.folder import RunFolder
 from tests.experiments.running import Job, chestlab, read_json, results, smoke, succeed
 from tests.experiments.test_launch import CPU, assert_all_gone
 

@@ -1,6 +1,6 @@
 """Wrote the two archives with chestlab 0.3.0. Do not write them again with a later version.
 
-In a checkout of 0.3.0, with this folder and tests/modules/families_of_transformers.py copied to the same places:
+In a checkout of 0.3.0, with this folder copied there and families_of_transformers.py put into tests/modules:
 
     python -m tests.compat.format3.make runs
     python -m tests.compat.format3.make transformers    # with transformers 5.0.0

@@ -1,0 +1,12 @@
+from .batch import Batch as Batch
+from .layouts import Columns as Columns
+from .loading.augment import Augmentation as Augmentation
+from .loading.data_modules import CovidCTDataModule as CovidCTDataModule
+from .loading.data_modules import ImageDataModule as ImageDataModule
+from .loading.data_modules import LunaDataModule as LunaDataModule
+from .loading.data_modules import RadiographyDataModule as RadiographyDataModule
+from .loading.data_modules import SarsCov2CTDataModule as SarsCov2CTDataModule
+from .readers import Preprocessing as Preprocessing
+from .readers import read_image as read_image
+from .readers.margins import trim_margins as trim_margins
+from .splits.splitting import SplitSettings as SplitSettings

@@ -1,0 +1,1 @@
+"""Decoded images on disk, so that each file is read once."""

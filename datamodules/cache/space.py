@@ -1,0 +1,148 @@
+"""How much room the cache takes, and giving it back. Nothing is deleted that chestlab did not write or still uses."""
+
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from chestlab.datamodules.cache.digests import MEMO_FOLDER
+from chestlab.datamodules.cache.packs import CONTENTS, INDEX, PIXELS, THUMBNAILS, claim
+from chestlab.errors import ChestlabError
+
+DEFAULT_LIMIT_GB = 20
+
+_PACK = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16})?")  # version 0.1 named its entries by the first half alone
+_LOCK = re.compile(r"chestlab-[0-9a-f]{16}\.lock")
+_MEMO = re.compile(r"[0-9a-f]{16}")
+_SEGMENTER = re.compile(r"chestlab-segmenter-[0-9a-f]{16}\.safetensors")
+_OLD_LOCK = "lock"
+_PACK_FILES = [form.format(name) for name in (CONTENTS, INDEX, THUMBNAILS, PIXELS) for form in ("{}", ".{}.partial")]
+_JUST_STARTED_SECONDS = 60
+
+
+class _Occupant(NamedTuple):
+    finished: bool
+    last_used: int
+    size: int
+    folder: Path
+
+
+def cache_usage(folder: Path) -> int:
+    """The bytes that chestlab keeps in `folder`."""
+    return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder) + _named(folder, _SEGMENTER)))
+
+
+def clear_cache(folder: Path) -> int:
+    """Returns the bytes freed. What a run is using stays, and `cache_usage` still counts it."""
+    before = cache_usage(folder)
+    try:
+        for pack in _packs(folder):
+            remove_pack(pack.folder)
+        _remove_stale_locks(folder)
+        memos = _memos(folder)
+        for file in memos + _named(folder, _SEGMENTER):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise ChestlabError(f"The cache {folder} (CHESTLAB_CACHE) cannot be cleared: {error.strerror}.") from error
+    if memos:
+        with suppress(OSError):  # it holds something else
+            (folder / MEMO_FOLDER).rmdir()
+    return max(0, before - cache_usage(folder))
+
+
+def cache_limit() -> float:
+    """In bytes."""
+    text = os.environ.get("CHESTLAB_CACHE_GB") or str(DEFAULT_LIMIT_GB)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise ChestlabError(f"CHESTLAB_CACHE_GB is '{text}'. Expected a number of gigabytes, such as 50 or 0.5.")
+
+
+def evict(cache: Path, limit: float, needed: Collection[Path]) -> None:
+    """Remove what killed processes left, and then the least recently used packs until the rest fit in `limit`."""
+    packs = sorted(_packs(cache))
+    total = sum(pack.size for pack in packs)
+    for pack in packs:
+        if (total > limit or not pack.finished) and pack.folder not in needed:
+            with suppress(OSError):  # another user's, in a shared cache
+                total -= pack.size * remove_pack(pack.folder)
+    with suppress(OSError):
+        _remove_stale_locks(cache)
+
+
+def segmenter_file(cache: Path, key: str) -> Path:
+    """Return where the segmenter with this key is kept. It is small and slow to train, so it is never evicted."""
+    return cache / f"chestlab-segmenter-{key}.safetensors"
+
+
+def pack_folders(cache: Path) -> list[Path]:
+    return _named(cache, _PACK)
+
+
+def remove_pack(folder: Path) -> bool:
+    """False if it is in use."""
+    if _may_be_starting(folder):
+        return False
+    with ExitStack() as claims:
+        for name in (PIXELS, _OLD_LOCK):
+            with suppress(FileNotFoundError):
+                if not claim(claims.enter_context((folder / name).open("r+b"))):
+                    return False
+        if os.name == "nt":
+            claims.close()  # an open file cannot be deleted there
+        for name in [*_PACK_FILES, _OLD_LOCK]:
+            (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # it holds something else
+        folder.rmdir()
+    return True
+
+
+def _may_be_starting(folder: Path) -> bool:
+    """A writer marks its pack as in use after making its first file, and before its second."""
+    with suppress(FileNotFoundError):
+        bare = all(file.name == PIXELS for file in folder.iterdir()) and not _size(folder / PIXELS)
+        return bare and time.time() - folder.stat().st_mtime < _JUST_STARTED_SECONDS
+    return False
+
+
+def _packs(cache: Path) -> list[_Occupant]:
+    packs = []
+    for folder in pack_folders(cache):
+        with suppress(OSError):  # not a folder, not ours to read, or evicted meanwhile
+            names = {file.name for file in folder.iterdir()}.intersection(_PACK_FILES)
+            if any(".u8" in name for name in names):  # anyone might write an index.json
+                finished = (CONTENTS if "-" in folder.name else INDEX) in names
+                size = sum(_size(folder / name) for name in names)
+                packs.append(_Occupant(finished, folder.stat().st_mtime_ns, size, folder))
+    return packs
+
+
+def _memos(cache: Path) -> list[Path]:
+    def holds_a_hash(file: Path) -> bool:
+        with suppress(OSError):
+            return _size(file) == 64 and bool(re.fullmatch(rb"[0-9a-f]{64}", file.read_bytes()))
+        return False
+
+    return list(filter(holds_a_hash, _named(cache / MEMO_FOLDER, _MEMO)))
+
+
+def _remove_stale_locks(cache: Path) -> None:
+    for lock in _named(cache, _LOCK):
+        with suppress(FileNotFoundError), lock.open("r+b") as file:
+            if claim(file):
+                lock.unlink()
+
+
+def _named(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    """A link is never chestlab's, and might lead anywhere."""
+    return [path for path in folder.glob("*") if name.fullmatch(path.name) and not path.is_symlink()]
+
+
+def _size(file: Path) -> int:
+    with suppress(FileNotFoundError):
+        return file.lstat().st_size
+    return 0

@@ -1,0 +1,67 @@
+"""Finding the nearest of many unit vectors, outside the asker's own set."""
+
+import numpy as np
+
+from chestlab.datamodules.duplicates.thumbnails import portions
+
+_EXACT_UP_TO = 4000
+_CELLS_SEARCHED = 6
+_SCORES_AT_ONCE = 500_000
+
+
+class NeighbourIndex:
+    """Many vectors are divided into about √n cells by k-means, and a query searches only the cells nearest to it.
+
+    The libraries that do this cannot pass over a different set for each query.
+    """
+
+    def __init__(self, vectors: np.ndarray) -> None:
+        count = 1 if len(vectors) <= _EXACT_UP_TO else round((_CELLS_SEARCHED * len(vectors)) ** 0.5)
+        self._vectors, self._centres = vectors, _k_means(vectors, count)
+        self._members = _positions_by_cell(_nearest_cells(vectors, self._centres, 1), count)
+
+    def nearest(self, queries: np.ndarray, query_sets: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each query, the position of the nearest vector of another set and their dot product; -1 for none."""
+        positions, best = np.full(len(queries), -1), np.full(len(queries), -1, np.float32)
+        cells = _nearest_cells(queries, self._centres, min(_CELLS_SEARCHED, len(self._centres)))
+        for members, visitors in zip(self._members, _positions_by_cell(cells, len(self._centres)), strict=True):
+            if not len(members):
+                continue
+            vectors, member_sets = self._vectors[members].T, sets[members]
+            for part in portions(len(visitors), _SCORES_AT_ONCE // len(members) + 1):
+                asking = visitors[part]
+                scores = queries[asking] @ vectors
+                scores[query_sets[asking, None] == member_sets] = -1
+                winners = scores.argmax(axis=1)
+                score = scores[np.arange(len(asking)), winners]
+                better = score > best[asking]
+                positions[asking[better]], best[asking[better]] = members[winners[better]], score[better]
+        return positions, best
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-9)
+
+
+def _k_means(vectors: np.ndarray, count: int) -> np.ndarray:
+    sample = vectors[np.random.default_rng(0).permutation(len(vectors))[: 50 * count]]
+    centres = sample[:count]
+    for _ in range(6):
+        cells = _positions_by_cell(_nearest_cells(sample, centres, 1), count)
+        centres = unit_length(np.stack([sample[members].sum(axis=0) for members in cells]))
+    return centres
+
+
+def _nearest_cells(vectors: np.ndarray, centres: np.ndarray, count: int) -> np.ndarray:
+    cells = np.empty((len(vectors), count), np.int32)
+    for part in portions(len(vectors), _SCORES_AT_ONCE // len(centres)):
+        scores = vectors[part] @ centres.T
+        for rank in range(count):  # several times faster than argpartition
+            cells[part, rank] = scores.argmax(axis=1)
+            scores[np.arange(len(scores)), cells[part, rank]] = -np.inf
+    return cells
+
+
+def _positions_by_cell(cells: np.ndarray, count: int) -> list[np.ndarray]:
+    rows = np.argsort(cells, axis=None, kind="stable") // cells.shape[1]
+    return np.split(rows, np.bincount(cells.ravel(), minlength=count).cumsum()[:-1])

@@ -1,0 +1,1 @@
+"""The DataModules, and all that turns decoded images into batches."""

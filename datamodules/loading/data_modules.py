@@ -1,0 +1,179 @@
+"""LightningDataModules that start from a path."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts import Columns, Selection
+from chestlab.datamodules.loading.augment import Augmentation
+from chestlab.datamodules.loading.batches import BatchDataModule, Transform
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.datamodules.samples import SPLITS, PatientIds
+from chestlab.datamodules.scans import Level, load_at_level
+from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
+from chestlab.datamodules.skipped import Skipped
+from chestlab.datamodules.splits.splitting import Split, SplitSettings, make_split
+from chestlab.errors import ChestlabError
+from chestlab.terminal import notify
+from chestlab.validation import validate
+
+
+class ImageDataModule(BatchDataModule):
+    """Any labelled data that chestlab recognises: class folders, a manifest or a public set.
+
+    `table` and `classes` are known at once; `split` and `parts` after `setup`.
+
+    Args:
+        path: A folder, a CSV or xlsx manifest, a sets.yaml, or a list of these.
+        image_size: The side of the square that pictures are stretched to. It replaces `preprocessing`'s, 224.
+        batch_size: For each device.
+        preprocessing: The CT window, the grey scale and the number of slices from a volume.
+        split: How to divide the images. By default, patients and copies stay on one side.
+        classes: The classes to use; by default all.
+        mapping: For a label, its new name, or None to leave it out. `*` stands for every other label.
+        columns: A manifest's headings, where they are not the usual ones.
+        where: For a column of the manifest, the values whose rows are kept, with commas between them.
+        patient_pattern: A regular expression for the patient id in a path.
+        patient_ids: `per_site` if each site numbers its own patients, and `shared` if an id is one person everywhere.
+        skip_bad: Leave out the rows and files that cannot be used. `skipped` lists them.
+        findings: Whether an image can have several labels. By default it is inferred.
+        uncertain: What a finding counts as where its cell says that the reader was not sure.
+        level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
+        augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
+        transform: In its place, a function of one training image, float (1, H, W) in [0, 1], such as torchvision's.
+        balance: Show each class equally often in training, where their sizes differ.
+        balance_sites: Within each class, show each site equally often.
+        seed: Of the split and of the order of batches.
+        cache: Where decoded pictures are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
+    """
+
+    layout: ClassVar[str | None] = None
+    labelled: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        path: Data,
+        *,
+        image_size: int | None = None,
+        batch_size: int = 32,
+        preprocessing: Preprocessing | None = None,
+        split: SplitSettings | None = None,
+        classes: Sequence[str] | None = None,
+        mapping: Mapping[str, str | None] | None = None,
+        columns: Columns | None = None,
+        where: Mapping[str, str] | None = None,
+        patient_pattern: str | None = None,
+        patient_ids: PatientIds = "auto",
+        skip_bad: bool = False,
+        findings: bool | None = None,
+        uncertain: Literal["unknown", "present", "absent"] = "unknown",
+        level: Level = "image",
+        augmentation: Augmentation | None = None,
+        transform: Transform | None = None,
+        balance: bool = True,
+        balance_sites: bool = False,
+        seed: int = 0,
+        cache: Path | None = None,
+    ) -> None:
+        settings = {
+            "classes": None if classes is None else list(classes),
+            "map": dict(mapping or {}),
+            "columns": columns or Columns(),
+            "where": dict(where or {}),
+            "patient_pattern": patient_pattern or None,
+            "patient_ids": patient_ids,
+            "skip_bad": skip_bad,
+            "findings": findings,
+            "uncertain": uncertain,
+        }
+        selection = validate(Selection, settings)
+        if self.labelled:
+            self.table = find_sets_to_train_on(path, selection)
+        else:
+            self.table = find_sets(path, selection, labelled=False)
+        if self.layout not in (None, self.table.layout):
+            raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
+        names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
+        names = self.table.findings or names
+        super().__init__(
+            {},
+            names,
+            batch_size=batch_size,
+            augmentation=augmentation,
+            transform=transform,
+            balance=balance,
+            balance_sites=balance_sites,
+            seed=seed,
+        )
+        sized = {"image_size": image_size} if image_size else {}
+        self.preprocessing = Preprocessing.model_validate(dict(preprocessing or Preprocessing()) | sized)
+        self.split_settings = SplitSettings.model_validate(split or {})
+        self.cache, self.level = cache, level
+        self.split: Split | None = None
+        # Plain data, so that checkpoints load with `weights_only`. No path is among them, as a path can name a patient.
+        plain = {"preprocessing": self.preprocessing.model_dump(), "split": self.split_settings.model_dump()}
+        self.save_hyperparameters(
+            plain
+            | {
+                "batch_size": batch_size,
+                "level": level,
+                "balance": balance,
+                "balance_sites": balance_sites,
+                "seed": seed,
+            }
+        )
+
+    @classmethod
+    def from_parts(cls, parts: dict[str, ImageSet], classes: Sequence[str], **options: Any) -> Self:
+        """Of pictures that are already split. This is how `chestlab run` keeps the test set from its stages."""
+        module = cls.__new__(cls)
+        BatchDataModule.__init__(module, parts, classes, **options)
+        module.table, module.preprocessing, module.split = parts["train"].table, parts["train"].preprocessing, None
+        return module
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `skip_bad` left out, each with its reason. Unreadable files are among them after `setup`."""
+        return (self.parts["train"] if self.parts else self.table).skipped
+
+    def prepare_data(self) -> None:
+        if not self.parts:
+            self._load()
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.parts:
+            return
+        images = self._load()
+        if self.labelled:
+            self.split = make_split(images, self.split_settings, self.seed)
+        self.parts = {name: self.split.part(name) for name in SPLITS} if self.split else {"train": images}
+        for notice in self.table.notices + images.notices + (self.split.notices if self.split else []):
+            notify(notice)
+
+    def _load(self) -> ImageSet:
+        return load_at_level(self.table, self.preprocessing, self.level, self.cache)
+
+
+class SarsCov2CTDataModule(ImageDataModule):
+    """SARS-CoV-2 CT-scan. Patients are inferred from the files' numbers."""
+
+    layout = "SARS-CoV-2 CT"
+
+
+class CovidCTDataModule(ImageDataModule):
+    """UCSD COVID-CT, with its official split and patient ids."""
+
+    layout = "UCSD COVID-CT"
+
+
+class RadiographyDataModule(ImageDataModule):
+    """The COVID-19 Radiography Database, in any version. `lung_opacity` is used only if `classes` names it."""
+
+    layout = "COVID-19 Radiography Database"
+
+
+class LunaDataModule(ImageDataModule):
+    """Unlabelled images, all for training: LUNA16 as downloaded, or any folder of slices or volumes."""
+
+    labelled = False

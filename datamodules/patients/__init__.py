@@ -1,0 +1,1 @@
+"""Deciding which images belong to one patient."""

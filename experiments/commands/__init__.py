@@ -1,0 +1,1 @@
+"""The commands other than `run`, `study` and `predict`, one to a file."""

@@ -1,0 +1,63 @@
+"""Finished runs side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from chestlab.experiments.evaluation.pooling import count_shared, headline_scores, pool_predictions, shared_predictions
+from chestlab.experiments.metrics.intervals import Difference, paired_difference
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results, Scores
+from chestlab.experiments.metrics.site_differences import SiteDifferences, site_differences
+from chestlab.experiments.store.folder import RunFolder
+
+
+class Compared(NamedTuple):
+    """A run, or a variant's repeats in a study."""
+
+    path: Path
+    results: Results  # the first repeat's
+    repeats: int
+    test: Scores  # over all repeats
+    predictions: pd.DataFrame
+
+    @property
+    def leaves_sites_out(self) -> bool:
+        return bool(self.predictions["left_out"].ne("").all())
+
+
+class Paired(NamedTuple):
+    """A run minus the first, on the predictions that they share."""
+
+    path: Path
+    shared: int
+    figures: dict[str, Difference | None]  # empty if they share none
+    sites: SiteDifferences | None = None  # if either left sites out
+
+
+class Comparison(NamedTuple):
+    runs: list[Compared]
+    differences: list[Paired]  # for each run but the first
+
+
+def compare_runs(paths: Sequence[Path]) -> Comparison:
+    first, *others = runs = [_read(path) for path in paths]
+    return Comparison(runs, [_pair(first, other) for other in others])
+
+
+def _read(path: Path) -> Compared:
+    repeats = [RunFolder(record.parent) for record in sorted(path.glob("seed-*/run.json"))] or [RunFolder(path)]
+    results, *others = (folder.results() for folder in repeats)
+    predictions = pool_predictions(repeats)
+    test = Predictions.from_table(predictions, results.positive).scores() if others else headline_scores(repeats[0])
+    return Compared(path, results, len(repeats), test, predictions)
+
+
+def _pair(first: Compared, other: Compared) -> Paired:
+    shared = count_shared(first.predictions, other.predictions)
+    if not shared:
+        return Paired(other.path, 0, {})
+    pair = shared_predictions(first.predictions, other.predictions, first.results.positive)
+    return Paired(other.path, shared, paired_difference(*pair), site_differences(*pair))

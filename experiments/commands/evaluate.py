@@ -1,0 +1,123 @@
+"""Scoring a finished run on another set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from chestlab.datamodules.attributes import subgroups_of
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts import Selection, choose_classes
+from chestlab.datamodules.layouts.unused_columns import notices_when_using
+from chestlab.datamodules.loading.altering import with_centre_blanked
+from chestlab.datamodules.samples import SampleTable
+from chestlab.datamodules.sets import Data, as_paths, places_of
+from chestlab.errors import ChestlabError
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.evaluation.assessment import assess
+from chestlab.experiments.evaluation.baselines import shortcuts_within
+from chestlab.experiments.evaluation.evidence import lung_evidence
+from chestlab.experiments.evaluation.other_set import (
+    find_classes,
+    find_findings,
+    in_terms_of_data,
+    meanings_of,
+    read_other_set,
+    with_findings_of,
+)
+from chestlab.experiments.evaluation.scoring import run_model
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.model import NO_GUARD, Model
+from chestlab.experiments.model.target import Rule
+from chestlab.experiments.reporting.report import Examples, Page, write_report
+from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.store.output_folder import OutputFolder, model_hashes
+from chestlab.experiments.store.skipped_rows import SKIPPED, write_skipped
+from chestlab.experiments.store.tables import write_csv
+from chestlab.experiments.store.trained_on import Seen
+from chestlab.terminal import notify
+
+OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv", SKIPPED)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    selection: Selection
+    mapping: Mapping[str, list[str]]  # a class of the data -> the model's classes that are right; none leaves it out
+    by: list[str]
+    only_split: str | None = None
+    blank: float = 0
+    other_patients: bool = False  # an id that the run also has is someone else
+    trust: bool = False
+    rule: Rule | None = None  # None: the model's own
+    devices: int | None = None
+
+
+def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
+    blank = options.blank
+    if not 0 <= blank < 1:
+        raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
+    folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
+    trained_on = Seen.read(folder)
+    if model.card.are_findings:
+        table, mapping = find_findings(data, options.selection), options.mapping
+    else:
+        table, mapping = find_classes(data, options.selection, options.mapping)
+    table = replace(table, notices=notices_when_using(table, options.by))
+    output = evaluation_folder(out, run, data, table, options)
+    meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, mapping)
+    table = choose_classes(table, list(meanings)) if meanings else with_findings_of(table, model.card.classes, mapping)
+    other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
+    subgroups_of(other.images, options.by)
+    notices = other.notices + [NO_GUARD] * (not model.guards)
+    for notice in notices:
+        notify(notice)
+
+    scored = with_centre_blanked(other.scored, blank) if blank else other.scored
+    raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
+    predictions = in_terms_of_data(raw, scored.rows["label"], meanings) if meanings else raw
+    blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
+    evidence = lung_evidence(scored, raw, [model])
+    results = assess(
+        predictions,
+        other.images,
+        model.card,
+        shortcuts_within(scored, predictions, evidence.baselines),
+        options.by,
+        recipe=model.card.recipe or folder.results().recipe,
+        split="external",
+        kept_together=other.kept_together,
+        split_description=f"another set{blanked}, for a model from a {model.card.split}",
+        synthetic=model.card.synthetic or table.synthetic,
+        blanked=blank,
+        left_out_as_trained_on=other.trained_on,
+        notices=notices + evidence.notices,
+        **evidence.blocks,
+    )
+    with output.writing() as staging:
+        write_outputs(staging, other.images, results, predictions, Examples(scored, raw, [model]))
+        write_skipped(out, other.images.skipped)
+    return results, predictions
+
+
+def evaluation_folder(out: Path, run: Path, data: Data, table: SampleTable, options: Evaluation) -> OutputFolder:
+    """`out`, checked. The same model and data may be scored there again, with any options."""
+    paths = [str(path.resolve()) for path in as_paths(data)]
+    origin = {"the model": model_hashes(run), "the data": [*paths, options.selection.where]}
+    output = OutputFolder(out, "an evaluation", OUTPUTS, origin)
+    output.check(input_places(run, data, table))
+    return output
+
+
+def input_places(run: Path, data: Data, table: SampleTable) -> list[Path]:
+    """Where the run's own data lies, and the new `data`."""
+    return places_of(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
+
+
+def write_outputs(out: Path, images: ImageSet, results: Results, predictions: Predictions, examples: Examples) -> None:
+    page = Page(f"{images.table.layout} · {images.preprocessing.image_size} pixels")
+    write_csv(out / "splits.csv", images.rows[SPLIT_COLUMNS])
+    write_csv(out / "predictions.csv", predictions.to_table())
+    write_report(out / "report.html", page, results, predictions, examples)
+    results.write(out / "metrics.json")

@@ -1,0 +1,63 @@
+"""Storing a module that was trained in a user's own Trainer."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from os import PathLike
+from pathlib import Path
+
+from torch import nn
+
+from chestlab.datamodules import ImageDataModule
+from chestlab.datamodules.image_set import data_folders
+from chestlab.errors import ChestlabError
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.evaluation.scoring import calibrate
+from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.node import NodeModel
+from chestlab.experiments.model.target import Target
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.trained_on import Seen
+from chestlab.lightning_modules.networks.from_timm import is_timm_model, network_from_timm
+from chestlab.ownership import check_outside_data
+
+
+def save_model(
+    module: nn.Module,
+    data: ImageDataModule,
+    out: str | PathLike[str],
+    *,
+    pretrained_on: Sequence[ImageDataModule] = (),
+    positive: str | None = None,
+    sensitivity: float = 0.95,
+) -> Path:
+    """Write a `Classifier`, or its network, as a folder that `predict`, `evaluate` and `export` take.
+
+    The network is a `Network`, or a model from `timm.create_model(name, in_chans=1, num_classes=...)`.
+    A copy is calibrated on `data`'s validation set. `evaluate` leaves out what `data` and `pretrained_on` trained on.
+    """
+    folder = RunFolder(Path(out))
+    if not folder.is_empty:
+        raise ChestlabError(f"{out} exists and is not empty. Choose a new folder.")
+    for one in (data, *pretrained_on):
+        one.setup()
+    if data.split is None:
+        raise ChestlabError("save_model needs the labelled DataModule that the module was trained on.")
+    check_outside_data(folder.path, data_folders(data.table))
+    network = deepcopy(getattr(module, "network", module)).float()
+    if is_timm_model(network):
+        network = network_from_timm(network, data.preprocessing.image_size)
+    node = NodeModel.assemble(network)
+    if node.network.num_classes != len(data.classes):
+        raise ChestlabError(
+            f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
+        )
+    model = Model.assemble(
+        Target.for_data(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
+    )
+    store = FeatureStore(Cluster(choose_device()))
+    calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
+    seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
+    Seen.of(seen, whole_volumes=data.split.kind != "random").write(folder)
+    model.save(folder / "model")
+    return folder.path

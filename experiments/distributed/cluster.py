@@ -1,0 +1,163 @@
+"""The processes of a run. The leader, rank 0, alone touches the run folder, so nodes need not share a disk."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from chestlab.cores import usable_cores
+from chestlab.environment import environment
+from chestlab.errors import ChestlabError, ReportedByLeader, some_of
+from chestlab.experiments.distributed.gpus import gpu_fault
+from chestlab.experiments.distributed.launch import launched_processes
+from chestlab.experiments.distributed.rendezvous import JOIN_SECONDS, meet, seconds_from
+from chestlab.terminal import notify
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = 7200  # of the leader for the others, which may be filling their own caches
+_QUIET_SECONDS = 60
+_FOR_THE_LEADER = timedelta(days=7)
+
+
+@dataclass
+class Cluster:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: Any = None  # a gloo group without NCCL's short timeout, on which ranks wait for the leader
+    failed_together: bool = False
+    store: Any = None  # where each rank notes how many gatherings it has come to
+    interface: str | None = None
+    gatherings: int = 0
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self._waiting() as limit:
+                dist.monitored_barrier(self.control, limit, wait_all_ranks=True)
+                dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` once, and give every rank its result."""
+        result: list[Any] = [self.everywhere(lambda: work() if self.is_leader else None)]
+        if self.size > 1:
+            dist.broadcast_object_list(result, src=0, group=self.control)
+        return result[0]
+
+    def everywhere(self, work: Callable[[], T]) -> T:
+        """Do `work` on each rank. If one refuses its input or cannot write, all stop, with one message."""
+        failure = None
+        try:
+            result = work()
+        except (ChestlabError, OSError) as error:
+            failure = error
+        messages = self.gather(failure and str(failure))
+        if reports := [f"On rank {rank}: {text}" for rank, text in enumerate(messages) if text]:
+            self.fail(failure or ChestlabError(reports[0]))
+        return result
+
+    def fail(self, error: Exception) -> NoReturn:
+        """All ranks call this together; only the leader reports `error`."""
+        self.failed_together = True
+        raise error if self.is_leader else ReportedByLeader
+
+    def precision(self, wanted: str) -> str:
+        if wanted != "auto":
+            return wanted
+        if self.device.type == "cuda":
+            native = torch.cuda.get_device_capability(self.device)[0] >= 8
+            return "bf16-mixed" if all(self.gather(native)) else "16-mixed"
+        # Where the processor has no bfloat16 instructions, emulating them is slower than float32.
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return "bf16-mixed" if all(self.gather(native)) else "32-true"
+
+    @contextmanager
+    def _waiting(self) -> Iterator[timedelta]:
+        """Yields how long to wait. The leader speaks for all."""
+        self.gatherings += 1
+        limit = seconds_from("CHESTLAB_WAIT_SECONDS", _WAIT_SECONDS)
+        reminder = threading.Timer(min(_QUIET_SECONDS, limit / 3), self._name_the_late, [limit])
+        try:
+            self.store.set(f"gatherings/{self.rank}", str(self.gatherings))
+            if self.is_leader:
+                reminder.start()
+            yield timedelta(seconds=limit) if self.is_leader else _FOR_THE_LEADER
+        except RuntimeError as error:
+            cause = re.sub(r"^\[.*?\]:? *", "", str(error).strip().splitlines()[0])
+            raise ChestlabError(
+                f"Rank {self.rank} has lost the others: {cause}. A rank has ended, and its output says why, or it "
+                "took longer than CHESTLAB_WAIT_SECONDS. The same command resumes."
+            ) from None
+        finally:
+            reminder.cancel()
+
+    def _name_the_late(self, limit: float) -> None:
+        reached = (self.store.add(f"gatherings/{rank}", 0) for rank in range(self.size))
+        if late := [str(rank) for rank, count in enumerate(reached) if count < self.gatherings]:
+            notify(f"Waiting for rank {some_of(late)} to catch up, for up to {limit:g} s.")
+
+
+def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bool = False) -> torch.device:
+    """A GPU that cannot be used is an error where the CPU would take days, and otherwise a notice."""
+    if accelerator == "cpu":
+        return torch.device("cpu")
+    if fault := gpu_fault():
+        if for_training or accelerator == "cuda":
+            raise ChestlabError(f"{fault}\nOr use the CPU, with --hardware.accelerator cpu.")
+        notify(f"The CPU is used. {fault}")
+    if fault or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if index >= count:
+        raise ChestlabError(f"At least {index + 1} GPUs are needed on this machine, and PyTorch sees {count}.")
+    return torch.device("cuda", index)
+
+
+def gpu_of_this_rank() -> int:
+    """The index of the GPU for a process that a launcher started. srun can show each of its tasks one GPU alone."""
+    local_rank = os.environ.get("LOCAL_RANK", "0")
+    is_task_of_srun = os.environ.get("SLURM_LOCALID") == local_rank and "TORCHELASTIC_RUN_ID" not in os.environ
+    return 0 if is_task_of_srun and torch.cuda.device_count() == 1 else int(local_rank)
+
+
+@contextmanager
+def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[Cluster]:
+    """Start the process group at once, if a launcher started several processes. Lightning then reuses it."""
+    size = launched_processes() or 1
+    device = choose_device(accelerator, gpu_of_this_rank() if size > 1 else 0, for_training=True)
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+    if size == 1:
+        yield Cluster(device)
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    rank = int(os.environ["RANK"])
+    store, found = meet(rank, size, patience)
+    # Left to itself, gloo binds to whatever the host name resolves to, which is often loopback.
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or found
+    with environment({"GLOO_SOCKET_IFNAME": interface} if interface else {}):
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+        control = dist.new_group(backend="gloo", timeout=_FOR_THE_LEADER)
+    cluster = Cluster(device, rank, size, control, store=store, interface=interface)
+    try:
+        yield cluster
+    except Exception:
+        if cluster.failed_together:
+            cluster.gather("failed")  # if a rank left first, the launcher would kill the leader before it says why
+        raise
+    cluster.gather("finished")
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Tables of predictions, their metrics with intervals, and the verdict."""

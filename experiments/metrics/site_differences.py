@@ -1,0 +1,35 @@
+"""Paired differences where each site was left out in turn.
+
+The interval of `paired_difference` then covers how the difference varies from site to site, so it speaks for a new
+site. A few sites say almost nothing about that, even where the difference at these very sites is beyond doubt.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from chestlab.experiments.metrics.intervals import Difference, paired_difference
+from chestlab.experiments.metrics.predictions import Predictions
+
+
+class SiteDifferences(NamedTuple):
+    """Differences by figure, whose intervals cover the choice of patients but not the choice of sites."""
+
+    together: dict[str, Difference | None]
+    by_site: dict[str, dict[str, Difference | None]]
+
+
+def site_differences(first: Predictions, second: Predictions) -> SiteDifferences | None:
+    """`second - first` on the same samples, at all tested sites and at each. None unless sites were left out."""
+    if first.left_out is None:
+        return None
+    first, second = replace(first, fold=None), replace(second, fold=None)
+    before, after = first.by_left_out_site(), second.by_left_out_site()
+    by_site = {site: paired_difference(before[site], after[site]) for site in before}
+    return SiteDifferences(paired_difference(first, second), by_site)
+
+
+def has_too_few_sites(for_new_site: Difference | None, at_these_sites: Difference | None) -> bool:
+    """Whether a difference is clear at the tested sites, and only their number leaves it open for a new one."""
+    if for_new_site is None or at_these_sites is None:
+        return False
+    return at_these_sites.is_clear and not for_new_site.is_clear

@@ -1,0 +1,208 @@
+"""What the figures amount to, in words, and what speaks against trusting them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import pandas as pd
+
+from chestlab.datamodules.audit.checks import count
+from chestlab.datamodules.patients.ids import patient_key
+from chestlab.datamodules.site_classes import site_gives_away
+from chestlab.errors import some_of
+from chestlab.experiments.metrics.finding_predictions import FEWEST_TO_SCORE
+from chestlab.experiments.metrics.intervals import Difference, paired_difference
+from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Accuracy, Members, Results
+from chestlab.experiments.metrics.site_differences import SiteDifferences, has_too_few_sites, site_differences
+
+FEWEST_IN_SUBGROUP = 5  # patients or groups, for it to be called the worst, or to go to W&B
+_MANY_UNFAMILIAR = 0.1
+_MOST_SITES_NAMED = 10
+_WORST_FIRST = ("loses to", "does not beat", "cannot be shown to beat", "beats")
+_SHORTCUTS = {
+    "thumbnail_lookup": "the nearest thumbnail",
+    "border": "the image border",
+    "file_properties": "file size and format",
+    "site": "the site",
+    "outside_lungs": "what lies outside the lungs",
+    "lung_shape": "the lungs' outline",
+}
+
+
+class _Outcome(NamedTuple):
+    """How the model fares against one or more shortcut baselines, as parts of a sentence."""
+
+    verb: str
+    whom: str
+    remark: str = ""
+
+
+def members_of(rows: pd.DataFrame, are_findings: bool, out_of_fold: bool) -> dict[str, Members]:
+    """Count who is in each split. Out of fold there is no training set, but some images may never be tested."""
+    ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
+    parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
+    if out_of_fold:
+        parts = {"test": parts["test"], "never_tested": parts["train"], "unused": parts["unused"]}
+    return {
+        name: Members(
+            images=len(part),
+            groups=part["group"].nunique(),
+            patients=len(set(ids[part.index]) - {""}),
+            by_class=count(part["label"].str.split("|").explode() if are_findings else part["label"]),
+            by_site=count(part["source"]),
+        )
+        for name, part in parts.items()
+        if len(part)
+    }
+
+
+def with_verdict(
+    results: Results, rows: pd.DataFrame, model: Predictions, shortcuts: Mapping[str, Predictions], concerns: list[str]
+) -> Results:
+    """`rows` are all the pictures, with their split."""
+    are_findings = results.findings is not None
+    chance = 0.5 if are_findings else 1 / len(set(model.label))
+    verdict = _of_findings(results) if are_findings else [_against_chance(results, chance)]
+    shortcuts = shortcuts if results.test.accuracy is not None else {}
+    outcomes = _against_shortcuts(results, model, shortcuts)
+    # Beating chance means little where a shortcut does as well, so the worse news leads.
+    if outcomes and outcomes[0].verb != "beats" and _beats_chance(results, chance):
+        worst, (low, high) = outcomes.pop(0), _interval(results.test)
+        figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+        verdict.insert(0, f"The model {worst.verb} {worst.whom}, with a balanced accuracy of {figure}.{worst.remark}")
+    verdict += _within_sites(results, model)
+    verdict += [f"It {one.verb} {one.whom}.{one.remark}" for one in outcomes]
+    verdict += _telling_shortcuts(results, shortcuts, chance)
+    verdict += _where_it_looks(results)
+    verdict += _worst_subgroups(results)
+    if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
+        verdict.append(f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data.")
+    if results.split == "random":
+        verdict.append("The split is random, so a patient can be on both sides, which inflates every figure.")
+    if results.positive is None and not are_findings:
+        verdict.append(
+            "The names do not say which class is the positive one, so each is reported, and there is no operating "
+            "point. To choose: --evaluation.positive CLASS"
+        )
+    # No figure can be read rightly without knowing this, so it comes first.
+    of_sites = site_gives_away(rows[rows["split"] != "unused"], results.classes if are_findings else [])
+    verdict = of_sites + verdict + concerns
+    members = members_of(rows, are_findings, out_of_fold=model.fold is not None)
+    return results.model_copy(update={"verdict": verdict, "members": members})
+
+
+def _of_findings(results: Results) -> list[str]:
+    scored, test = results.findings or {}, results.test
+    rare = [name for name in results.classes if name not in scored]
+    sentences = [f"Too rare to score, with under {FEWEST_TO_SCORE} test patients: {', '.join(rare)}."] * bool(rare)
+    if not scored:
+        return sentences
+    low, high = test.intervals["auc"] or (0, 1)
+    outcome = "beats" if low > 0.5 else "is worse than" if high < 0.5 else "cannot be told from"
+    if unsure := [name for name, one in scored.items() if (one.intervals["auc"] or (0, 1))[0] <= 0.5]:
+        sentences.append(f"It cannot be shown to beat chance for {', '.join(unsure)}.")
+    figures = f"{test.auc:.3f} ({low:.3f} to {high:.3f}), and its mean average precision {test.average_precision:.3f}"
+    return [f"The model {outcome} chance: its mean AUC over {len(scored)} findings is {figures}.", *sentences]
+
+
+def _against_chance(results: Results, chance: float) -> str:
+    if chance == 1:
+        return "The test set has only one class, so it cannot tell whether the model beats chance."
+    low, high = _interval(results.test)
+    outcome = "beats" if low > chance else "is worse than" if high < chance else "cannot be told from"
+    figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+    return f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
+
+
+def _beats_chance(results: Results, chance: float) -> bool:
+    figure = "balanced_accuracy" if results.findings is None else "auc"
+    return (results.test.intervals.get(figure) or (0, 1))[0] > chance
+
+
+def _against_shortcuts(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[_Outcome]:
+    """The worst outcome comes first."""
+    named: dict[str, list[str]] = {}
+    outcomes, scores = list[_Outcome](), results.shortcuts or {}
+    for name, shortcut in shortcuts.items():
+        title = f"{_SHORTCUTS[name]} ({scores[name].balanced_accuracy:.1%})"
+        difference = paired_difference(shortcut, model)["balanced_accuracy"] or Difference(0, 0, 0)
+        sites = None if difference.is_clear else site_differences(shortcut, model)
+        if sites and has_too_few_sites(difference, sites.together["balanced_accuracy"]):
+            outcomes.append(_at_too_few_sites("beats" if difference.value > 0 else "loses to", title, sites))
+        elif difference.is_clear:
+            named.setdefault("beats" if difference.value > 0 else "loses to", []).append(title)
+        else:
+            named.setdefault("cannot be shown to beat" if difference.value > 0 else "does not beat", []).append(title)
+    for verb, titles in named.items():
+        baselines = "baselines" if len(titles) > 1 else "baseline"
+        outcomes.append(_Outcome(verb, f"the shortcut {baselines} of {', '.join(titles)}"))
+    return sorted(outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.verb))
+
+
+def _at_too_few_sites(verb: str, title: str, sites: SiteDifferences) -> _Outcome:
+    each = [
+        f"{100 * one.value:+z.1f} ({100 * one.low:+z.1f} to {100 * one.high:+z.1f}) at {site}"
+        for site, figures in sites.by_site.items()
+        if (one := figures["balanced_accuracy"])
+    ]
+    remark = (
+        f" But {len(sites.by_site)} sites are too few to show that for a new one. Within each, its balanced accuracy "
+        f"differs from that baseline's by {some_of(each, _MOST_SITES_NAMED)}."
+    )
+    return _Outcome(verb, f"the shortcut baseline of {title} at these sites", remark)
+
+
+def _telling_shortcuts(results: Results, shortcuts: Mapping[str, Predictions], chance: float) -> Iterator[str]:
+    scores = results.shortcuts or {}
+    if telling := [_SHORTCUTS[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
+        yield f"A model can beat chance here without looking into the lungs, from {', '.join(telling)} alone."
+
+
+def _within_sites(results: Results, model: Predictions) -> Iterator[str]:
+    if model.left_out is None:
+        return
+    aucs = {site: one.scores().auc for site, one in model.by_left_out_site().items()}
+    each = [f"{auc:.3f} at {site}" for site, auc in aucs.items() if auc is not None]
+    if results.test.auc is None:
+        yield f"There is no AUC, as no {results.left_out} that was left out has enough of more than one class."
+        return
+    low, high = results.test.intervals["auc"] or (0, 1)
+    yield (
+        f"With each {results.left_out} left out, its mean AUC within them is {results.test.auc:.3f} ({low:.3f} to "
+        f"{high:.3f}): {some_of(each, _MOST_SITES_NAMED)}."
+    )
+    if without := [site for site, auc in aucs.items() if auc is None]:
+        yield f"That mean leaves out {some_of(without, _MOST_SITES_NAMED)}, where too few classes occur for an AUC."
+
+
+def _where_it_looks(results: Results) -> Iterator[str]:
+    if attention := results.attention:
+        yield (
+            f"{attention.in_lungs:.0%} of its Grad-CAM lies inside the lungs, which fill {attention.lung_area:.0%} of "
+            "what it is shown."
+        )
+    if lesions := results.lesions:
+        yield (
+            f"The map's peak lies in a lesion in {lesions.peak_in_lesion:.0%} of {lesions.n} images, where chance is "
+            f"{lesions.chance:.0%}."
+        )
+
+
+def _worst_subgroups(results: Results) -> Iterator[str]:
+    for column, subgroups in (results.by or {}).items():
+        large = {
+            name: one
+            for name, one in subgroups.items()
+            if one.groups >= FEWEST_IN_SUBGROUP and one.accuracy is not None
+        }
+        if len(large) > 1:
+            name, worst = min(large.items(), key=lambda item: item[1].balanced_accuracy or 0)
+            (low, high), alone = _interval(worst), " of one class" * (worst.auc is None)
+            yield (
+                f"By {column}, it does worst on {name}: a balanced accuracy of {worst.balanced_accuracy:.1%} "
+                f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} {results.level}s{alone}."
+            )
+
+
+def _interval(scores: Accuracy) -> tuple[float, float]:
+    return scores.intervals["balanced_accuracy"] or (0, 1)

@@ -1,0 +1,98 @@
+"""Networks' features of pictures, each computed once for as long as a command runs."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+import torch
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.model.batching import BATCH_SIZE, apply_to_images
+from chestlab.experiments.model.replicas import Replicas, choose_devices
+from chestlab.lightning_modules.networks import Network
+from chestlab.lightning_modules.networks.blueprint import Blueprint
+from chestlab.lightning_modules.networks.lung_view import LungView
+from chestlab.terminal import progress
+
+_MOST_BYTES = 2**31
+_SLICES_AT_ONCE = 10_000
+
+
+class FeatureStore:
+    """Folds that share a frozen network share its features, and scoring finds those that a head was fitted on."""
+
+    def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
+        """With `devices`, this one process uses that many."""
+        self.cluster, self._devices = cluster, choose_devices(cluster.device, devices) if devices is not None else None
+        self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the one used last comes last
+
+    def on_this_rank(self) -> "FeatureStore":
+        """For work that the other ranks take no part in."""
+        alone = FeatureStore(Cluster(self.cluster.device))
+        alone._known = dict(self._known)
+        return alone
+
+    def features(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+        """float32 (samples, features). All ranks call this together."""
+        if images.slices is None or network.pooling is None:
+            return self.of_pictures(network, mirror, images, view)
+        portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
+        for scans in (images.where(portion == number) for number in portion.unique()):
+            slices = torch.from_numpy(self.of_pictures(network, mirror, scans.pictures()[0], view))
+            with torch.no_grad():
+                pooled += map(network.pooling.cpu(), slices.split(scans.rows["count"].tolist()))
+        return torch.stack(pooled).numpy()
+
+    def of_pictures(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+        key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
+        key += f"{images.altered} {view and view_digest(view)}"
+        ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
+        if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
+            added = self._compute(network, mirror, new, view)
+            ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
+        while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
+            del self._known[next(iter(self._known))]
+        if vectors.nbytes <= _MOST_BYTES:
+            self._known[key] = ids, vectors
+        return vectors[ids.get_indexer(images.rows["id"])]
+
+    def _compute(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+        module = _Extractor(network, mirror, view)
+        if self._devices is None:
+            return apply_to_images(module, module, images, self.cluster)[0]
+        module.to(self.cluster.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        size, starts = images.preprocessing.image_size, range(0, len(images), BATCH_SIZE)
+        replicas = Replicas(module, _Extractor.forward, self._devices, size)
+        outputs = replicas.map((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
+        return np.concatenate([one.cpu() for _, (one,) in progress(outputs, "  Running the network", len(starts))])
+
+
+class _Extractor(torch.nn.Module):
+    """The view runs anew, as in `predict`. The framed pictures in the cache are rounded to 8 bits."""
+
+    def __init__(self, network: Network, mirror: bool, view: LungView | None) -> None:
+        super().__init__()
+        self.network, self.mirror, self.view = network, mirror, view
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        return [self.network.features(self.view(images)[0] if self.view else images, self.mirror)]
+
+
+def view_digest(view: LungView) -> str:
+    return weights_digest(view, f"{view.framing} {view.finder.size}")
+
+
+def network_digest(network: Network, leave_out: tuple[str, ...] = ()) -> str:
+    """Equal for networks of one shape with the same weights."""
+    blueprint = Blueprint.of(network)
+    shape = blueprint.model_dump(exclude={"num_classes"}) if blueprint else id(network)
+    return weights_digest(network, str(shape), leave_out)
+
+
+def weights_digest(module: torch.nn.Module, shape: str = "", leave_out: tuple[str, ...] = ()) -> str:
+    digest = hashlib.sha256(shape.encode())
+    for key, value in module.state_dict().items():
+        if not key.startswith(leave_out):
+            digest.update(value.cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()

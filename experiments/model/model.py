@@ -1,0 +1,234 @@
+"""A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from chestlab.component import reading_stored
+from chestlab.datamodules.splits.splitting import Split
+from chestlab.errors import ChestlabError
+from chestlab.experiments.model.features import network_digest, view_digest
+from chestlab.experiments.model.guard import Guard
+from chestlab.experiments.model.node import NodeModel
+from chestlab.experiments.model.opacity import lung_opacity
+from chestlab.experiments.model.target import Findings, Rule, Target
+from chestlab.experiments.store.card import CARD, LungsCard, ModelCard, find_card, read_card
+from chestlab.experiments.store.folder import WEIGHTS
+from chestlab.experiments.store.migrations import current_weights
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
+from chestlab.lightning_modules.networks.lung_view import LungView
+from chestlab.lightning_modules.networks.pooling import ScanPooling
+from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
+from chestlab.storage import FORMAT, write_json
+
+NO_GUARD = "This model is from chestlab 0.1.0 and has no guard, so it cannot mark unfamiliar images."
+_CHEST_MODALITIES = ("CT", "X-ray")
+
+
+class Answers(NamedTuple):
+    probabilities: Tensor
+    predicted: Tensor
+    above_threshold: Tensor | None  # where a class is the positive one
+    unfamiliar: Tensor | None = None
+
+
+class Model(nn.Module):
+    """Images (B, 1, size, size) in [0, 1] -> the `output_names`: probabilities (B, classes), predicted class numbers
+    (B,), and for each image whether it is unfamiliar and whether it is above the threshold.
+
+    For a model of scans, the images are the slices of one scan, and each output has one row.
+
+    A single network is an ensemble of one. `forward` is `encode` and `unfamiliar`, then `conclude`. Scoring and
+    `predict` call these three, so that they can keep the features or stream a scan.
+    """
+
+    def __init__(
+        self, card: ModelCard, nodes: Sequence[NodeModel], guards: Sequence[Guard] = (), views: Sequence[LungView] = ()
+    ) -> None:
+        super().__init__()
+        self.card, self.target = card, card.target
+        self.nodes = list(nodes)  # member by member, each in the order of `target.tree.decisions`
+        self.decisions, self.guards = nn.ModuleList(nodes), nn.ModuleList(guards)
+        self.views = nn.ModuleList(views)
+        self.hierarchy = self.target.decision()
+        self.eval()
+
+    @classmethod
+    def assemble(
+        cls,
+        target: Target,
+        split: Split,
+        nodes: Sequence[NodeModel],
+        recipe: str,
+        views: Sequence[LungView | None] = (),
+    ) -> Self:
+        """`views` has each node's. Nodes with equal networks, as frozen ones are, come to share one; so with views."""
+        networks, distinct = dict[str, nn.Module](), {view_digest(view): view for view in views if view}
+        for node, view in zip_longest(nodes, views):
+            node.card = node.card.model_copy(update={"lungs": view and list(distinct).index(view_digest(view))})
+            node.add_module("network", networks.setdefault(network_digest(node.network), node.network))
+        card = ModelCard(
+            recipe=recipe,
+            classes=target.classes,
+            positive=target.positive,
+            are_findings=isinstance(target, Findings),
+            level=split.images.level,
+            tree=target.tree.to_list(),
+            preprocessing=split.images.preprocessing,
+            split=split.description,
+            synthetic=split.images.table.synthetic,
+            lungs=[LungsCard(segmenter=view.finder.size, framing=view.framing) for view in distinct.values()],
+            nodes=[node.card for node in nodes],
+        )
+        return cls(card, nodes, views=list(distinct.values()))
+
+    @property
+    def output_names(self) -> list[str]:
+        optional = {"unfamiliar": self.guards, "above_threshold": self.target.threshold_columns}
+        return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features, lungs = self.parts_of(self.encode(images))
+        if self.card.level == "scan":
+            answers = self.conclude_scan(features, self.unfamiliar(images, lungs))
+        else:
+            answers = self.conclude_images(images, features, lungs)
+        return tuple(getattr(answers, name) for name in self.output_names)
+
+    def conclude_images(self, images: Tensor, features: Sequence[Tensor], lungs: Sequence[Tensor]) -> Answers:
+        """Return an answer for each of `images`, given the two parts of their encoding."""
+        answers = self.conclude(features, unfamiliar := self.unfamiliar(images, lungs))
+        if unfamiliar is None or not self.card.opacity_limits:
+            return answers
+        opacity = lung_opacity(images, (lungs[0] > 0).float())
+        return answers._replace(unfamiliar=unfamiliar | self.is_too_opaque(opacity, answers.predicted))
+
+    def is_too_opaque(self, opacity: Tensor, predicted: Tensor) -> Tensor:
+        """Return (B,): whether the lungs are denser than those of the training images with that answer."""
+        limits = torch.tensor(self.card.opacity_limits, dtype=opacity.dtype, device=opacity.device)
+        return opacity > limits[self.target.kind_of(predicted)]
+
+    def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
+        """`precise` probabilities are float64, in which those of confident answers still rank."""
+        logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
+        answers = self.answer(self.pool([one.double() for one in logits] if precise else logits))
+        return answers._replace(unfamiliar=unfamiliar)
+
+    def conclude_scan(self, features: Sequence[Tensor], unfamiliar: Tensor | None) -> Answers:
+        """From those of one scan's slices. A model of single slices averages its probabilities."""
+        mostly = None if unfamiliar is None else unfamiliar.float().mean(dim=0, keepdim=True) > 0.5
+        pairs = list(zip(self.nodes, features, strict=True))
+        if self.card.level == "scan":
+            return self.conclude([cast(nn.Module, node.network.pooling)(one[None]) for node, one in pairs], mostly)
+        logits = [self.target.averaged(one[:, None]) for one in self.pool([node.decide(one) for node, one in pairs])]
+        return self.answer(logits)._replace(unfamiliar=mostly)
+
+    def slice_weights(self, features: Sequence[Tensor]) -> Tensor:
+        """Each slice's share in its scan's features, on average over the nodes."""
+        poolings = (node.network.pooling or ScanPooling("mean", 0) for node in self.nodes)
+        return torch.stack([pooling.weights(one) for pooling, one in zip(poolings, features, strict=True)]).mean(dim=0)
+
+    def encode(self, images: Tensor) -> list[Tensor]:
+        """Each node's features, and then each segmenter's log odds. What is shared runs once."""
+        framed, sources = [view(images) for view in self.views], self.sources
+        own = {}
+        for source in dict.fromkeys(sources):
+            node = self.nodes[source]
+            own[source] = node.features(images if node.card.lungs is None else framed[node.card.lungs][0])
+        return [own[source] for source in sources] + [log_odds for _, log_odds in framed]
+
+    def parts_of(self, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return encoded[: len(self.nodes)], encoded[len(self.nodes) :]
+
+    def view_of(self, place: int) -> LungView | None:
+        number = self.nodes[place].card.lungs
+        return None if number is None else cast(LungView, self.views[number])
+
+    @property
+    def owners(self) -> list[int]:
+        """For each node, the first that has its network."""
+        networks = [node.network for node in self.nodes]
+        return [next(place for place, other in enumerate(networks) if other is one) for one in networks]
+
+    @property
+    def sources(self) -> list[int]:
+        """For each node, the first that has its features: the same network behind the same view."""
+        ways = [(owner, node.card.lungs) for owner, node in zip(self.owners, self.nodes, strict=True)]
+        return [ways.index(way) for way in ways]
+
+    def pool(self, logits: Sequence[Tensor]) -> list[Tensor]:
+        """From each node's logits to each decision's: those of the members' mean probabilities."""
+        count = len(self.target.tree.decisions)
+        if len(logits) == count:
+            return list(logits)
+        return [self.target.averaged(torch.stack(list(logits[start::count]))) for start in range(count)]
+
+    def answer(self, logits: Sequence[Tensor]) -> Answers:
+        probabilities, predicted = self.hierarchy(logits)
+        if not self.target.threshold_columns:
+            return Answers(probabilities, predicted, None)
+        by_threshold, above = self.target.at_threshold(probabilities, predicted, self.card.threshold)
+        return Answers(probabilities, by_threshold if self.card.rule == "threshold" else predicted, above)
+
+    def unfamiliar(self, images: Tensor, lungs: Sequence[Tensor] = ()) -> Tensor | None:
+        """By the guards, and by most of the segmenters if their log odds are given as `lungs`.
+
+        An adapted model has a guard for each site, and knows what any of them knows.
+        """
+        if not self.guards:
+            return None
+        marked = torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0
+        votes = [cast(LungView, view).finder.is_implausible(one) for view, one in zip(self.views, lungs, strict=False)]
+        return marked | (torch.stack(votes).float().mean(dim=0) > 0.5) if votes else marked
+
+    def is_other_modality(self, stated: str) -> bool:
+        return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
+
+    def use_rule(self, rule: Rule | None) -> Self:
+        """None keeps the model's own."""
+        self.target.check_rule(rule)
+        return self.amend(rule=rule or self.card.rule)
+
+    def amend(self, **changes: object) -> Self:
+        self.card = self.card.model_copy(update=changes)
+        return self
+
+    def save(self, folder: Path) -> None:
+        shared = {place: owner for place, owner in enumerate(self.owners) if owner != place}
+        nodes = [node.card.model_copy(update={"network_of": shared.get(n)}) for n, node in enumerate(self.nodes)]
+        self.amend(format=FORMAT, nodes=nodes, guards=len(self.guards))
+        save_weights(folder / WEIGHTS, self, leave_out=tuple(f"decisions.{place}.network." for place in shared))
+        write_json(folder / CARD, self.card.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, path: Path, trust: bool = False) -> Self:
+        """From a run folder, or its `model` folder alone. Nothing is downloaded, and no code is run unless `trust`."""
+        folder = find_card(path).parent
+        card, weights = read_card(folder), read_weights(folder / WEIGHTS)
+        size = card.lungs[0].framing.size if card.lungs else card.preprocessing.image_size
+        decisions, nodes = card.target.tree.decisions, list[NodeModel]()
+        owners = [node.network_of for node in card.nodes]
+        if len(owners) % len(decisions) or any(one is not None and one >= n for n, one in enumerate(owners)):
+            raise ChestlabError(f"{folder / CARD} is damaged: its tree and its nodes do not match.")
+        if {node.lungs for node in card.nodes} != {*(range(len(card.lungs)) or [None])}:
+            raise ChestlabError(f"{folder / CARD} is damaged: its segmenters and its nodes do not match.")
+        if len(card.opacity_limits) not in (0, card.target.kinds if card.lungs else 0):
+            raise ChestlabError(f"{folder / CARD} is damaged: its opacity limits and its classes do not match.")
+        for place, node in enumerate(card.nodes):
+            if node.network_of is None:
+                with reading_stored(path, trust):
+                    choices = len(decisions[place % len(decisions)].children) if node.has_output else 0
+                    network = node.network.build(size, choices, timm_vit_only=node.timm_vit_only)
+            else:
+                network, owner = nodes[node.network_of].network, f"decisions.{node.network_of}.network."
+                shared = {key.removeprefix(owner): value for key, value in weights.items() if key.startswith(owner)}
+                weights |= {f"decisions.{place}.network.{key}": value for key, value in shared.items()}
+            nodes.append(NodeModel(network, node))
+        views = [LungView(LungFinder(one.segmenter), one.framing) for one in card.lungs]
+        model = cls(card, nodes, [Guard() for _ in range(card.guards)], views)
+        load_weights(model, current_weights(weights, model, card.format))
+        return model

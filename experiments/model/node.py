@@ -1,0 +1,80 @@
+"""One decision of one member of a model."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from chestlab.errors import ChestlabError
+from chestlab.experiments.store.card import NodeCard
+from chestlab.heads.adaptation import LinearCorrection
+from chestlab.heads.pipeline import Layer
+from chestlab.lightning_modules.networks import Network
+from chestlab.lightning_modules.networks.blueprint import Blueprint, Shape
+
+_ACTIVATIONS = {"identity": nn.Identity, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "relu": nn.ReLU}
+
+
+class NodeModel(nn.Module):
+    """A network, an optional head on its features, and the calibration of their logits."""
+
+    logit_scale: Tensor
+    logit_shift: Tensor
+    site_weights: Tensor
+
+    def __init__(self, network: Network, card: NodeCard) -> None:
+        super().__init__()
+        self.network, self.card, self.head = network, card, nn.Sequential()
+        inputs = width = network.num_features
+        for outputs, activation in card.head:
+            self.head.extend(nn.Sequential(nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()))
+            inputs = outputs
+        choices = inputs if card.head else network.num_classes
+        self.register_buffer("logit_scale", torch.ones((choices,) * card.scales_each))
+        self.register_buffer("logit_shift", torch.zeros(choices))
+        self.register_buffer("site_weights", torch.zeros(width, choices) if card.refitted else None)
+
+    @classmethod
+    def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
+        blueprint = Blueprint.of(network)
+        if blueprint is None or not isinstance(network, Network):
+            raise ChestlabError(
+                "A stored model must say how to build its network again. So use a Network whose backbones come from "
+                "create_backbone, with one image size and view. Your own class is create_backbone('module:Class')."
+            )
+        card = NodeCard(
+            network=Shape(**blueprint.model_dump(include=set(Shape.model_fields))),
+            timm_vit_only=blueprint.timm_vit_only,
+            mirror=mirror,
+            has_output=bool(network.num_classes),
+            head=[(len(layer.bias), layer.activation) for layer in head],  # type: ignore[misc]
+        )
+        node = cls(network, card)
+        for linear, layer in zip(list(node.head)[::2], head, strict=True):
+            linear.load_state_dict({"weight": torch.tensor(layer.weights.T), "bias": torch.tensor(layer.bias)})
+        return node
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.network.features(images, self.card.mirror)
+
+    def decide(self, features: Tensor) -> Tensor:
+        logits = self.logit_scale * (self.head if self.card.head else self.network.output)(features) + self.logit_shift
+        return logits + features @ self.site_weights if self.card.refitted else logits
+
+    def decide_without_head(self, features: Tensor) -> Tensor:
+        """The network's own logits, where it has any and they were not refitted."""
+        if self.card.refitted:
+            return self.decide(features)
+        return self.network.output(features) if self.card.has_output else self.head(features)
+
+    def correct(self, correction: LinearCorrection) -> None:
+        """Fold a correction of this node's logits into it."""
+        scale = torch.tensor(correction.scale).float()
+        self.logit_scale = self.logit_scale * scale
+        self.card = self.card.model_copy(update={"scales_each": bool(self.logit_scale.ndim)})
+        self.logit_shift = self.logit_shift * scale + torch.tensor(correction.shift).float()
+        if correction.weights is not None or self.card.refitted:
+            before = self.site_weights * scale if self.card.refitted else 0
+            self.site_weights = before + torch.tensor(0 if correction.weights is None else correction.weights).float()
+            self.card = self.card.model_copy(update={"refitted": True})

@@ -1,0 +1,49 @@
+"""The `model/` folder of a run that trains a segmenter alone."""
+
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor, nn
+
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.experiments.store.card import CARD, SegmenterSize, find_card
+from chestlab.experiments.store.folder import WEIGHTS
+from chestlab.experiments.store.migrations import current_card
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
+from chestlab.lightning_modules.networks.transfer import read_weights, save_weights
+from chestlab.settings import Settings
+from chestlab.storage import FORMAT, read_versioned_json, write_json
+from chestlab.validation import validate
+
+
+class SegmenterCard(Settings):
+    format: int = FORMAT
+    recipe: str
+    segmenter: SegmenterSize
+    preprocessing: Preprocessing
+    synthetic: bool
+
+
+class SegmenterModel(nn.Module):
+    """Images (B, 1, size, size) in [0, 1] -> each pixel's probability of lung, and whether each mask is implausible."""
+
+    output_names = ["lungs", "unfamiliar"]
+
+    def __init__(self, card: SegmenterCard, finder: LungFinder) -> None:
+        super().__init__()
+        self.card, self.finder = card, finder
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        log_odds = self.finder(images)
+        return log_odds.sigmoid(), self.finder.is_implausible(log_odds)
+
+    def save(self, folder: Path) -> None:
+        save_weights(folder / WEIGHTS, self)
+        write_json(folder / CARD, self.card.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        file = find_card(path)
+        card = validate(SegmenterCard, current_card(read_versioned_json(file)), CARD)
+        return cls(card, LungFinder.from_weights(card.segmenter, read_weights(file.with_name(WEIGHTS)), "finder."))

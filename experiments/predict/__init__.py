@@ -1,0 +1,1 @@
+"""Using a stored model on new files, and exporting it."""

@@ -1,0 +1,1 @@
+"""What is kept on disk: run folders, model descriptions, what was trained on, and migrations."""

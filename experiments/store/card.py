@@ -1,0 +1,88 @@
+"""model.json: all that a stored model says of itself."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from chestlab.datamodules.readers import Preprocessing
+from chestlab.errors import ChestlabError
+from chestlab.experiments.model.target import Findings, Rule, Target
+from chestlab.experiments.store.migrations import current_card
+from chestlab.lightning_modules.class_tree import build_tree
+from chestlab.lightning_modules.networks.blueprint import Shape
+from chestlab.lightning_modules.networks.lung_view import Framing
+from chestlab.lightning_modules.networks.unet import SIZE_STEP
+from chestlab.settings import Settings
+from chestlab.storage import FORMAT, read_versioned_json
+from chestlab.validation import validate
+
+CARD = "model.json"
+
+SegmenterSize = Annotated[int, Field(ge=SIZE_STEP, le=1024, multiple_of=SIZE_STEP)]
+
+
+class LungsCard(Settings):
+    segmenter: SegmenterSize
+    framing: Framing
+
+
+class NodeCard(Settings):
+    network: Shape
+    timm_vit_only: bool = False  # `network.blocks` applies to no other transformer
+    mirror: bool = False
+    has_output: bool  # False where no classifier stage trained the network
+    head: list[tuple[PositiveInt, Literal["identity", "tanh", "sigmoid", "relu"]]]  # each layer's width and activation
+    network_of: NonNegativeInt | None = None  # an earlier node, whose network this one shares
+    lungs: NonNegativeInt | None = None  # which of the model's views frames its pictures
+    scales_each: bool = False  # each logit has a temperature of its own
+    refitted: bool = False  # on a new site's labels
+
+
+class ModelCard(Settings):
+    format: int = FORMAT
+    recipe: str = ""
+    classes: list[str]
+    positive: str | None
+    are_findings: bool = False  # an image can have several of the classes
+    level: Literal["image", "scan"] = "image"
+    threshold: float | list[float] = 0.5  # on the positive class's probability, or on each finding's
+    sensitivity: float | None = None  # that the threshold was chosen for
+    rule: Rule = "most_probable"  # which fills `predicted`
+    tree: list[Any]
+    preprocessing: Preprocessing
+    split: str
+    synthetic: bool
+    guards: int = Field(default=0, ge=0, le=1000)
+    modalities: list[str] = []  # of the training files, if they all said
+    lungs: list[LungsCard] = Field(default=[], max_length=1000)
+    opacity_limits: list[float] = []  # for each kind of answer, how dense the lungs of its training images get
+    nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
+
+    @property
+    def target(self) -> Target:
+        return (Findings if self.are_findings else Target)(
+            self.classes, build_tree(self.tree, self.classes), self.positive
+        )
+
+
+def has_card(path: Path) -> bool:
+    return (path / CARD).is_file() or (path / "model" / CARD).is_file()
+
+
+def find_card(path: Path) -> Path:
+    """In a run folder, or in its `model` folder alone."""
+    if not has_card(path):
+        raise ChestlabError(f"{path} holds no model. Expected the folder of a finished run.")
+    return path / CARD if (path / CARD).is_file() else path / "model" / CARD
+
+
+def holds_segmenter(path: Path) -> bool:
+    """And no classifier."""
+    return has_card(path) and "segmenter" in read_versioned_json(find_card(path))
+
+
+def read_card(folder: Path) -> ModelCard:
+    if holds_segmenter(folder):
+        raise ChestlabError(f"{folder} holds a lung segmenter, and no classifier. A run takes it as --mask-data.")
+    return validate(ModelCard, current_card(read_versioned_json(folder / CARD)), CARD)

@@ -1,0 +1,123 @@
+"""The pictures and patients that a run trained or chose on, and finding them again in another set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.duplicates.scan_slices import scan_thumbnails
+from chestlab.datamodules.duplicates.search import find_matches
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.patients.sites import PatientId, are_among, patients_of
+from chestlab.errors import ChestlabError
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.migrations import format_1_patients, scans_recorded_in_part
+from chestlab.experiments.store.tables import read_csv
+from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
+
+_THUMBNAILS = "trained_on.npy"
+_IDS = "trained_on.json"
+_DECODER_NOISE = 2  # grey levels
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Enough of some pictures to recognise them, their scans and their patients."""
+
+    thumbnails: np.ndarray
+    patients: set[PatientId]
+    series: set[str]
+
+    @classmethod
+    def of(cls, sets: Iterable[ImageSet], whole_volumes: bool = True) -> Self:
+        """Record some sets.
+
+        Args:
+            sets: Of single images or of scans.
+            whole_volumes: Whether a volume counts from end to end where a set has only some of its slices. It must
+                not for a random split, which tests other slices of the same volume.
+        """
+        sets = list(sets)
+        thumbnails = [images.thumbnails for images in sets if images.level == "image"]
+        thumbnails += [scan_thumbnails(images)[0] for images in sets if whole_volumes or images.level == "scan"]
+        rows = pd.concat(images.pictures()[0].rows for images in sets)
+        return cls(np.concatenate(thumbnails), patients_of(rows), set(rows["series"]) - {""})
+
+    @staticmethod
+    def is_in(folder: RunFolder) -> bool:
+        return (folder / _THUMBNAILS).is_file()
+
+    @classmethod
+    def as_recorded(cls, folder: RunFolder) -> Self:
+        if not cls.is_in(folder):
+            raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
+        thumbnails = _read_thumbnails(folder)
+        if not (folder / _IDS).is_file() and folder.record()["format"] == 1:
+            return cls(thumbnails, set(map(PatientId, format_1_patients(folder.path))), set())
+        ids = read_versioned_json(folder / _IDS)
+        patients = (
+            map(PatientId._make, ids["patient_sites"]) if "patient_sites" in ids else map(PatientId, ids["patients"])
+        )
+        return cls(thumbnails, set(patients), set(ids["series"]))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """Read a run's record to search with. Scans that it holds only in part are completed from the run's data."""
+        seen = cls.as_recorded(folder)
+        if slices := scans_recorded_in_part(folder, seen.series):
+            return replace(seen, thumbnails=np.concatenate([seen.thumbnails, scan_thumbnails(slices)[0]]))
+        return seen
+
+    def __or__(self, other: "Seen") -> "Seen":
+        known = {thumbnail.tobytes() for thumbnail in self.thumbnails}
+        added = other.thumbnails[[thumbnail.tobytes() not in known for thumbnail in other.thumbnails]]
+        return Seen(
+            np.concatenate([self.thumbnails, added]), self.patients | other.patients, self.series | other.series
+        )
+
+    def write(self, folder: RunFolder) -> None:
+        with atomic_write(folder / _THUMBNAILS) as file:
+            np.save(file, self.thumbnails)
+        ids = {"format": FORMAT, "patients": sorted({one.key for one in self.patients}), "series": sorted(self.series)}
+        if any(one.site or one.issuer for one in self.patients):
+            ids["patient_sites"] = sorted(self.patients)
+        write_json(folder / _IDS, ids)
+
+    def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
+        """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
+        asked = [(images.thumbnails, np.arange(len(images)))]
+        if groups is not None or images.level == "scan":
+            asked.append(scan_thumbnails(images))
+        thumbnails, owner = map(np.concatenate, zip(*asked, strict=True))
+        found = np.bincount(owner, find_matches(thumbnails, self.thumbnails) >= 0, len(images)) > 0
+        if groups is None:
+            return found
+        return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)
+
+    def patients_in(self, images: ImageSet, groups: np.ndarray) -> np.ndarray:
+        """Which of `images` have the id of a patient who was seen, and are not known to be another site's patient."""
+        return _whole_groups(are_among(images.rows, self.patients, images.table.patient_ids == "shared"), groups)
+
+
+def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
+    """Whether a finished run's thumbnails differ from those that the same files give now."""
+    if not Seen.is_in(folder) or not (folder / "splits.csv").is_file() or images.level == "scan":
+        return False
+    rows = read_csv(folder / "splits.csv")
+    now = pd.Index(images.rows["id"]).get_indexer(rows["id"][rows["split"].isin(["train", "val"])])
+    then = _read_thumbnails(folder)[: len(now)]  # the labelled set comes first
+    gap = np.abs(then[now >= 0].astype(np.int16) - images.thumbnails[now[now >= 0]]).mean(axis=(1, 2))
+    return bool((gap > _DECODER_NOISE).any())
+
+
+def _read_thumbnails(folder: RunFolder) -> np.ndarray:
+    try:
+        return np.load(folder / _THUMBNAILS, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise ChestlabError(f"{folder / _THUMBNAILS} is damaged. The run's command writes it again.") from error
+
+
+def _whole_groups(found: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return pd.Series(found).groupby(groups).transform("any").to_numpy()

@@ -1,0 +1,10 @@
+from .classifier import Classifier as Classifier
+from .losses import penalized_cross_entropy as penalized_cross_entropy
+from .moco import MoCo as MoCo
+from .moco import MoCoSettings as MoCoSettings
+from .networks import Backbone as Backbone
+from .networks import Network as Network
+from .networks import RANet as RANet
+from .networks import create_backbone as create_backbone
+from .optimization import Optimization as Optimization
+from .segmenter import Segmenter as Segmenter
