@@ -71,8 +71,8 @@ def run(
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
+    from chestlab.experiments.evaluation.mask_scoring import read_scores
     from chestlab.experiments.evaluation.pooling import stored_predictions
-    from chestlab.experiments.metrics.segmentation import read_scores
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
 
@@ -152,9 +152,9 @@ def evaluate(
 ) -> RunResult | SegmenterResult:
     """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
     from chestlab.experiments.commands.evaluate import Evaluation, evaluate_run
+    from chestlab.experiments.commands.evaluate_segmenter import evaluate_segmenter
     from chestlab.experiments.config.schema import EvaluationSettings
-    from chestlab.experiments.run.finish_segmenter import evaluate_segmenter
-    from chestlab.experiments.store.card import holds_segmenter
+    from chestlab.experiments.model.card import holds_segmenter
     from chestlab.validation import validate
 
     others = deepcopy(nest(settings or {}))

@@ -23,8 +23,8 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.distributed.cluster import join_cluster
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
-from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import HISTORY, RunFolder
 from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint

@@ -54,7 +54,7 @@ def audit(arguments: Namespace, words: list[str]) -> None:
 
 def predict(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.store.card import holds_segmenter
+    from chestlab.experiments.model.card import holds_segmenter
     from chestlab.terminal import say
 
     count, failures = (_predict_masks if holds_segmenter(arguments.run) else _predict_classes)(arguments)
@@ -110,7 +110,7 @@ def adapt(arguments: Namespace, words: list[str]) -> None:
 
 def compare(arguments: Namespace, words: list[str]) -> None:
     _refuse_settings(words)
-    from chestlab.experiments.reporting.comparison import print_comparison
+    from chestlab.experiments.cli.comparison import print_comparison
 
     print_comparison(api.compare(arguments.first, *arguments.others))
 

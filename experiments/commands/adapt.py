@@ -24,13 +24,14 @@ from chestlab.experiments.evaluation.refitting import FEWEST_GROUPS, refit_on_la
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
 from chestlab.experiments.metrics.intervals import paired_difference
 from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.reporting.report import Examples
 from chestlab.experiments.reporting.summary import format_difference
 from chestlab.experiments.run.repair import RESULTS
 from chestlab.experiments.store.folder import RunFolder
-from chestlab.experiments.store.output_folder import OutputFolder, model_hashes
+from chestlab.experiments.store.output_folder import OutputFolder
 from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.terminal import notify

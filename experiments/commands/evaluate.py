@@ -27,12 +27,13 @@ from chestlab.experiments.evaluation.other_set import (
 from chestlab.experiments.evaluation.scoring import run_model
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.target import Rule
 from chestlab.experiments.reporting.report import Examples, Page, write_report
 from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
-from chestlab.experiments.store.output_folder import OutputFolder, model_hashes
+from chestlab.experiments.store.output_folder import OutputFolder
 from chestlab.experiments.store.skipped_rows import SKIPPED, write_skipped
 from chestlab.experiments.store.tables import write_csv
 from chestlab.experiments.store.trained_on import Seen

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.stages.stage import known_kinds
+from chestlab.experiments.config.stage import known_kinds
 from chestlab.settings import Settings
 
 _INTRODUCTION = """# Settings

@@ -22,8 +22,8 @@ from chestlab.datamodules.scans import Level
 from chestlab.datamodules.splits.splitting import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
-from chestlab.experiments.model.target import Rule
-from chestlab.experiments.stages.stage import Stage, known_kinds, stage_class
+from chestlab.experiments.config.stage import Stage, known_kinds, stage_class
+from chestlab.experiments.metrics.results import Rule
 from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings
 

@@ -15,7 +15,7 @@ from chestlab.experiments.metrics.intervals import summarise
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.metrics.verdict import with_verdict
-from chestlab.experiments.store.card import ModelCard
+from chestlab.experiments.model.card import ModelCard
 
 
 def assess(

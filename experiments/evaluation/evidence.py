@@ -23,7 +23,7 @@ from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.framing import framed
 from chestlab.experiments.model.gradcam import field_of_view, grad_cam
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.predict.masks import mask_at
+from chestlab.experiments.model.segmenter import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.terminal import progress
 

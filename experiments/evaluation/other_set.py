@@ -17,7 +17,7 @@ from chestlab.datamodules.sets import Data, find_sets, is_one_plain_set
 from chestlab.datamodules.splits.groups import Groups, KeptTogether, find_groups
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.store.card import ModelCard
+from chestlab.experiments.model.card import ModelCard
 from chestlab.experiments.store.trained_on import Seen
 
 

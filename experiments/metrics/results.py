@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 from chestlab.errors import ChestlabError
 from chestlab.storage import FORMAT, read_versioned_json, write_json
 
+Rule = Literal["most_probable", "threshold"]
+
 
 class Figures(BaseModel):
     """Figures lie in [0, 1]. An undefined one is None, and so is its 95% interval."""

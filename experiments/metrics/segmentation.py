@@ -4,24 +4,12 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
-import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.masks.pairs import masks_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.metrics.results import Figures
 from chestlab.experiments.metrics.shares import mean_interval
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.predict.masks import mask_at
-from chestlab.experiments.store.tables import read_csv
-from chestlab.lightning_modules.networks.lung_finder import LungFinder
-from chestlab.lightning_modules.segmenter import dice
 from chestlab.storage import FORMAT, read_versioned_json, write_json
-from chestlab.terminal import progress
-
-_SCORES = ["dice", "lung_area", "mask_area", "unfamiliar"]
 
 
 class Overlap(Figures):
@@ -65,31 +53,3 @@ class SegmenterResults(BaseModel):
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump(mode="json"))
-
-
-def read_scores(folder: Path) -> tuple[SegmenterResults, pd.DataFrame]:
-    """metrics.json and predictions.csv."""
-    results, table = SegmenterResults.read(folder / "metrics.json"), read_csv(folder / "predictions.csv", _SCORES)
-    if len(table) != results.test.n:
-        raise ChestlabError(f"{folder / 'predictions.csv'} is damaged. The command that made it writes it again.")
-    numbers = {name: pd.to_numeric(table[name], errors="coerce") for name in _SCORES[:-1]}
-    return results, table.assign(**numbers, unfamiliar=table["unfamiliar"].str.lower() == "true")
-
-
-@torch.no_grad()
-def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> pd.DataFrame:
-    """predictions.csv: a row for each picture with a mask. Dice is taken at the size of that mask."""
-    scores, given, starts = {}, masks_of(images), range(0, len(images), BATCH_SIZE)
-    for start in progress(starts, "  Finding the lungs", len(starts)):
-        with full_float32():
-            log_odds = finder.to(device)(as_input(images.pixels(slice(start, start + BATCH_SIZE)), device))
-        each = zip(log_odds[:, 0].cpu().numpy(), finder.is_implausible(log_odds).tolist(), given, strict=False)
-        for row, (own, is_implausible, mask) in enumerate(each, start):
-            if mask is not None:
-                found, true = (torch.tensor(one[None]) for one in (mask_at(own, mask.shape[::-1]), mask))
-                scores[row] = dice(found, true).item(), found.float().mean().item(), mask.mean(), is_implausible
-    if not scores:
-        raise ChestlabError(f"No picture of {images.table.name} that could be scored has a mask to compare with.")
-    table = pd.DataFrame.from_dict(scores, "index", columns=_SCORES)
-    rows = images.rows.loc[table.index]
-    return pd.concat([rows["id"], table, rows[["path", "group"]]], axis=1).reset_index(drop=True)

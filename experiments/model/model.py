@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from chestlab.component import reading_stored
 from chestlab.datamodules.splits.splitting import Split
 from chestlab.errors import ChestlabError
+from chestlab.experiments.model.card import CARD, LungsCard, ModelCard, find_card, read_card
 from chestlab.experiments.model.features import network_digest, view_digest
 from chestlab.experiments.model.guard import Guard
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.model.opacity import lung_opacity
 from chestlab.experiments.model.target import Findings, Rule, Target
-from chestlab.experiments.store.card import CARD, LungsCard, ModelCard, find_card, read_card
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.store.migrations import current_weights
 from chestlab.lightning_modules.networks.lung_finder import LungFinder

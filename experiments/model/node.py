@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.store.card import NodeCard
+from chestlab.experiments.model.card import NodeCard
 from chestlab.heads.adaptation import LinearCorrection
 from chestlab.heads.pipeline import Layer
 from chestlab.lightning_modules.networks import Network

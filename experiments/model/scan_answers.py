@@ -1,17 +1,13 @@
 """One answer for a whole scan, and which of its slices decided."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from chestlab.datamodules.series import rejoined_series
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
 from chestlab.experiments.model.model import Answers, Model
 from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.predict.inputs import Item
 
 
 class ScanAnswer(NamedTuple):
@@ -46,31 +42,3 @@ def answer_scan(
         )
         scores = model.slice_weights(features) * alone[:, chosen] + 1e-30
     return ScanAnswer(answers, alone.cpu().numpy(), (scores / scores.sum()).cpu().numpy())
-
-
-def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
-    """Each scan's name and its slices in order. The files of several series may be mixed in one folder."""
-    open_scans: dict[tuple[Path, str], list[Item]] = {}
-
-    def close(keys: list[tuple[Path, str]]) -> Iterator[tuple[str, list[Item]]]:
-        scans = _by_scan([item for key in keys for item in open_scans.pop(key)])
-        for (place, name), members in scans.items():
-            is_alone = sum(other == place for other, _ in scans) == 1
-            slices = sorted(members, key=lambda item: item.position)
-            yield slices[0].path if len(slices) == 1 else str(place) if is_alone else f"{place}#{name[:24]}", slices
-
-    for item in items:
-        if item.scan not in open_scans:
-            yield from close([key for key in open_scans if not item.scan[0].is_relative_to(key[0])])
-        open_scans.setdefault(item.scan, []).append(item)
-    yield from close(list(open_scans))
-
-
-def _by_scan(items: list[Item]) -> dict[tuple[Path, str], list[Item]]:
-    """As in training, slices that have a series UID each are one scan if they stack."""
-    series = [item.series[1] if item.series else "" for item in items]
-    joined = rejoined_series(series, [item.stack for item in items], [item.position for item in items])
-    scans: dict[tuple[Path, str], list[Item]] = {}
-    for item, before, after in zip(items, series, joined, strict=True):
-        scans.setdefault(item.scan if after == before else (item.scan[0], after), []).append(item)
-    return scans

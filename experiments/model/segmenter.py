@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+from PIL import Image
 from torch import Tensor, nn
 
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.experiments.store.card import CARD, SegmenterSize, find_card
+from chestlab.experiments.model.card import CARD, SegmenterSize, find_card
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.store.migrations import current_card
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
@@ -47,3 +49,8 @@ class SegmenterModel(nn.Module):
         file = find_card(path)
         card = validate(SegmenterCard, current_card(read_versioned_json(file)), CARD)
         return cls(card, LungFinder.from_weights(card.segmenter, read_weights(file.with_name(WEIGHTS)), "finder."))
+
+
+def mask_at(log_odds: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """bool, for `size` as width and height. The log odds are enlarged and not the mask, which keeps it smooth."""
+    return np.asarray(Image.fromarray(log_odds).resize((size[0], size[1]), Image.Resampling.BILINEAR)) > 0

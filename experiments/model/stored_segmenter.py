@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.model.card import find_card, holds_segmenter, read_card
 from chestlab.experiments.model.segmenter import SegmenterModel
-from chestlab.experiments.store.card import find_card, holds_segmenter, read_card
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.transfer import read_weights

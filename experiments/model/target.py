@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,10 +16,9 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.metrics.finding_predictions import FindingPredictions
 from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Rule
 from chestlab.lightning_modules.class_tree import Node, build_tree
 from chestlab.lightning_modules.hierarchy import Hierarchy
-
-Rule = Literal["most_probable", "threshold"]
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.model.card import holds_segmenter
 from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.segmenter import SegmenterModel
 from chestlab.experiments.model.target import Rule
-from chestlab.experiments.store.card import holds_segmenter
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.ownership import check_outside_data, check_replaceable, remember
 from chestlab.storage import write_file

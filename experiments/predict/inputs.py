@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count, groupby
 from pathlib import Path
@@ -22,6 +22,7 @@ from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
 from chestlab.datamodules.readers.margins import WHOLE, Box
 from chestlab.datamodules.readers.notes import Notes
+from chestlab.datamodules.series import rejoined_series
 from chestlab.errors import ChestlabError
 from chestlab.terminal import progress
 
@@ -146,3 +147,31 @@ def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator
     for file, _ in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
         with suppress(UnreadableError):
             yield read_pictures(file, preprocessing)[0].evidence
+
+
+def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
+    """Each scan's name and its slices in order. The files of several series may be mixed in one folder."""
+    open_scans: dict[tuple[Path, str], list[Item]] = {}
+
+    def close(keys: list[tuple[Path, str]]) -> Iterator[tuple[str, list[Item]]]:
+        scans = _by_scan([item for key in keys for item in open_scans.pop(key)])
+        for (place, name), members in scans.items():
+            is_alone = sum(other == place for other, _ in scans) == 1
+            slices = sorted(members, key=lambda item: item.position)
+            yield slices[0].path if len(slices) == 1 else str(place) if is_alone else f"{place}#{name[:24]}", slices
+
+    for item in items:
+        if item.scan not in open_scans:
+            yield from close([key for key in open_scans if not item.scan[0].is_relative_to(key[0])])
+        open_scans.setdefault(item.scan, []).append(item)
+    yield from close(list(open_scans))
+
+
+def _by_scan(items: list[Item]) -> dict[tuple[Path, str], list[Item]]:
+    """As in training, slices that have a series UID each are one scan if they stack."""
+    series = [item.series[1] if item.series else "" for item in items]
+    joined = rejoined_series(series, [item.stack for item in items], [item.position for item in items])
+    scans: dict[tuple[Path, str], list[Item]] = {}
+    for item, before, after in zip(items, series, joined, strict=True):
+        scans.setdefault(item.scan if after == before else (item.scan[0], after), []).append(item)
+    return scans

@@ -10,15 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from chestlab.datamodules.readers import without_image_suffix
+from chestlab.experiments.model.segmenter import mask_at
 from chestlab.experiments.predict.inputs import Item
 from chestlab.ownership import remember
 from chestlab.storage import atomic_write
 from chestlab.terminal import notify
-
-
-def mask_at(log_odds: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """bool, for `size` as width and height. The log odds are enlarged and not the mask, which keeps it smooth."""
-    return np.asarray(Image.fromarray(log_odds).resize((size[0], size[1]), Image.Resampling.BILINEAR)) > 0
 
 
 class MaskWriter:

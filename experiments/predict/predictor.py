@@ -20,9 +20,9 @@ from chestlab.experiments.distributed.cluster import choose_device
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
 from chestlab.experiments.model.model import NO_GUARD, Answers, Model
 from chestlab.experiments.model.replicas import Replicas, choose_devices
-from chestlab.experiments.model.scan_answers import answer_scan, whole_scans
+from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.model.target import Rule
-from chestlab.experiments.predict.inputs import Input, Item, Location, read_inputs
+from chestlab.experiments.predict.inputs import Input, Item, Location, read_inputs, whole_scans
 from chestlab.experiments.predict.masks import MaskWriter
 from chestlab.experiments.predict.outputs import check_prediction_outputs
 from chestlab.experiments.store.folder import RunFolder

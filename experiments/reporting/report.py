@@ -15,7 +15,7 @@ from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.reporting import summary
 from chestlab.experiments.reporting.charts import forest_plot, prediction_charts, training_charts
 from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
 _ERRORS_SHOWN, _HITS_SHOWN, _SLICES_SHOWN = 12, 6, 2

@@ -17,7 +17,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from chestlab.environment import environment
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
-from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.storage import write_file

@@ -17,7 +17,7 @@ from chestlab.experiments.metrics.segmentation import SegmenterResults
 from chestlab.experiments.metrics.verdict import FEWEST_IN_SUBGROUP
 from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
 _BLOCKS = (

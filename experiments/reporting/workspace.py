@@ -9,9 +9,9 @@ import wandb
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.model.card import holds_segmenter
 from chestlab.experiments.reporting.tracking import stage_key
 from chestlab.experiments.reporting.tracking_results import subgroup_tables
-from chestlab.experiments.store.card import holds_segmenter
 from chestlab.experiments.store.folder import HISTORY, RunFolder, find_runs
 from chestlab.experiments.training.pace import PACE_FIGURES
 

@@ -12,8 +12,8 @@ from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Fold
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
-from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
 

@@ -13,9 +13,9 @@ from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.reporting.report import Examples, run_page, write_report
-from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.repair import write_lacking
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import final_network
 from chestlab.experiments.store.folder import RunFolder

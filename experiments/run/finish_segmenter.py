@@ -1,9 +1,8 @@
 """Scoring a segmenter, at the end of its run or on another set, and showing the result."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,38 +12,25 @@ from scipy.ndimage import binary_erosion
 
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts.unused_columns import notices_when_using
-from chestlab.datamodules.masks.pairs import is_by_rule, load_for_masks, masks_of, those_with_masks
+from chestlab.datamodules.masks.pairs import is_by_rule, masks_of
 from chestlab.datamodules.masks.reading import resized
-from chestlab.datamodules.sets import Data
-from chestlab.datamodules.splits.groups import find_groups
-from chestlab.errors import ChestlabError
-from chestlab.experiments.commands.evaluate import Evaluation, evaluation_folder
-from chestlab.experiments.distributed.cluster import choose_device
-from chestlab.experiments.evaluation.other_set import without_seen
-from chestlab.experiments.metrics.segmentation import Overlap, SegmenterResults, score_masks
+from chestlab.experiments.evaluation.mask_scoring import score_masks
+from chestlab.experiments.metrics.segmentation import Overlap, SegmenterResults
 from chestlab.experiments.model.batching import as_input
-from chestlab.experiments.model.segmenter import SegmenterCard, SegmenterModel
-from chestlab.experiments.predict.masks import mask_at
+from chestlab.experiments.model.segmenter import SegmenterCard, SegmenterModel, mask_at
 from chestlab.experiments.reporting.rendering import image_url, write_page
 from chestlab.experiments.reporting.summary import segmenter_lines
 from chestlab.experiments.run.repair import write_lacking
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.through_lungs import finder_of
-from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
-from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.experiments.store.tables import write_csv
-from chestlab.experiments.store.trained_on import Seen
-from chestlab.terminal import notify
-
-if TYPE_CHECKING:
-    from chestlab.experiments.run.plan import Plan
 
 _SHOWN, _SHOWN_SIZE = 12, 192
 _OURS, _THEIRS = (255, 60, 40), (60, 200, 255)
 
 
-def finish_segmenter(plan: "Plan", context: Context, lacking: list[str]) -> None:
+def finish_segmenter(plan: Plan, context: Context, lacking: list[str]) -> None:
     config, split, finder = plan.config, plan.data.split, finder_of(plan.steps[0], context)
     card = SegmenterCard(
         recipe=config.recipe,
@@ -56,7 +42,7 @@ def finish_segmenter(plan: "Plan", context: Context, lacking: list[str]) -> None
 
     def write() -> None:
         facts = {"split_description": split.description, "notices": plan.data.notices}
-        *_, writers = _score(
+        *_, writers = score_segmenter(
             model, split.part("test"), config.evaluation.by, context.cluster.device, folder.path, facts
         )
         writers |= {
@@ -68,28 +54,7 @@ def finish_segmenter(plan: "Plan", context: Context, lacking: list[str]) -> None
     context.cluster.on_leader(write)
 
 
-def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[SegmenterResults, pd.DataFrame]:
-    if options.mapping or options.selection.map or options.blank or options.rule:
-        raise ChestlabError(f"{run} is a lung segmenter. --map, --blank and --rule are for classifiers.")
-    folder, model = RunFolder(run), SegmenterModel.load(run)
-    images = load_for_masks(data, options.selection, model.card.preprocessing, None)
-    images = replace(images, table=replace(images.table, notices=notices_when_using(images.table, options.by)))
-    output = evaluation_folder(out, run, data, images.table, options)
-    images = those_with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
-    other = without_seen(images, find_groups(images), Seen.read(folder), "", options.only_split, options.other_patients)
-    for notice in other.notices:
-        notify(notice)
-    facts = {"split_description": "another set", "notices": other.notices}
-    with output.writing() as staging:
-        results, table, writers = _score(model, other.scored, options.by, choose_device(), staging, facts)
-        write_csv(staging / "splits.csv", other.images.rows[SPLIT_COLUMNS])
-        for write in writers.values():
-            write()
-        write_skipped(out, images.skipped)
-    return results, table
-
-
-def _score(
+def score_segmenter(
     model: SegmenterModel, images: ImageSet, by: list[str], device: torch.device, out: Path, facts: dict[str, Any]
 ) -> tuple[SegmenterResults, pd.DataFrame, dict[str, Callable[[], None]]]:
     """The last is a function to write each of the results."""

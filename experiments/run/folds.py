@@ -8,7 +8,7 @@ import numpy as np
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.stored import split_fingerprint
 

@@ -8,7 +8,7 @@ from chestlab import __version__
 from chestlab.experiments.config.documents import read_document
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
-from chestlab.experiments.run.plan import Plan
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import format_1_key
 from chestlab.storage import fingerprint

@@ -13,7 +13,7 @@ from chestlab.datamodules.samples import SampleTable, class_key
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.split import labelled_table
+from chestlab.experiments.data.split import labelled_table
 
 _MASK_SET = "covid-qu-ex"
 GET_MASKS = f"Run `chestlab data {_MASK_SET}` once, and later runs learn to find the lungs from its masks."

@@ -15,7 +15,7 @@ from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.lungs_choice import lungs_notice, settle_lungs
-from chestlab.experiments.run.plan import Plan, make_plan
+from chestlab.experiments.stages.plan import Plan, make_plan
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.weights import check_steps
 from chestlab.experiments.store.folder import RunFolder, find_runs

@@ -1,6 +1,5 @@
 """Telling which of a run's files are damaged, so that the run's command can make them again."""
 
-import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -8,15 +7,14 @@ from pathlib import Path
 import safetensors
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.evaluation.mask_scoring import read_scores
 from chestlab.experiments.evaluation.pooling import read_predictions
-from chestlab.experiments.metrics.segmentation import read_scores
+from chestlab.experiments.model.card import holds_segmenter, read_card
 from chestlab.experiments.model.segmenter import SegmenterModel
-from chestlab.experiments.store.card import holds_segmenter, read_card
-from chestlab.experiments.store.folder import CHECKPOINT, WEIGHTS, RunFolder
+from chestlab.experiments.store.folder import WEIGHTS, RunFolder
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.ownership import LEDGER, foreign, make_way, remember
 from chestlab.storage import file_hash
-from chestlab.terminal import notify
 
 # The files of one entry are written together.
 RESULTS = {
@@ -66,20 +64,6 @@ def is_intact(folder: RunFolder, name: str) -> bool:
         return recorded.items() <= output_hashes(folder.stage(name)).items()
     files = list(folder.stage(name).glob("*.safetensors"))
     return bool(files) and all(_passes(partial(_opens, file)) for file in files)
-
-
-def can_resume(stage: Path) -> bool:
-    path = stage / CHECKPOINT
-    if not path.is_file():
-        return False
-    try:
-        with zipfile.ZipFile(path) as checkpoint:
-            if checkpoint.testzip() is None:
-                return True
-    except zipfile.BadZipFile:
-        pass
-    notify(f"{path} is damaged, so the stage starts again.")
-    return False
 
 
 def _model_is_whole(folder: RunFolder) -> bool:

@@ -15,7 +15,7 @@ from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.distributed.cluster import Cluster, join_cluster
 from chestlab.experiments.distributed.workers import Workers, open_workers
-from chestlab.experiments.metrics.segmentation import read_scores
+from chestlab.experiments.evaluation.mask_scoring import read_scores
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.summary import print_classes_by_site, print_results
 from chestlab.experiments.reporting.tracking import Tracker
@@ -25,11 +25,11 @@ from chestlab.experiments.run.finish_segmenter import finish_segmenter
 from chestlab.experiments.run.folds import repeated_fold
 from chestlab.experiments.run.identity import changed_settings, identity_of
 from chestlab.experiments.run.lungs_choice import WHOLE_IMAGES
-from chestlab.experiments.run.plan import Plan
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare, stage_to_reuse
 from chestlab.experiments.run.repair import is_intact, lacking_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.through_lungs import through_lungs
 from chestlab.experiments.store.folder import CHECKPOINT, SPLIT_COLUMNS, RunFolder

@@ -10,8 +10,8 @@ from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.overriding import override
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.data.run_data import RunData
 from chestlab.experiments.model.target import Target
-from chestlab.experiments.run.data import RunData
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Lungs, Step
 from chestlab.lightning_modules.class_tree import Node

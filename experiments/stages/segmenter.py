@@ -25,17 +25,17 @@ from chestlab.datamodules.masks.pairs import (
 from chestlab.datamodules.masks.rule import RULE_SIZE
 from chestlab.datamodules.splits.splitting import SplitSettings, divide_images
 from chestlab.errors import ChestlabError, DataChangedError
+from chestlab.experiments.data.run_data import without_held_out
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.model.card import SegmenterSize, has_card
 from chestlab.experiments.model.features import weights_digest
 from chestlab.experiments.model.stored_segmenter import stored_finder
-from chestlab.experiments.run.data import without_held_out
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.kept_segmenters import keep, take_kept
 from chestlab.experiments.stages.planning import Planner
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import MAX_EPOCHS, FittingStage
-from chestlab.experiments.store.card import SegmenterSize, has_card
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules import Optimization
 from chestlab.lightning_modules.networks.lung_finder import LungFinder, area_and_doubt

@@ -11,7 +11,7 @@ from chestlab.datamodules.loading.balance import Strata, classes_of, has_several
 from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.first_weights import building_key, weights_hash
+from chestlab.experiments.model.first_weights import building_key, weights_hash
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.store.migrations import FORMAT_1_SETTINGS
 from chestlab.lightning_modules.networks.lung_view import Framing

@@ -16,7 +16,6 @@ from chestlab.datamodules import ImageDataModule, LunaDataModule
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
-from chestlab.experiments.run.repair import can_resume
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -29,7 +28,7 @@ from chestlab.experiments.training.callbacks import (
     StopOnNonFiniteLoss,
     ValidateEvery,
 )
-from chestlab.experiments.training.checkpoints import Checkpoints
+from chestlab.experiments.training.checkpoints import Checkpoints, can_resume
 from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization

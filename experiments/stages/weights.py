@@ -7,7 +7,7 @@ import torch
 from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.run.first_weights import first_network, weights_hash
+from chestlab.experiments.model.first_weights import first_network, weights_hash
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.folder import WEIGHTS

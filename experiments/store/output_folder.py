@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.store.card import find_card
-from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.ownership import check_outside_data, check_replaceable, locked, staged
-from chestlab.storage import FORMAT, file_hash, fingerprint, read_versioned_json, write_json
+from chestlab.storage import FORMAT, fingerprint, read_versioned_json, write_json
 
 _RECORD = ".chestlab-origin.json"
 
@@ -72,9 +70,3 @@ class OutputFolder:
 
     def _hashes(self) -> dict[str, str]:
         return {what: fingerprint(value) for what, value in self.origin.items()}
-
-
-def model_hashes(run: Path) -> list[str]:
-    """Equal for copies of one stored model, wherever they lie."""
-    card = find_card(run)
-    return [file_hash(card), file_hash(card.with_name(WEIGHTS))]

@@ -22,10 +22,10 @@ from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.distributed.workers import Workers, open_workers
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.run.lungs_choice import settle_lungs
-from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import find_older_run, prepare
 from chestlab.experiments.run.runner import as_job, run
 from chestlab.experiments.run.side_by_side import run_side_by_side
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import is_format_1_study
 from chestlab.experiments.store.tables import read_csv

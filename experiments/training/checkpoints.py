@@ -2,6 +2,7 @@
 
 import io
 import time
+import zipfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
@@ -14,7 +15,9 @@ from pytorch_lightning.plugins import CheckpointIO
 from torch import Tensor
 
 from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.store.folder import CHECKPOINT
 from chestlab.storage import atomic_write
+from chestlab.terminal import notify
 
 _TRAINING_PER_WRITING = 20
 _ALWAYS_CHEAP_BYTES = 20e6
@@ -94,3 +97,17 @@ def _write(checkpoint: dict[str, Any], path: Path) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+
+
+def can_resume(stage: Path) -> bool:
+    path = stage / CHECKPOINT
+    if not path.is_file():
+        return False
+    try:
+        with zipfile.ZipFile(path) as checkpoint:
+            if checkpoint.testzip() is None:
+                return True
+    except zipfile.BadZipFile:
+        pass
+    notify(f"{path} is damaged, so the stage starts again.")
+    return False

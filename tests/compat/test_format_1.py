@@ -15,8 +15,8 @@ from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.run.identity import differences
-from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.stages.head import HeadStage
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import as_it_ran, format_1_key, format_1_stage
 from chestlab.experiments.store.stored import StoredRun, split_fingerprint

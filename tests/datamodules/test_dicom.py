@@ -14,8 +14,7 @@ from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.readers import LeftOutError, UnreadableError, read_pictures
 from chestlab.datamodules.scans import as_scans
 from chestlab.errors import ChestlabError
-from chestlab.experiments.model.scan_answers import whole_scans
-from chestlab.experiments.predict.inputs import read_inputs
+from chestlab.experiments.predict.inputs import read_inputs, whole_scans
 from tests.support.chests import draw_xray
 from tests.support.files import chest_slice, chest_volume, item, lung_window, picture, up_to, write_dicom
 

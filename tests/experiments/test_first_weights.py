@@ -14,9 +14,9 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.run.first_weights import first_network
-from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.model.first_weights import first_network
 from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.store.tables import read_csv
 from tests.experiments.running import read_json, smoke, succeed, succeed_in_process

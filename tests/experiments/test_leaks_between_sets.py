@@ -12,10 +12,10 @@ from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.scans import load_at_level
 from chestlab.experiments.config.recipes import dump_config, load_config
+from chestlab.experiments.data.earlier_runs import EarlierRun, with_unseen_held_out_sets
 from chestlab.experiments.metrics.verdict import members_of
-from chestlab.experiments.run.earlier_runs import EarlierRun, with_unseen_held_out_sets
 from chestlab.experiments.run.folds import fold_config, whole_plan
-from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import read_csv
 from chestlab.experiments.store.trained_on import Seen

@@ -19,7 +19,7 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.lungs_choice import settle_lungs
-from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.lightning_modules.networks.transfer import read_weights
 from tests.experiments.running import (
     COMPLETE,

@@ -9,8 +9,8 @@ import timm
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.run.first_weights import first_network, normalisation_key, weights_hash
-from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.model.first_weights import first_network, normalisation_key, weights_hash
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.stages.weights import check_steps
 from tests.lightning_modules.families_of_transformers import publish
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from chestlab.experiments.config.recipes import dump_config, load_config
+from chestlab.experiments.config.stage import known_kinds
 from chestlab.experiments.metrics.finding_predictions import FindingPredictions
-from chestlab.experiments.stages.stage import known_kinds
 from chestlab.lightning_modules import create_backbone
 
 PARTS = """
@@ -29,7 +29,7 @@ class Net(nn.Conv2d):
 def own_parts(tmp_path, monkeypatch):
     (tmp_path / "own_parts.py").write_text(PARTS)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("chestlab.experiments.stages.stage._KINDS", dict(known_kinds()))
+    monkeypatch.setattr("chestlab.experiments.config.stage._KINDS", dict(known_kinds()))
     yield
     del sys.modules["own_parts"]
 

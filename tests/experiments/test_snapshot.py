@@ -15,8 +15,8 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.run import runner
 from chestlab.experiments.run.identity import identity_of
-from chestlab.experiments.run.plan import make_plan
 from chestlab.experiments.run.preparation import prepare
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.stored import split_fingerprint
 from chestlab.experiments.store.tables import read_csv
 from chestlab.experiments.study.study import check_study, load_study

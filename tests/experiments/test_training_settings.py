@@ -10,7 +10,7 @@ from chestlab.experiments.config.nesting import nest
 from chestlab.experiments.config.options import parse_value
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.run.plan import make_plan
+from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.study.study import load_study
 from chestlab.lightning_modules import Classifier
 from tests.experiments.running import read_json

@@ -16,8 +16,8 @@ from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits.splitting import Split, SplitSettings, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import DataSettings, RunConfig
-from chestlab.experiments.run.earlier_runs import EarlierRun, earlier_runs
-from chestlab.experiments.run.split import load_split
+from chestlab.experiments.data.earlier_runs import EarlierRun, earlier_runs
+from chestlab.experiments.data.split import load_split
 from chestlab.experiments.store.stored import StoredRun, split_fingerprint
 from chestlab.experiments.store.trained_on import Seen
 

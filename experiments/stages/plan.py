@@ -11,8 +11,8 @@ from chestlab.datamodules.loading.balance import has_several_sites
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.data.run_data import RunData, load_run_data
 from chestlab.experiments.model.target import Target
-from chestlab.experiments.run.data import RunData, load_run_data
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.migrations import has_legacy_networks

@@ -18,7 +18,7 @@ from chestlab.datamodules.splits.groups import Groups
 from chestlab.datamodules.splits.splitting import Split, crossing_groups, make_split
 from chestlab.errors import ChestlabError, Concern, some_of
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.earlier_runs import EarlierRun, Exposure, with_unseen_held_out_sets
+from chestlab.experiments.data.earlier_runs import EarlierRun, Exposure, with_unseen_held_out_sets
 from chestlab.experiments.store.migrations import selection_as_it_ran
 from chestlab.experiments.store.stored import StoredRun, split_fingerprint
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.network import NetworkSettings
-from chestlab.experiments.store.card import CARD, read_card
+from chestlab.experiments.model.card import CARD, read_card
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.sources import TRANSFORMERS, local_folder

@@ -8,13 +8,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
 from chestlab.experiments.model.target import Findings, Rule, Target
+from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.store.migrations import current_card
 from chestlab.lightning_modules.class_tree import build_tree
 from chestlab.lightning_modules.networks.blueprint import Shape
 from chestlab.lightning_modules.networks.lung_view import Framing
 from chestlab.lightning_modules.networks.unet import SIZE_STEP
 from chestlab.settings import Settings
-from chestlab.storage import FORMAT, read_versioned_json
+from chestlab.storage import FORMAT, file_hash, read_versioned_json
 from chestlab.validation import validate
 
 CARD = "model.json"
@@ -86,3 +87,9 @@ def read_card(folder: Path) -> ModelCard:
     if holds_segmenter(folder):
         raise ChestlabError(f"{folder} holds a lung segmenter, and no classifier. A run takes it as --mask-data.")
     return validate(ModelCard, current_card(read_versioned_json(folder / CARD)), CARD)
+
+
+def model_hashes(run: Path) -> list[str]:
+    """Equal for copies of one stored model, wherever they lie."""
+    card = find_card(run)
+    return [file_hash(card), file_hash(card.with_name(WEIGHTS))]

@@ -14,8 +14,8 @@ from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits.splitting import Split
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
-from chestlab.experiments.run.first_weights import weights_file
-from chestlab.experiments.store.card import has_card
+from chestlab.experiments.model.card import has_card
+from chestlab.experiments.model.first_weights import weights_file
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import may_have_trained_on_validation
 from chestlab.experiments.store.stored import StoredRun
