@@ -6,5 +6,7 @@ from .networks import Backbone as Backbone
 from .networks import Network as Network
 from .networks import RANet as RANet
 from .networks import create_backbone as create_backbone
+from .networks.tuning import Tuning as Tuning
+from .networks.tuning import tuned as tuned
 from .optimization import Optimization as Optimization
 from .segmenter import Segmenter as Segmenter

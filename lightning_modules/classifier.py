@@ -10,15 +10,14 @@ from chestlab.datamodules.batch import AnyBatch, Batch, as_batch
 from chestlab.lightning_modules.gathering import SampleOutputs
 from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, is_binary, loss_from_description
 from chestlab.lightning_modules.metrics import Metrics, score
-from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import Optimization
 from chestlab.lightning_modules.restorable import (
-    NOT_SAVED,
     OptimizerMaker,
     RestorableModule,
     SchedulerMaker,
     describe,
     given,
+    rebuild,
 )
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -32,25 +31,25 @@ class Classifier(RestorableModule):
     Labels are class numbers (B,), soft labels (B, classes) of floats, or findings (B, findings) of integers. For
     findings, cross-entropy becomes binary cross-entropy. Soft labels are scored by their most probable class.
     `optimizer`, a function of the parameters, replaces `optimization`; `lr_scheduler` is a function of its result.
-    The dicts and strings among the arguments' types are their forms in `hparams`.
+    The dicts among the arguments' types are their forms in `hparams`.
     """
 
     def __init__(
         self,
-        network: nn.Module | dict[str, Any] | str,
+        network: nn.Module | dict[str, Any],
         optimization: Optimization | dict[str, Any] | None = None,
-        loss: Loss | dict[str, Any] | str = F.cross_entropy,
+        loss: Loss | dict[str, Any] | None = F.cross_entropy,
         *,
         metrics: Metrics | None = None,
-        optimizer: OptimizerMaker | str | None = None,
-        lr_scheduler: SchedulerMaker | str | None = None,
+        optimizer: OptimizerMaker | None = None,
+        lr_scheduler: SchedulerMaker | None = None,
     ) -> None:
         super().__init__(optimization or Optimization(), optimizer, lr_scheduler)
-        self.network = Blueprint(**network).network() if isinstance(network, dict) else given("network", network)
+        self.network = rebuild(network) if isinstance(network, dict) else given("network", network)
         self.loss = loss_from_description(loss) if isinstance(loss, dict) else loss
         self._metrics = dict((metrics or {}).items())  # a plain dict keeps them out of DDP and of the checkpoint
         self._outputs = SampleOutputs()
-        self._save_hparams(network=describe(self.network), loss=describe_loss(self.loss) or NOT_SAVED)
+        self.save_arguments(network=describe(self.network), loss=describe_loss(self.loss))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)

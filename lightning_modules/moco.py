@@ -8,15 +8,22 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from chestlab.datamodules.batch import NO_LABEL, Batch
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.gathering import SampleOutputs, concatenate_ranks, world
 from chestlab.lightning_modules.key_queue import KeyQueue
 from chestlab.lightning_modules.networks import Backbone
-from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
-from chestlab.lightning_modules.restorable import OptimizerMaker, RestorableModule, SchedulerMaker, describe, given
+from chestlab.lightning_modules.restorable import (
+    OptimizerMaker,
+    RestorableModule,
+    SchedulerMaker,
+    describe,
+    given,
+    rebuild,
+)
 from chestlab.settings import Probability, Settings
 
 
@@ -40,18 +47,18 @@ class MoCo(RestorableModule):
 
     def __init__(
         self,
-        backbone: Backbone | dict[str, Any] | str,
+        backbone: Backbone | dict[str, Any],
         settings: MoCoSettings | dict[str, Any] | None = None,
         optimization: Optimization | dict[str, Any] | None = None,
         *,
-        optimizer: OptimizerMaker | str | None = None,
-        lr_scheduler: SchedulerMaker | str | None = None,
+        optimizer: OptimizerMaker | None = None,
+        lr_scheduler: SchedulerMaker | None = None,
     ) -> None:
         super().__init__(optimization or ContrastiveOptimization(), optimizer, lr_scheduler)
         self.settings = settings = MoCoSettings.model_validate(settings or {})
-        trunk = Blueprint(**backbone).network().backbones[0] if isinstance(backbone, dict) else backbone
+        trunk = rebuild(backbone).backbones[0] if isinstance(backbone, dict) else backbone
         backbone = cast(Backbone, given("backbone", trunk))
-        self._save_hparams(
+        self.save_arguments(
             backbone=describe(backbone), settings=settings.model_dump(include=set(MoCoSettings.model_fields))
         )
         projector = nn.Sequential(
@@ -99,9 +106,8 @@ class MoCo(RestorableModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Equation 7, once per optimizer step however many batches were accumulated."""
         super().optimizer_step(*args, **kwargs)
-        with torch.no_grad():
-            keys: list[Tensor] = list(self.key_encoder.parameters())
-            torch._foreach_lerp_(keys, list(self.query_encoder.parameters()), 1 - self.settings.momentum)
+        move_towards = get_ema_multi_avg_fn(self.settings.momentum)
+        move_towards(list(self.key_encoder.parameters()), list(self.query_encoder.parameters()), None)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         features = self(batch.image).float()

@@ -14,6 +14,8 @@ from chestlab.settings import Settings
 
 
 class Optimization(Settings):
+    """The settings of an optimizer, and of a learning rate that warms up and then follows `schedule`."""
+
     name: Literal["adamw", "sgd"] = Field(default="adamw", description="The optimizer")
     lr: PositiveFloat = Field(default=1e-4, description="The learning rate at `reference_batch`")
     reference_batch: PositiveInt = Field(default=32, description="The total batch size that `lr` is meant for")
@@ -26,11 +28,15 @@ class Optimization(Settings):
     )
 
     def scaled_to(self, total_batch: int) -> Self:
-        """SGD's rate grows with the batch size, and AdamW's with its square root."""
+        """Return these settings for `total_batch` samples in each optimizer step.
+
+        SGD's learning rate grows with the batch size, and AdamW's with its square root.
+        """
         factor = (total_batch / self.reference_batch) ** (1 if self.name == "sgd" else 0.5)
         return self.model_copy(update={"lr": self.lr * factor, "reference_batch": total_batch})
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
+        """Return what `configure_optimizers` must, for the trainable weights of `module`, which is in a Trainer."""
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         depths = layer_depths(module) if self.layer_decay else {}
         groups = [
@@ -64,8 +70,16 @@ class Optimization(Settings):
 
 
 class ContrastiveOptimization(Optimization):
-    """MoCo v2's."""
+    """MoCo v2's optimizer, for convolutional networks."""
 
     name: Literal["adamw", "sgd"] = "sgd"
     lr: PositiveFloat = 0.03
     reference_batch: PositiveInt = 256
+
+
+class TransformerContrastiveOptimization(ContrastiveOptimization):
+    """MoCo v3's optimizer, for vision transformers."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: PositiveFloat = 1.5e-4
+    weight_decay: NonNegativeFloat = 0.1

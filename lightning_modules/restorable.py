@@ -1,4 +1,4 @@
-"""What `Classifier` and `MoCo` share: their optimizer, and checkpoints that rebuild them from plain data."""
+"""What chestlab's LightningModules share: their optimizer, and checkpoints that rebuild them from plain data."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -10,29 +10,54 @@ from torch.optim import Optimizer
 
 from chestlab.component import reading_stored
 from chestlab.errors import ChestlabError
+from chestlab.lightning_modules.networks.backbones import Backbone
 from chestlab.lightning_modules.networks.blueprint import Blueprint
+from chestlab.lightning_modules.networks.network import Network
 from chestlab.lightning_modules.networks.renaming import with_current_names
+from chestlab.lightning_modules.networks.tuning import Tuning, start_tuning
 from chestlab.lightning_modules.optimization import Optimization
 from chestlab.terminal import notify
 
 OptimizerMaker = Callable[[Iterable[nn.Parameter]], Optimizer]
 SchedulerMaker = Callable[[Optimizer], Any]
 
-NOT_SAVED = "not saved"  # in `hparams`, for an argument that is code
+_OWN_MAKERS = "own_optimizer_arguments"  # the entry of a checkpoint that names those which it could not hold
 
 
 class RestorableModule(LightningModule):
+    """A LightningModule whose checkpoints hold only tensors and plain data, so that they load with `weights_only`.
+
+    A subclass passes its arguments to `save_arguments` as plain data, and its constructor accepts that form too.
+    An argument that is the user's own code is saved as None, and must be passed to `load_from_checkpoint` again.
+
+    Args:
+        optimization: The optimizer and its schedule, or their settings as a dict.
+        optimizer: A function from the trainable parameters to an optimizer. It replaces `optimization`.
+        lr_scheduler: A function from that optimizer to a scheduler.
+
+    Raises:
+        ChestlabError: If `lr_scheduler` is given without `optimizer`.
+    """
+
     def __init__(
         self,
         optimization: Optimization | dict[str, Any],
-        optimizer: OptimizerMaker | str | None,
-        lr_scheduler: SchedulerMaker | str | None,
+        optimizer: OptimizerMaker | None = None,
+        lr_scheduler: SchedulerMaker | None = None,
     ) -> None:
         super().__init__()
         if lr_scheduler and not optimizer:
             raise ChestlabError("lr_scheduler needs an optimizer. Without one, `optimization` sets both.")
         self.optimization = Optimization.model_validate(optimization)
-        self._optimizer, self._lr_scheduler = optimizer, lr_scheduler
+        # An entry is not callable if the module was loaded from a checkpoint that could not hold it.
+        makers = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        self._own_makers: dict[str, Any] = {name: maker for name, maker in makers.items() if maker}
+        self._makers_of_checkpoint: list[str] = []
+        self._has_dropped_optimizer_state = False
+
+    def save_arguments(self, **plain: Any) -> None:
+        """Make `hparams` of the constructor's arguments, which are given as plain data, and of `optimization`."""
+        self.save_hyperparameters({**plain, "optimization": self.optimization.model_dump(mode="json")})
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -44,42 +69,77 @@ class RestorableModule(LightningModule):
         weights_only: bool = True,
         **options: Any,
     ) -> Self:
-        """Nothing is downloaded. A user's class that the checkpoint names is imported only with `trust`."""
+        """Rebuild the module from a checkpoint, without downloading anything.
+
+        Args:
+            checkpoint_path: A path, URL or open file.
+            map_location: Where to put the tensors, as in `torch.load`.
+            trust: Whether a user's class that the checkpoint names may be imported.
+            weights_only: As in `torch.load`.
+            **options: Arguments of the constructor, which replace the saved ones.
+
+        Returns:
+            The module with the checkpoint's weights. If it was trained with your own loss, optimizer or scheduler,
+            it can predict and be tested, but refuses to train unless they are among `options`.
+
+        Raises:
+            ChestlabError: If the network is your own and is not among `options`, or if a class needs `trust`.
+        """
         with reading_stored(checkpoint_path, trust):
-            return super().load_from_checkpoint(checkpoint_path, map_location, weights_only=weights_only, **options)
+            module = super().load_from_checkpoint(checkpoint_path, map_location, weights_only=weights_only, **options)
+        module._own_makers |= {name: None for name in module._makers_of_checkpoint if name not in options}
+        module._has_dropped_optimizer_state = False  # only a Trainer that resumes would have used it
+        return module
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_OWN_MAKERS] = list(self._own_makers)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._makers_of_checkpoint = checkpoint.get(_OWN_MAKERS, [])
         stored = checkpoint["state_dict"]
         current = with_current_names(self, stored)
         if current.keys() == stored.keys():
             return
         checkpoint["state_dict"] = current
         # An optimizer knows its weights by their order, which changes with their names.
-        if self._trainer and checkpoint.get("optimizer_states"):
-            checkpoint["optimizer_states"] = []
-            notify("An upgrade has renamed the backbone's weights. They are kept, and the optimizer's moments restart.")
+        self._has_dropped_optimizer_state = bool(checkpoint.get("optimizer_states"))
+        checkpoint["optimizer_states"] = []
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        if self._optimizer is None:
+        if self._has_dropped_optimizer_state:
+            notify("An upgrade has renamed the backbone's weights. They are kept, and the optimizer's moments restart.")
+        if not self._own_makers:
             return self.optimization.configure(self)
-        optimizer = given("optimizer", self._optimizer)(weight for weight in self.parameters() if weight.requires_grad)
-        if self._lr_scheduler is None:
+        makers = {name: given(name, maker) for name, maker in self._own_makers.items()}
+        optimizer = makers["optimizer"](weight for weight in self.parameters() if weight.requires_grad)
+        if "lr_scheduler" not in makers:
             return optimizer
-        return {"optimizer": optimizer, "lr_scheduler": given("lr_scheduler", self._lr_scheduler)(optimizer)}
-
-    def _save_hparams(self, **plain: Any) -> None:
-        """Only plain data, so that every checkpoint loads with `weights_only`."""
-        code = {"optimizer": self._optimizer and NOT_SAVED, "lr_scheduler": self._lr_scheduler and NOT_SAVED}
-        self._set_hparams({**plain, "optimization": self.optimization.model_dump(mode="json"), **code})
-        self._hparams_initial = dict(self.hparams)
+        return {"optimizer": optimizer, "lr_scheduler": makers["lr_scheduler"](optimizer)}
 
 
-def describe(module: nn.Module) -> dict[str, Any] | str:
+def describe(module: nn.Module) -> dict[str, Any] | None:
+    """Return a `Network` or a backbone as plain data for `rebuild`, or None if it contains the user's own modules."""
     blueprint = Blueprint.of(module)
-    return blueprint.model_dump(mode="json") if blueprint else NOT_SAVED
+    if blueprint is None:
+        return None
+    tuning = next(part.tuning for part in module.modules() if isinstance(part, Backbone))
+    return blueprint.model_dump(mode="json") | tuning
+
+
+def rebuild(description: dict[str, Any]) -> Network:
+    """Return the network that `describe` described, with random weights and with any adapters that it had."""
+    tuning = {name: value for name, value in description.items() if name in Tuning.model_fields}
+    network = Blueprint(**{name: value for name, value in description.items() if name not in tuning}).network()
+    start_tuning(network, Tuning(**tuning))
+    return network
 
 
 def given(name: str, argument: Any) -> Any:
-    if isinstance(argument, str):
+    """Return `argument`, which should be a module or a function.
+
+    Raises:
+        ChestlabError: If it is what a checkpoint has in its place. The message asks for it by `name`.
+    """
+    if not callable(argument):
         raise ChestlabError(f"A checkpoint cannot hold your own {name}. Pass it to load_from_checkpoint as {name}=...")
     return argument

@@ -9,24 +9,28 @@ from chestlab.datamodules.batch import Batch
 from chestlab.lightning_modules.gathering import SampleOutputs
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.optimization import Optimization
-from chestlab.lightning_modules.restorable import NOT_SAVED, RestorableModule, given
+from chestlab.lightning_modules.restorable import RestorableModule, given
 
-_SMOOTHING = 0.003  # of the picture's area, so that a slice without lungs has a loss too
+_SMOOTHING = 0.003  # of the image's area, so that a slice without lungs has a loss too
 
 
 class Segmenter(RestorableModule):
-    """Trains `network`, from images (B, 1, H, W) to log odds of that shape. A batch's `label` is the mask.
+    """Trains a network to mark pixels, by binary cross-entropy plus Dice loss. A batch's `label` is the mask.
 
-    Logs `train/loss`, `val/loss` and `val/dice`. A dict or string for `network` is its form in `hparams`.
+    Logs `train/loss`, `val/loss` and `val/dice`.
+
+    Args:
+        network: Maps images (B, 1, H, W) to log odds of the same shape. A dict is its form in `hparams`.
+        optimization: The optimizer and its schedule; by default AdamW.
     """
 
     def __init__(
-        self, network: nn.Module | dict[str, Any] | str, optimization: Optimization | dict[str, Any] | None = None
+        self, network: nn.Module | dict[str, Any], optimization: Optimization | dict[str, Any] | None = None
     ) -> None:
-        super().__init__(optimization or Optimization(), None, None)
+        super().__init__(optimization or Optimization())
         self.network = LungFinder(**network) if isinstance(network, dict) else given("network", network)
         self._outputs = SampleOutputs()
-        self._save_hparams(network={"size": self.network.size} if type(self.network) is LungFinder else NOT_SAVED)
+        self.save_arguments(network={"size": self.network.size} if type(self.network) is LungFinder else None)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -47,7 +51,10 @@ class Segmenter(RestorableModule):
 
 
 def dice(first: Tensor, second: Tensor, smoothing: float = 1e-12) -> Tensor:
-    """For each pair of masks (B, ...): twice their overlap over the sum of their areas, or 1 if both are empty."""
+    """Return the Dice coefficient (B,) of each pair of masks (B, ...), which is 1 if both are empty.
+
+    `smoothing`, a share of the image's area, is added to the numerator and the denominator.
+    """
     first, second = first.flatten(1).float(), second.flatten(1).float()
     return (2 * (first * second).mean(dim=1) + smoothing) / ((first + second).mean(dim=1) + smoothing)
 

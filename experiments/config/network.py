@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from chestlab.lightning_modules.networks.blueprint import Shape
+from chestlab.lightning_modules.networks.tuning import Tuning
 
 
-class NetworkSettings(Shape):
+class NetworkSettings(Tuning, Shape):
     pretrained: bool = Field(default=True, description="Download the published weights. If that fails, the run stops")
     checkpoint: Path | list[Path | None] | None = Field(
         default=None, description="A file of weights for the first backbone, one for each, or an earlier run"

@@ -45,6 +45,7 @@ class MoCoStage(TrainingStage, MoCoSettings):
             checkpoint=checkpoint,
             view=whole.view,
             blocks=whole.blocks,
+            **whole.tuning,
         )
         planner.pretrain(name, self, network, {"train": images, "val": val}, labelled.images.classes)
 

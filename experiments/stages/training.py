@@ -33,6 +33,7 @@ from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization
 from chestlab.lightning_modules.networks.transfer import save_weights
+from chestlab.lightning_modules.networks.tuning import tuned
 from chestlab.settings import Listed
 from chestlab.terminal import say
 
@@ -100,7 +101,6 @@ class FittingStage(Stage):
         )
 
         network, data = self.network_to_train(step, context), self.data(step, context)
-        module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
         keeper, checkpoints = self.keeper(), Checkpoints(cluster)
         record = EpochRecord(folder, checkpoints)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
@@ -119,10 +119,12 @@ class FittingStage(Stage):
                 gradient_clip_val=self.gradient_clip_val,
                 max_time=self.max_time and timedelta(seconds=self.max_time),
             )
-            try:
-                trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
-            except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
-                raise SystemExit(143) from None
+            with tuned(network, step.network):
+                module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
+                try:
+                    trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
+                except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
+                    raise SystemExit(143) from None
             concluded = cluster.on_leader(lambda: self.conclude(network, data))
             cluster.on_leader(lambda: save_weights(folder / WEIGHTS, network))
         context.under_way.append(checkpoints.wait)
@@ -154,6 +156,8 @@ class TrainingStage(FittingStage):
         except ChestlabError as error:
             option = f"--stages.{step.name.split('.')[0]}.batch_size"
             raise ChestlabError(f"Stage {step.name}: {error} The option is {option}.") from None
+        with tuned(network, step.network):  # it refuses a backbone that does not support the settings
+            pass
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
         return starting_network(step, context, with_output=self.learns_labels)

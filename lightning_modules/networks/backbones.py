@@ -1,11 +1,12 @@
 """Feature extractors: a network from any source, and RANet."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
 from timm.data import resolve_model_data_config
+from timm.models import checkpoint_seq
 from timm.models.resnet import ResNet
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
@@ -42,6 +43,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.view, self.image_size, self.blocks = view or View(), image_size, sorted(set(blocks))
+        self.tuning: dict[str, Any] = {}  # the settings of `tuned`, while they apply
         self.trunk, self.source = create_trunk(name, pretrained, image_size - 2 * self.view.margin_pixels(image_size))
         unstride_narrow_convolutions(self.trunk)
         self.is_timm_vit = isinstance(self.trunk, VisionTransformer)
@@ -64,6 +66,19 @@ class Backbone(nn.Module):
     @property
     def reads_blocks(self) -> bool:
         return self.blocks_path is not None
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode. During tuning, a frozen BatchNorm layer keeps its running statistics too."""
+        super().train(mode)
+        if self.tuning:
+            for layer in self.trunk.modules():
+                if (
+                    isinstance(layer, nn.BatchNorm2d | nn.BatchNorm1d)
+                    and layer.affine
+                    and not layer.weight.requires_grad
+                ):
+                    layer.eval()
+        return self
 
     def use_statistics(self, statistics: Mapping[str, Any]) -> None:
         """Normalise images by this `mean` and `std`, each of which is one number or one for each colour."""
@@ -150,7 +165,8 @@ class RANet(Backbone):
         resnet = self.trunk
         x = resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(self.normalise(images)))))
         x = self.stem_attention(x)
-        x = resnet.layer4(resnet.layer3(resnet.layer2(resnet.layer1(x))))
+        for stage in (resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
+            x = checkpoint_seq(stage, x) if resnet.grad_checkpointing else stage(x)
         return F.max_pool2d(self.upsample(self.final_attention(x)), kernel_size=2)
 
 
