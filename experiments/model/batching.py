@@ -10,7 +10,6 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.loading.prefetch import one_ahead
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.model.token_products import TokenProducts
 from chestlab.terminal import progress
 
 BATCH_SIZE = 32
@@ -34,7 +33,7 @@ def apply_to_images(
     own = {}
     share = starts[cluster.rank :: cluster.size]
     batches = one_ahead((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in share)
-    with torch.no_grad(), full_float32(), TokenProducts():
+    with torch.no_grad(), full_float32():
         for start, pixels in progress(batches, "  Running the network", len(share)):
             batch = as_input(pixels, cluster.device)
             own[start] = [output.cpu().numpy() for output in compute(batch)]

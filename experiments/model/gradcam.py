@@ -11,7 +11,6 @@ from torch import Tensor
 
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.model.token_products import TokenProducts
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
@@ -36,7 +35,7 @@ def field_of_view(model: Model, image: Tensor) -> np.ndarray:
 
 def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
     node, (picture, put_back) = model.nodes[place], _shown(model, place, image)
-    with torch.no_grad(), TokenProducts():
+    with torch.no_grad():
         maps = node.network.feature_maps(picture)
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], picture))[0]

@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import choose_device
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.folding import folded
 from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.model.token_products import TokenProducts
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -44,8 +42,7 @@ class Replicas(Generic[M]):
         self._compute, self._devices, self._portion = compute, devices, BATCH_SIZE
         if devices[0].type == "cpu":
             self._portion = min(BATCH_SIZE, max(1, _PIXELS_FOR_A_CORE // size**2))
-            noise = torch.rand(1, 1, size, size, generator=torch.Generator().manual_seed(0))
-            self._copies = [folded(module.eval(), lambda one: compute(one, noise))] * len(devices)
+            self._copies = [module.eval()] * len(devices)
         else:
             self._copies = [deepcopy(module).to(device).eval() for device in devices]
 
@@ -68,8 +65,7 @@ class Replicas(Generic[M]):
 
     @torch.no_grad()
     def _run(self, place: int, pixels: np.ndarray) -> list[Tensor]:
-        with TokenProducts():
-            outputs = self._compute(self._copies[place], as_input(pixels, self._devices[place]))
+        outputs = self._compute(self._copies[place], as_input(pixels, self._devices[place]))
         return [output.to(self._devices[0]) for output in outputs]
 
 

@@ -10,42 +10,10 @@ from torch import nn
 
 from chestlab import Predictor
 from chestlab.experiments.model.batching import as_input
-from chestlab.experiments.model.folding import folded
 from chestlab.experiments.model.replicas import Replicas
-from chestlab.lightning_modules import Network
 from tests.experiments.running import chestlab, succeed
-from tests.lightning_modules.training import changed, snapshot, tiny
 
 CPU = torch.device("cpu")
-
-
-def with_statistics(module):
-    for norm in (layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)):
-        for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-            nn.init.uniform_(values, 0.5, 1.5)
-    return module.eval()
-
-
-@pytest.mark.parametrize("name", ["ranet:tiny_resnet", "tiny_densenet", "mobilenetv3_small_050"])
-def test_a_folded_network_gives_the_same_features_and_leaves_the_original_alone(name):
-    network, images = with_statistics(Network([tiny(name)], 2)), torch.rand(5, 1, 32, 32)
-    before = snapshot(network)
-    copy = folded(network, lambda one: [one.features(images[:1])])
-    assert len(copy.state_dict()) < len(before)
-    with torch.no_grad():
-        torch.testing.assert_close(copy.features(images), network.features(images), rtol=1e-4, atol=1e-4)
-    assert changed(before, snapshot(network)) == []
-
-
-class UsesAMapTwice(nn.Sequential):
-    def forward(self, images):
-        maps = self[0](images)
-        return self[1](maps) + maps
-
-
-def test_a_network_that_folding_would_change_is_left_as_it_is():
-    network = with_statistics(UsesAMapTwice(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4)))
-    assert folded(network, lambda one: [one(torch.ones(1, 1, 8, 8))]) is network
 
 
 def test_devices_work_at_the_same_time_and_the_answers_keep_their_order():

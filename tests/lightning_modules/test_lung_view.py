@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.model.token_products import TokenProducts
 from chestlab.lightning_modules import Network, create_backbone
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.lung_finder import LungFinder, area_and_doubt
@@ -86,8 +85,6 @@ def test_middle_blocks_give_the_features_and_load_from_the_whole_networks_weight
     torch.testing.assert_close(network.features(images), expected)
     assert len(cut.trunk.blocks) == 2
     assert Blueprint.of(network).network().num_features == network.num_features == 128
-    with torch.no_grad(), TokenProducts():
-        torch.testing.assert_close(network.features(images), expected)
 
 
 def test_features_can_be_pooled_over_what_is_not_black_alone():
