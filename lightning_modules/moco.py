@@ -15,7 +15,12 @@ from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.gathering import SampleOutputs, concatenate_ranks, world
 from chestlab.lightning_modules.key_queue import KeyQueue
 from chestlab.lightning_modules.networks import Backbone
-from chestlab.lightning_modules.optimization import ContrastiveOptimization, Optimization
+from chestlab.lightning_modules.networks.trunks import is_batch_norm_cnn
+from chestlab.lightning_modules.optimization import (
+    ContrastiveOptimization,
+    Optimization,
+    TransformerContrastiveOptimization,
+)
 from chestlab.lightning_modules.restorable import (
     OptimizerMaker,
     RestorableModule,
@@ -26,8 +31,12 @@ from chestlab.lightning_modules.restorable import (
 )
 from chestlab.settings import Probability, Settings
 
+_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+
 
 class MoCoSettings(Settings):
+    """The settings of momentum contrast, apart from its optimizer."""
+
     queue_size: PositiveInt = Field(default=512, le=262_144, description="How many earlier keys serve as negatives")
     momentum: Probability = Field(default=0.999, description="Of the key encoder")
     temperature: PositiveFloat = Field(default=0.2, description="Of the contrastive loss")
@@ -41,6 +50,16 @@ class MoCo(RestorableModule):
 
     The loss rises while the queue fills, and collapse looks the same. To tell them apart it logs `train/chance_loss`,
     `train/spread` (near 1 when healthy, 0 when collapsed) and, where there are labels, `val/knn_accuracy`.
+
+    Args:
+        backbone: A CNN or a vision transformer, from `create_backbone`. A dict is its form in `hparams`.
+        settings: The queue, momentum, temperature and projector.
+        optimization: By default MoCo v2's SGD for a CNN with BatchNorm, and MoCo v3's AdamW for any other network.
+        optimizer: A function from the trainable parameters to an optimizer. It replaces `optimization`.
+        lr_scheduler: A function from that optimizer to a scheduler.
+
+    Raises:
+        ChestlabError: In training, if a batch has no second view or the Trainer synchronises BatchNorm.
     """
 
     views = 2  # asks the data module for `Batch.second_view`
@@ -54,10 +73,12 @@ class MoCo(RestorableModule):
         optimizer: OptimizerMaker | None = None,
         lr_scheduler: SchedulerMaker | None = None,
     ) -> None:
-        super().__init__(optimization or ContrastiveOptimization(), optimizer, lr_scheduler)
-        self.settings = settings = MoCoSettings.model_validate(settings or {})
         trunk = rebuild(backbone).backbones[0] if isinstance(backbone, dict) else backbone
         backbone = cast(Backbone, given("backbone", trunk))
+        suitable = ContrastiveOptimization() if is_batch_norm_cnn(backbone) else TransformerContrastiveOptimization()
+        super().__init__(optimization or suitable, optimizer, lr_scheduler)
+        self.settings = settings = MoCoSettings.model_validate(settings or {})
+        self._has_batch_norm = any(isinstance(layer, _BATCH_NORMS) for layer in backbone.modules())
         self.save_arguments(
             backbone=describe(backbone), settings=settings.model_dump(include=set(MoCoSettings.model_fields))
         )
@@ -72,10 +93,11 @@ class MoCo(RestorableModule):
 
     @property
     def backbone(self) -> Backbone:
+        """The backbone that is being pretrained."""
         return cast(Backbone, self.query_encoder[0])
 
     def forward(self, images: Tensor) -> Tensor:
-        """The backbone's pooled features (B, C)."""
+        """Return the backbone's pooled features (B, C) of images (B, 1, H, W)."""
         return self.query_encoder[:-1](images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
@@ -148,6 +170,8 @@ class MoCo(RestorableModule):
         Queries share BatchNorm statistics with their neighbours in the batch, and keys with every n-th sample of it.
         So the statistics cannot tell which key belongs to a query, on one device or on many.
         """
+        if not self._has_batch_norm:  # nothing can leak, so the ranks exchange keys and no images
+            return concatenate_ranks(self._encode(self.key_encoder, views))
         (rank, size), everyone = world(), concatenate_ranks(views)
         groups = size * self._bn_groups(len(views))
         order = (torch.arange(len(everyone), device=views.device) % groups).argsort(stable=True)
@@ -155,11 +179,18 @@ class MoCo(RestorableModule):
         return concatenate_ranks(keys)[order.argsort()]
 
     def _bn_groups(self, batch_size: int) -> int:
-        return max(1, min(self.settings.bn_groups, batch_size // 2))
+        return max(1, min(self.settings.bn_groups, batch_size // 2)) if self._has_batch_norm else 1
 
 
 def knn_accuracy(features: Tensor, label: Tensor, group: Tensor, neighbours: int = 5) -> float:
-    """How often the most similar samples of other groups vote for the right class."""
+    """Return the share of samples whose nearest neighbours, by cosine similarity, vote for the right class.
+
+    Args:
+        features: (N, F).
+        label: The class numbers (N,).
+        group: The patient or group (N,) of each sample. Samples of its own group do not vote.
+        neighbours: How many samples vote.
+    """
     features, hits = F.normalize(features - features.mean(dim=0), dim=1), 0
     for rows in torch.arange(len(label)).split(1024):
         similarity = (features[rows] @ features.T).masked_fill(group[rows, None] == group, -torch.inf)

@@ -13,6 +13,11 @@ def shipped(kind: str) -> list[str]:
     return sorted(path.stem for path in _SHIPPED[kind].glob("*.yaml"))
 
 
+def is_shipped(path: Path) -> bool:
+    """Return whether `path`, as `locate` gave it, is one of chestlab's own files."""
+    return path.parent in _SHIPPED.values()
+
+
 def locate(kind: str, name: str, beside: Path = Path()) -> Path:
     if name in shipped(kind):
         return _SHIPPED[kind] / f"{name}.yaml"

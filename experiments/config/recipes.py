@@ -8,7 +8,8 @@ import yaml
 
 from chestlab.datamodules.downloads.store import locate as locate_data
 from chestlab.errors import ChestlabError
-from chestlab.experiments.config.documents import locate, read_document
+from chestlab.experiments.config.backbone_defaults import backbone_defaults
+from chestlab.experiments.config.documents import is_shipped, locate, read_document
 from chestlab.experiments.config.nesting import merge
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.validation import validate
@@ -18,22 +19,25 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
     """`overrides` is nested like the recipe. Paths become absolute, so that the config runs from anywhere."""
     overrides = overrides or {}
     documents = _with_ancestors(locate("recipe", recipe))
-    profile = merge({"profile": "full"}, *documents, overrides)["profile"]
+    profile = merge({"profile": "full"}, *documents.values(), overrides)["profile"]
     # A run's config.yaml has its profile folded in, and so has no other.
-    profiles = {document.get("profile", "full") for document in documents}
-    layers = []
-    for document in documents:
+    profiles = {document.get("profile", "full") for document in documents.values()}
+    shipped_layers: list[dict[str, Any]] = [{"recipe": Path(recipe).stem}]
+    own_layers: list[dict[str, Any]] = []
+    for path, document in documents.items():
         sections = document.pop("profiles", None) or {}
         if not isinstance(sections, dict) or not all(isinstance(one, dict | None) for one in sections.values()):
             raise ChestlabError(f"In {recipe}, profiles must map each profile's name to its settings.")
         profiles |= sections.keys()
+        layers = shipped_layers if is_shipped(path) else own_layers
         layers += [document, sections.get(str(profile)) or {}]
     if str(profile) not in profiles:
         raise ChestlabError(f"{recipe} has no profile '{profile}', only {', '.join(sorted(profiles))}.")
 
-    settings = merge({"recipe": Path(recipe).stem}, *layers)
+    settings = merge(*shipped_layers, *own_layers)
     _refuse_dropping_unknown_stages(settings.get("stages"), overrides.get("stages"))
-    checked = validate(RunConfig, merge(settings, overrides)).model_dump()
+    defaults = backbone_defaults(merge(settings, overrides))
+    checked = validate(RunConfig, merge(*shipped_layers, defaults, *own_layers, overrides)).model_dump()
     checked["data"] |= {key: _with_downloads(checked["data"][key]) for key in ("path", *OTHER_DATA)}
     return RunConfig.model_validate(_absolute(checked))
 
@@ -42,14 +46,15 @@ def dump_config(config: RunConfig) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> dict[Path, dict[str, Any]]:
     if path.resolve() in descendants:
         raise ChestlabError(f"{path} extends itself.")
     document = read_document(path)
     parent = document.pop("extends", None)
     if parent is None:
-        return [document]
-    return [*_with_ancestors(locate("recipe", str(parent), path.parent), (*descendants, path.resolve())), document]
+        return {path: document}
+    ancestors = _with_ancestors(locate("recipe", str(parent), path.parent), (*descendants, path.resolve()))
+    return ancestors | {path: document}
 
 
 def _refuse_dropping_unknown_stages(stages: Any, changes: Any) -> None:

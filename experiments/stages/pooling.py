@@ -1,30 +1,36 @@
 """The step that learns to pool a frozen network's features of all slices, which a head stage adds before itself."""
 
-from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.data import DataLoader
 
 from chestlab.datamodules.loading.balance import equalising_weights
 from chestlab.datamodules.loading.batches import labels_of
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.store.folder import WEIGHTS
-from chestlab.lightning_modules import Network
+from chestlab.experiments.training.callbacks import DieOnSigterm
+from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules.losses import findings_cross_entropy
 from chestlab.lightning_modules.networks.transfer import save_weights
+from chestlab.lightning_modules.scan_pooler import ScanFeatures, ScanPooler
 from chestlab.terminal import say
 
-_MOST_STEPS, _SCANS_A_STEP, _CHECKS = 600, 8, 20
+_MOST_STEPS, _BATCH_SIZE, _VALIDATIONS = 600, 8, 20
 
 
 class PoolingStage(Stage):
+    """Computes the features of every slice once, and trains a `ScanPooler` on them."""
+
     kind: str = "pooling"
     mirror: bool
 
@@ -40,47 +46,44 @@ class PoolingStage(Stage):
             bags[part] = torch.from_numpy(features).split(scans.rows["count"].tolist())
 
         def fit() -> dict[str, Any]:
-            loss = _fit(network.cpu(), bags, step)
+            folder = context.folder.stage(step.name)
+            loss = _fit(network.cpu(), bags, step, folder)
             say(f"  val/loss {loss:.3f}")
-            save_weights(context.folder.stage(step.name) / WEIGHTS, network)
+            save_weights(folder / WEIGHTS, network)
             return {"val/loss": loss}
 
         return context.cluster.on_leader(fit)
 
 
-def _fit(network: Network, bags: dict[str, tuple[Tensor, ...]], step: Step) -> float:
-    """Trains the pooling and the output, and leaves them as they were at their best validation loss."""
-    pooling: Any = network.pooling
-    output, labels = network.output[-1], {part: labels_of(one, step.classes) for part, one in step.parts.items()}  # type: ignore[index]
-    everything = torch.cat(bags["train"])
-    mean, spread = everything.mean(dim=0), everything.std(dim=0)
-    spread = spread + 0.3 * spread.mean() + 1e-6
-    del everything
-    nn.init.zeros_(output.weight)
-    layers = nn.ModuleList([pooling, output])
-    optimizer = torch.optim.AdamW(layers.parameters(), lr=1e-3 * min(1, (512 / len(mean)) ** 0.5), weight_decay=0.05)
-    criterion = F.cross_entropy if labels["train"].ndim == 1 else findings_cross_entropy
+def _fit(network: Any, features: dict[str, tuple[Tensor, ...]], step: Step, folder: Path) -> float:
+    """Train the network's pooling and output layer on the CPU of one process. Returns the best validation loss."""
+    labels = {part: labels_of(scans, step.classes) for part, scans in step.parts.items()}
+    loss = F.cross_entropy if labels["train"].ndim == 1 else findings_cross_entropy
+    module = ScanPooler(network.pooling, network.output[-1], torch.cat(features["train"]), loss)
 
-    def loss_on(part: str, scans: np.ndarray) -> Tensor:
-        pooled = torch.stack([pooling((bags[part][scan] - mean) / spread) for scan in scans])
-        return criterion(output(pooled), labels[part][scans])
+    def loader(part: str, batches: list[np.ndarray]) -> DataLoader[ScanFeatures]:
+        scans: Any = [ScanFeatures([features[part][scan] for scan in rows], labels[part][rows]) for rows in batches]
+        return DataLoader(scans, batch_size=None, collate_fn=lambda batch: batch)
 
-    random, best = np.random.default_rng(step.seed), (np.inf, layers.state_dict())
-    chance = equalising_weights(step.parts["train"].rows["label"]) if step.balances else np.ones(len(bags["train"]))
+    train, val = loader("train", _draw_batches(step)), loader("val", [np.arange(len(features["val"]))])
+    with quiet_lightning():
+        trainer = create_trainer(
+            Cluster(torch.device("cpu")),
+            folder,
+            callbacks=[DieOnSigterm()],
+            max_epochs=1,
+            val_check_interval=max(1, len(train) // _VALIDATIONS),
+            enable_checkpointing=False,
+        )
+        trainer.fit(module, train, val)
+    return module.best_loss
+
+
+def _draw_batches(step: Step) -> list[np.ndarray]:
+    """The training scans of every step, drawn with replacement so that classes or sites can weigh the same."""
+    train, random = step.parts["train"], np.random.default_rng(step.seed)
+    weights = equalising_weights(train.rows["label"]) if step.balances else np.ones(len(train))
     if step.balances_sites and step.strata:
-        chance = equalising_weights(*step.strata)
-    steps = min(_MOST_STEPS, 8 * len(chance))
-    for number in range(1, steps + 1):
-        optimizer.zero_grad()
-        loss_on("train", random.choice(len(chance), _SCANS_A_STEP, p=chance / chance.sum())).backward()
-        optimizer.step()
-        if number % max(1, steps // _CHECKS) == 0:
-            with torch.no_grad():
-                loss = loss_on("val", np.arange(len(bags["val"]))).item()
-            best = (loss, deepcopy(layers.state_dict())) if loss < best[0] else best
-    layers.load_state_dict(best[1])
-    with torch.no_grad():  # the weights add up to 1, so standardising folds into both linear layers
-        for linear in (pooling.project, output):
-            linear.weight /= spread
-            linear.bias -= linear.weight @ mean
-    return float(best[0])
+        weights = equalising_weights(*step.strata)
+    steps = min(_MOST_STEPS, 8 * len(train))
+    return [random.choice(len(train), _BATCH_SIZE, p=weights / weights.sum()) for _ in range(steps)]

@@ -1,6 +1,7 @@
 """What all stages share that train a network in a Lightning Trainer."""
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from chestlab.datamodules import ImageDataModule, LunaDataModule
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
@@ -173,4 +175,15 @@ class TrainingStage(FittingStage):
             balance_sites=step.balances_sites,
             seed=step.seed,
             sampled_slices=self.sampled_slices or SAMPLED_SLICES,
+        )
+
+
+def refuse_unused_tuning(config: RunConfig, steps: Iterable[Step]) -> None:
+    """Raise ChestlabError if `config` says how to tune the backbones, and none of `steps` trains them."""
+    trains = any(isinstance(step.stage, TrainingStage) and not step.network.frozen for step in steps)
+    if config.network.tuning and not trains:
+        raise ChestlabError(
+            f"network.{next(iter(config.network.tuning))} is set, but no stage of this run trains the backbones. "
+            "Leave it out, or train them: without network.frozen, and with a stage such as "
+            "--stages.finetune.kind classifier."
         )

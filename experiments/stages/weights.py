@@ -13,6 +13,7 @@ from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
+from chestlab.lightning_modules.networks.chest_models import CHEST_MODELS
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights
 from chestlab.terminal import notify
 
@@ -28,6 +29,7 @@ def check_steps(steps: Iterable[Step]) -> None:
         if network is None or needed != description:
             description, network = needed, _first_network(step, with_output=True)
             _check_blocks(step, network)
+            _note_other_image_size(step)
         step.stage.check(step, network)
 
 
@@ -97,6 +99,14 @@ def _check_blocks(step: Step, network: Network) -> None:
     if config.recipe in shipped("recipe") and not load_config(config.recipe).network.blocks:
         raise ChestlabError(f"{problem} Leave the setting out.")
     notify(f"{problem} The whole network is used.")
+
+
+def _note_other_image_size(step: Step) -> None:
+    """The size may come from a config that was printed for another backbone."""
+    size = step.config.data.image_size
+    for model in filter(None, map(CHEST_MODELS.get, step.network.names)):
+        if size != model.image_size and not (step.source or step.starts):
+            notify(f"{model.title} was trained on {model.image_size}-pixel images, and data.image_size is {size}.")
 
 
 def _fresh_backbones(step: Step) -> list[int]:

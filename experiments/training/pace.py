@@ -39,7 +39,7 @@ class Pace(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, step: int) -> None:
         self._marks.append(_now(module.device))
-        self._images += len(batch.image) * trainer.world_size
+        self._images += len(batch[0]) * trainer.world_size
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, step: int

@@ -22,9 +22,10 @@ class Architecture(Settings):
     config: dict[str, Any]
     ranet: bool = False
     pools_itself: bool = False  # its own pooled features are used, and not the mean of its feature map
+    known_as: str | None = None  # its key in `CHEST_MODELS`
 
     def __str__(self) -> str:
-        return RANET * self.ranet + self.name
+        return (RANET if self.ranet else "") + (self.known_as or self.name)
 
 
 def _form(value: Any) -> str:
@@ -40,7 +41,10 @@ Source = Annotated[
 
 
 def users_class(source: Source) -> Component | None:
-    """`package.module:Name` and `package.module.Name` are short for a `class_path`. timm's tags have no capitals."""
+    """Return the user's class that `source` names, or None if it names a network of a library.
+
+    `package.module:Name` and `package.module.Name` are short for a `class_path`. timm's tags have no capitals.
+    """
     if isinstance(source, str):
         name = source.removeprefix(RANET)
         if name.startswith((*TIMM_HUB, TRANSFORMERS)):
@@ -50,13 +54,13 @@ def users_class(source: Source) -> Component | None:
 
 
 def local_folder(source: Source) -> Path | None:
-    """Where the name is that of a downloaded model's folder."""
+    """Return the folder of a downloaded model, if `source` names one that exists, and else None."""
     name = str(source).removeprefix(RANET)
     folder = Path(name.partition(":")[2]).expanduser()
     return folder if name.startswith(("local-dir:", TRANSFORMERS)) and folder.is_dir() else None
 
 
 def without_path(name: Any) -> Any:
-    """A local folder's name without the way to it, which differs between machines."""
+    """Return a backbone's name with a local folder's path cut to its last part, which is the same on any machine."""
     folder = isinstance(name, str) and local_folder(name)
     return f"{name.rpartition(':')[0]}:{folder.name}" if folder else name

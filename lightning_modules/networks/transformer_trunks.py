@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
+from chestlab.lightning_modules.networks.chest_models import CHEST_MODELS, short_name_of
 from chestlab.lightning_modules.networks.feature_maps import UnusableOutputError
 from chestlab.lightning_modules.networks.sources import Architecture
 
@@ -62,12 +63,24 @@ class TransformersTrunk(nn.Module):
 
 
 def from_hub(name: str, pretrained: bool) -> tuple[TransformersTrunk, Architecture]:
-    """`name` is a repository or a folder."""
+    """Build the vision part of a model of transformers.
+
+    Args:
+        name: A repository of the hub, or a folder.
+        pretrained: Whether to load its weights and normalisation too, and not only its configuration.
+
+    Returns:
+        The trunk, and the architecture that builds it again without a download.
+
+    Raises:
+        ChestlabError: If the model takes no images, or if some of its weights are missing.
+    """
     library = _transformers()
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     architecture = Architecture(library="transformers", name=config.model_type, config=_public(config))
     if not pretrained:
         return from_architecture(architecture), architecture
+    architecture = architecture.model_copy(update={"known_as": short_name_of(name)})
     model, loaded = library.AutoModel.from_pretrained(
         name, trust_remote_code=False, output_loading_info=True, dtype="float32"
     )
@@ -76,8 +89,22 @@ def from_hub(name: str, pretrained: bool) -> tuple[TransformersTrunk, Architectu
     return TransformersTrunk(_vision_part(model), published_statistics(name)), architecture
 
 
+def from_short_name(name: str, pretrained: bool) -> tuple[TransformersTrunk, Architecture]:
+    """Like `from_hub`, for a key of `CHEST_MODELS`. Without `pretrained`, nothing is downloaded."""
+    known = CHEST_MODELS[name]
+    if pretrained:
+        trunk, _ = from_hub(known.repository, pretrained=True)
+    else:
+        trunk = from_architecture(
+            Architecture(library="transformers", name=known.config["model_type"], config=known.config)
+        )
+    trunk.pretrained_cfg = {"mean": [known.mean], "std": [known.std]}
+    config = trunk.model.config  # of the image encoder alone, so that loading builds no text encoder
+    return trunk, Architecture(library="transformers", name=config.model_type, config=_public(config), known_as=name)
+
+
 def published_statistics(name: str) -> dict[str, Any]:
-    """The `mean` and `std` of the image processor in a repository or folder. Empty if it has none."""
+    """Return the `mean` and `std` of the image processor in a repository or folder, or {} if it has none."""
     try:
         processor = _transformers().ImageProcessingMixin.get_image_processor_dict(name)[0]
     except OSError:
@@ -86,6 +113,7 @@ def published_statistics(name: str) -> dict[str, Any]:
 
 
 def from_architecture(architecture: Architecture) -> TransformersTrunk:
+    """Return a trunk with random weights, built without a download."""
     library = _transformers()
     config = library.CONFIG_MAPPING[architecture.name].from_dict(_without_code(architecture.config))
     return TransformersTrunk(_vision_part(library.AutoModel.from_config(config, trust_remote_code=False)), {})
@@ -113,7 +141,10 @@ def current_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def published_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `current_names`. If transformers would not read the result back exactly, the names stay."""
+    """Return `weights` under their published names, as the inverse of `current_names`.
+
+    If transformers would not read the result back exactly, the names stay.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     weights = {name: value.cpu() for name, value in weights.items()}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import timm
+import torch
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 from timm.models.densenet import DenseNet
 from timm.models.resnet import BasicBlock, ResNet
@@ -15,6 +16,7 @@ from torch import nn
 from chestlab.component import refuse_if_untrusted
 from chestlab.errors import ChestlabError, did_you_mean
 from chestlab.lightning_modules.networks import transformer_trunks
+from chestlab.lightning_modules.networks.chest_models import CHEST_MODELS
 from chestlab.lightning_modules.networks.sources import RANET, TIMM_HUB, TRANSFORMERS, Architecture, Source, users_class
 
 # For the smoke profile, the demo and the tests. They have no pretrained weights.
@@ -37,7 +39,19 @@ TINY: dict[str, Callable[[], Any]] = {
 
 
 def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any, Source]:
-    """The network, and a source that builds it again without a download."""
+    """Create the network inside a backbone.
+
+    Args:
+        source: Its name, its architecture, or a user's class.
+        pretrained: Whether to download its published weights.
+        image_size: The side of its input in pixels, for a network whose weights depend on it.
+
+    Returns:
+        The network, and a source that builds it again without a download.
+
+    Raises:
+        ChestlabError: If the name is unknown, the download fails, or the network cannot be built at that size.
+    """
     if component := users_class(source):
         return component.build(must_be=nn.Module), source
     if isinstance(source, Architecture):
@@ -52,6 +66,9 @@ def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any
         if pretrained:
             raise ChestlabError(f"{name} has no pretrained weights. Add --network.pretrained false.")
         return TINY[name](), name
+    if name in CHEST_MODELS:
+        with _explained(name, pretrained, image_size):
+            return transformer_trunks.from_short_name(name, pretrained)
     if not name.startswith((*TIMM_HUB, TRANSFORMERS)):
         return _from_registry(name, pretrained, image_size, {}), name
     refuse_if_untrusted(f"a download of {name}")
@@ -62,7 +79,7 @@ def create_trunk(source: Source, pretrained: bool, image_size: int) -> tuple[Any
 
 
 def may_be_another_transformer(source: Source) -> bool:
-    """Whether it could be a transformer of another class than timm's `VisionTransformer`, without building it."""
+    """Return whether `source` could be a transformer other than timm's `VisionTransformer`, without building it."""
     name = str(source)
     if name in TINY or name.startswith(RANET):
         return False
@@ -71,14 +88,36 @@ def may_be_another_transformer(source: Source) -> bool:
     return timm.model_entrypoint(name).__module__ not in (VisionTransformer.__module__, ResNet.__module__)
 
 
+def suits_sgd(name: str) -> bool:
+    """Return whether MoCo v2's SGD suits a backbone, as it does a CNN with BatchNorm. Nothing is downloaded.
+
+    A model on a hub is judged by timm's network of the same name, and gets AdamW if there is none. Of a user's class
+    nothing is known, so it keeps SGD.
+    """
+    if name.startswith(RANET) or users_class(name):
+        return True
+    name = name.rpartition("/")[2] if name.startswith(TIMM_HUB) else name
+    if name not in TINY and (":" in name or not timm.is_model(name)):
+        return False
+    with torch.device("meta"):  # its weights take no memory or time
+        return is_batch_norm_cnn(TINY[name]() if name in TINY else timm.create_model(name.partition(".")[0]))
+
+
+def is_batch_norm_cnn(network: nn.Module) -> bool:
+    """Return whether `network` has BatchNorm layers, and none of the LayerNorm layers of a transformer."""
+    norms = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm)]
+    return bool(norms) and all(isinstance(layer, nn.BatchNorm2d) for layer in norms)
+
+
 def _from_registry(name: str, pretrained: bool, image_size: int, options: dict[str, Any]) -> Any:
     if not timm.is_model(name) or ":" in name:
-        raise ChestlabError(f"timm has no network '{name}'.{did_you_mean(name.split('.')[0], timm.list_models())}")
+        known = [*timm.list_models(), *CHEST_MODELS]
+        raise ChestlabError(f"timm has no network '{name}'.{did_you_mean(name.split('.')[0], known)}")
     try:
         config = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
-        known = ", ".join(timm.list_pretrained(name.split(".")[0] + ".*"))
-        raise ChestlabError(f"timm has no weights named '{name}'. It has: {known}.") from error
+        tags = ", ".join(timm.list_pretrained(name.split(".")[0] + ".*"))
+        raise ChestlabError(f"timm has no weights named '{name}'. It has: {tags}.") from error
     options = ({"img_size": image_size} if config and config.fixed_input_size else {}) | options | {"num_classes": 0}
     try:
         with _explained(name, pretrained, image_size):

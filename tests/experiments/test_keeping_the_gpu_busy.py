@@ -118,12 +118,37 @@ def test_a_large_checkpoint_is_written_by_elapsed_time_and_at_the_end(tmp_path, 
     assert saved == [54, 114, 174, 209]
 
 
-def test_ddp_is_set_up_on_the_stream_that_trains(monkeypatch):
-    strategy = trainer._DDPOnOneStream(parallel_devices=[torch.device("cuda", 0)])
-    monkeypatch.setattr(strategy, "determine_ddp_device_ids", lambda: [0])
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: pytest.fail("a side stream"))
-    monkeypatch.setattr(trainer, "DistributedDataParallel", lambda model, **options: options)
-    assert strategy._setup_model(torch.nn.Identity())["device_ids"] == [0]
+@pytest.fixture
+def lone_rank():
+    """A real process group, of this process alone."""
+    cluster = Cluster(choose_device())
+    backend = "nccl" if cluster.device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield cluster
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.device
+@pytest.mark.filterwarnings("error:.*AccumulateGrad node's stream")  # what CUDA says of DDP set up on a side stream
+def test_ddp_trains_on_one_stream_and_keeps_no_second_copy_of_the_gradients(ct, lone_rank):
+    storages = []
+
+    class Watch(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            gradients = [weight.grad for weight in module.parameters() if weight.requires_grad]
+            storages.append(len({gradient.untyped_storage().data_ptr() for gradient in gradients}))
+
+    fit = plain_trainer(
+        accelerator=lone_rank.device.type,
+        strategy=trainer._DDPOnOneStream(),
+        plugins=[trainer._Environment(lone_rank)],
+        callbacks=[Watch()],
+        use_distributed_sampler=False,
+        limit_train_batches=3,
+        limit_val_batches=0,
+    )
+    fit.fit(Classifier(Network([tiny()], 2)), small_batches(ct))
+    assert storages == [1, 1, 1]  # every gradient is a view of DDP's one bucket
 
 
 def test_scoring_and_prediction_never_convolve_in_tf32(small_run, ct, second_ct, tmp_path):
