@@ -74,8 +74,8 @@ class ScanPooler(LightningModule):
             self.load_state_dict(self._best_weights)
         # The slices' shares add up to 1, so standardising commutes with pooling and folds into both linear layers.
         for linear in (self.pooling.project, self.output):
-            linear.weight /= self.std
-            linear.bias -= linear.weight @ self.mean
+            linear.weight.div_(self.std)
+            linear.bias.sub_(linear.weight @ self.mean)
         self.mean.zero_()
         self.std.fill_(1)
 

@@ -6,7 +6,6 @@ from PIL import Image
 
 from chestlab.datamodules import Preprocessing
 from chestlab.datamodules.image_set import load_images
-from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.sets import find_sets
 from chestlab.experiments.evaluation.seen_in_pretraining import seen_in_pretraining
 from chestlab.lightning_modules.networks.sources import Architecture
