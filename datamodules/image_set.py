@@ -11,7 +11,6 @@ import pandas as pd
 
 from chestlab.datamodules.cache.decoding import BOX_COLUMNS, Decoded, cache_folder, decode_once
 from chestlab.datamodules.cache.packs import JoinedRows
-from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.patients.sites import with_issuers
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.margins import Box
@@ -50,7 +49,7 @@ class ImageSet:
 
     @property
     def classes(self) -> list[str]:
-        return self.table.findings or sorted(set(self.rows["label"].unique()) - {""})
+        return self.table.label_kind.outputs(self.rows["label"].unique())
 
     @property
     def level(self) -> Literal["image", "scan"]:
@@ -90,11 +89,10 @@ class ImageSet:
         return replace(self, rows=rows.reset_index(drop=True).assign(**inherited), slices=None), owner
 
     def with_one_label(self) -> Self:
-        """Where pictures have several findings, each is labelled by its rarest."""
-        if not self.table.findings:
-            return self
-        labelled = self.assign(label=rarest_findings(self.rows["label"], self.table.findings))
-        return replace(labelled, table=replace(self.table, findings=[]))
+        """Return the set with one class for each image, such as its rarest finding."""
+        return replace(
+            self.assign(label=self.table.label_kind.strata(self.rows["label"])), table=self.table.as_classes()
+        )
 
     def each_set(self) -> list[tuple[SampleTable, np.ndarray]]:
         """For each set that the table was joined from, its own table and which rows are from it."""
@@ -190,7 +188,7 @@ def _bad_files(table: SampleTable, decoded: Decoded) -> dict[int, Skipped]:
         reasons[number] = decoded.notes[number][0].replace("{files}", paths[number]).rstrip(".")
     copies = defaultdict(list)
     for number, sample in enumerate(table.samples):
-        if sample.label and number not in reasons and not table.findings:
+        if sample.label and number not in reasons and table.label_kind.are_classes:
             copies[decoded.digests[number]].append(number)
     for numbers in copies.values():
         if len({table.samples[number].label for number in numbers}) > 1:

@@ -4,11 +4,12 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from chestlab.datamodules.label_kinds import ClassLabels, FindingLabels, LabelKind
 from chestlab.datamodules.skipped import Skipped
 
 if TYPE_CHECKING:
@@ -79,6 +80,15 @@ class SampleTable:
     def file_size(self, path: str) -> int:
         """A sample's size in bytes, as a snapshot fixed it or else as it is now."""
         return self.sizes[path] if path in self.sizes else (self.root / path).stat().st_size
+
+    @property
+    def label_kind(self) -> LabelKind:
+        """What its labels stand for."""
+        return FindingLabels(self.findings) if self.findings else ClassLabels()
+
+    def as_classes(self) -> "SampleTable":
+        """Return the table that takes its labels for classes, whatever they stood for."""
+        return replace(self, findings=[])
 
     @property
     def synthetic(self) -> bool:

@@ -1,11 +1,11 @@
 """How the classes or findings are spread over the sites, and whether the site alone gives them away."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.findings import UNKNOWN, truth_of
+from chestlab.datamodules.label_kinds import LabelKind
 from chestlab.datamodules.samples import class_key, natural_order
 from chestlab.errors import some_of
 
@@ -19,28 +19,23 @@ def sites_of(rows: pd.DataFrame) -> pd.Series:
     return rows["source"].groupby(rows["source"].map(class_key)).transform("first")
 
 
-def classes_by_site(rows: pd.DataFrame, findings: Sequence[str]) -> pd.DataFrame:
+def classes_by_site(rows: pd.DataFrame, labels: LabelKind) -> pd.DataFrame:
     """Count images, with a row for each site and a column for each class or finding.
 
     The count of a finding that a site never labels is missing.
     """
-    sites = sites_of(rows)
-    if findings:
-        truth = pd.DataFrame(truth_of(rows["label"], findings), rows.index, list(findings))
-        counts = truth.mask(truth == UNKNOWN).groupby(sites).sum(min_count=1)
-    else:
-        counts = pd.crosstab(sites, rows["label"])
+    counts = labels.indicators(rows["label"]).groupby(sites_of(rows)).sum(min_count=1)
     return counts.loc[sorted(counts.index, key=natural_order)].astype("Int64")
 
 
-def site_gives_away(rows: pd.DataFrame, findings: Sequence[str]) -> list[str]:
+def site_gives_away(rows: pd.DataFrame, labels: LabelKind) -> list[str]:
     """Sentences that say so, if the site of these rows tells much about their classes or findings."""
     rows = rows[(rows["source"] != "") & (rows["label"] != "")]
     sites = sites_of(rows)
     if sites.nunique() < 2:
         return []
-    if findings:
-        return _of_findings(sites, rows["label"], findings)
+    if not labels.are_classes:
+        return _of_each_question(sites, labels.indicators(rows["label"]), labels.noun)
     counts = pd.crosstab(sites, rows["label"])
     own = {str(site): {str(name): n for name, n in row.items() if n} for site, row in counts.iterrows()}
     sentences = classes_with_own_sources(list(counts.columns), own)
@@ -65,17 +60,17 @@ def classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[s
     return sentences
 
 
-def _of_findings(sites: pd.Series, labels: pd.Series, findings: Sequence[str]) -> list[str]:
+def _of_each_question(sites: pd.Series, answers: pd.DataFrame, noun: str) -> list[str]:
     told = []
-    for name, truth in zip(findings, truth_of(labels, findings).T, strict=True):
-        known = truth != UNKNOWN
+    for name, truth in answers.items():
+        known = truth.notna()
         if (score := _telling_score(pd.crosstab(sites[known], truth[known]))) is not None:
             told.append(f"{name} ({score:.0%})")
     if not told:
         return []
     return [
-        f"The site gives findings away: it alone scores a balanced accuracy far above 50% for {some_of(told, 8)}. "
-        "A model can learn the site in their place."
+        f"The site gives {noun} away: it alone scores a balanced accuracy far above 50% for {some_of(told, 8)}. "
+        "A model can learn the site in place of the disease."
     ]
 
 

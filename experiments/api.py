@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from chestlab.experiments.commands.compare import Comparison
     from chestlab.experiments.config.schema import HardwareSettings
     from chestlab.experiments.distributed.cluster import Cluster
-    from chestlab.experiments.metrics.predictions import Predictions
-    from chestlab.experiments.metrics.results import Results
+    from chestlab.experiments.metrics.base_predictions import BasePredictions
+    from chestlab.experiments.metrics.results import AnyResults
     from chestlab.experiments.metrics.segmentation import SegmenterResults
     from chestlab.experiments.model.target import Rule
     from chestlab.experiments.run.preparation import Prepared
@@ -41,8 +41,8 @@ class RunResult(NamedTuple):
     """Of a run or an evaluation. `path` is its folder."""
 
     path: Path
-    results: "Results"
-    predictions: "Predictions"
+    results: "AnyResults"
+    predictions: "BasePredictions"
 
 
 class SegmenterResult(NamedTuple):

@@ -70,7 +70,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
-    findings = list_findings(content, site_gives_away(rows, []))
+    findings = list_findings(content, site_gives_away(rows, images.table.label_kind))
     return Audit(content | {"findings": findings}, duplicates, similar, matches, overlaps)
 
 

@@ -65,7 +65,7 @@ class Selection(Settings):
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
     """Keep the `wanted` classes; by default, all that the layout does not mark as optional."""
-    if table.findings:  # they were chosen as the manifest was read
+    if not table.label_kind.are_classes:  # findings were chosen as the manifest was read
         return table
     present = {sample.label for sample in table.samples}
     notices = list(table.notices)

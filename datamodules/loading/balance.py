@@ -19,9 +19,9 @@ def classes_of(images: ImageSet) -> pd.Series:
 
 
 def is_imbalanced(images: ImageSet) -> bool:
-    """Never with several findings, which the loss and the heads weigh one by one."""
+    """Only classes can be. Findings are weighed one by one, by the loss and the heads."""
     counts = classes_of(images).value_counts()
-    return not images.table.findings and bool(counts.max() > _NEARLY_EQUAL * counts.min())
+    return images.table.label_kind.are_classes and bool(counts.max() > _NEARLY_EQUAL * counts.min())
 
 
 def has_several_sites(images: ImageSet) -> bool:
@@ -52,7 +52,7 @@ class Strata(NamedTuple):
 def strata_of(images: ImageSet, balance: bool, balance_sites: bool) -> Strata | None:
     """None if every image keeps its weight."""
     if balance_sites and has_several_sites(images):
-        by_class = balance and not images.table.findings
+        by_class = balance and images.table.label_kind.are_classes
         return Strata(classes_of(images) if by_class else pd.Series("", images.rows.index), sites_of(images.rows))
     return Strata(classes_of(images), None) if balance and is_imbalanced(images) else None
 

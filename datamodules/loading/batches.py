@@ -10,7 +10,6 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from chestlab.datamodules.batch import Batch
-from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.loading.augment import Augmentation, ContrastiveAugmentation
 from chestlab.datamodules.loading.balance import BalancedSampler, strata_of
@@ -57,8 +56,7 @@ class CachedDataset(Dataset[Batch]):
 
 def labels_of(images: ImageSet, classes: Sequence[str]) -> torch.Tensor:
     """As in `Batch.label`."""
-    labels = images.rows["label"]
-    return torch.tensor(truth_of(labels, classes) if images.table.findings else pd.Index(classes).get_indexer(labels))
+    return torch.tensor(images.table.label_kind.encode(images.rows["label"], classes))
 
 
 def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:

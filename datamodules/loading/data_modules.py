@@ -94,8 +94,7 @@ class ImageDataModule(BatchDataModule):
             self.table = find_sets(path, selection, labelled=False)
         if self.layout not in (None, self.table.layout):
             raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
-        names = sorted({sample.label for sample in self.table.samples}) if self.labelled else []
-        names = self.table.findings or names
+        names = self.table.label_kind.outputs(sample.label for sample in self.table.samples) if self.labelled else []
         super().__init__(
             {},
             names,

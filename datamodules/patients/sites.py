@@ -132,12 +132,12 @@ def _ids(rows: pd.DataFrame, column: str) -> list[PatientId]:
 
 def _site_folders(rows: pd.DataFrame, table: SampleTable) -> pd.Series:
     """Where no column gives sites, the folders above a patient's own that could be sites."""
-    classes = set(map(class_key, rows["label"].unique())) - {""}
+    classes = set(map(class_key, rows["label"].unique())) - {""} if table.label_kind.are_classes else set()
 
     def could_be_site(name: str) -> bool:
         if is_site(name):
             return True
-        if not classes or table.findings or class_key(name) in classes | NEUTRAL_FOLDERS or split_name(name):
+        if not classes or class_key(name) in classes | NEUTRAL_FOLDERS or split_name(name):
             return False
         is_other = holds_many_patients(name) or is_day(name) or is_month_name(name) or is_scan(name)
         return not (is_other or re.search(r"\d{3}|^\d+$", name) or _OCCASIONS.fullmatch(words(name)))

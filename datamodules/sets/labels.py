@@ -72,7 +72,7 @@ def check_classes_differ(table: SampleTable, selections: Sequence[Selection]) ->
         table: Joined from several sets.
         selections: The user's settings. Two classes that their maps or `classes` name are taken to differ.
     """
-    if table.findings:
+    if not table.label_kind.are_classes:
         return
     used, named = _classes(table), set[str]().union(*map(_named_in, selections))
     classes_of = {one.name: _classes(one.table) & used for one in table.sets}

@@ -10,7 +10,6 @@ import pandas as pd
 
 from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.downloads.store import how_to_get
-from chestlab.datamodules.findings import rarest_findings
 from chestlab.datamodules.layouts import Selection, choose_classes, find_samples
 from chestlab.datamodules.layouts.class_folders import NoClassFoldersError
 from chestlab.datamodules.layouts.label_map import LabelMap, keeping_only, with_mapped_labels
@@ -149,14 +148,13 @@ def _with_one_label_or_none(one: DataSet, common: Selection) -> SampleTable:
             raise
         table = _unlabelled(one, common)
         return replace(table, notices=[f"No labels are used: {error}", *table.notices])
-    if not table.findings:
+    if (kind := table.label_kind).are_classes:
         return table
-    labels = rarest_findings(pd.Series([sample.label for sample in table.samples]), table.findings)
+    labels = kind.strata(pd.Series([sample.label for sample in table.samples]))
     return replace(
-        table,
+        table.as_classes(),
         samples=[sample._replace(label=label) for sample, label in zip(table.samples, labels, strict=True)],
-        findings=[],
-        notices=[*table.notices, "The audit takes each image's rarest finding as its class."],
+        notices=[*table.notices, f"The audit takes each image's {kind.stratum} as its class."],
     )
 
 

@@ -28,7 +28,8 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows
     sets = duplicate_sets(images.thumbnails) if duplicates is None else duplicates
-    notices = [] if images.table.findings else _two_labels(images, sets)  # findings change between a patient's films
+    # Findings change between a patient's films, which can look alike.
+    notices = _two_labels(images, sets) if images.table.label_kind.are_classes else []
     patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])
     scan = ("scan-" + rows["series"]).where(rows["series"] != "", "")
     known = (patient != "") | (rows["slice"] >= 0) | (scan.duplicated(keep=False) & (scan != ""))

@@ -9,7 +9,6 @@ import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.datamodules.findings import truth_of
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.samples import SPLITS
 from chestlab.datamodules.splits.assigning import deal, place
@@ -119,7 +118,7 @@ def crossing_groups(rows: pd.DataFrame) -> list[str]:
 
 
 def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
-    if len(images.classes) < 2:
+    if images.table.label_kind.are_classes and len(images.classes) < 2:
         raise ChestlabError(
             f"{images.table.name} has only one class, {some_of(images.classes)}. Training needs at least two."
         )
@@ -131,7 +130,7 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
     random = np.random.default_rng(seed if settings.seed is None else settings.seed)
     groups = groups or find_groups(images)
     rows = images.with_one_label().rows.assign(group=groups.names)
-    is_random = settings.kind == "random"
+    labels, is_random = images.table.label_kind, settings.kind == "random"
     notices = list(groups.notices)
     has_own = settings.use_given and not (is_random or settings.nested or settings.leave_out)
     beside_test = has_own and settings.member and bool((rows["split"] == "test").any())
@@ -145,7 +144,7 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
             place,
             random=random.spawn(1)[0] if settings.nested else random,
             sites=rows["source"],
-            closely=bool(images.table.findings),
+            closely=not labels.are_classes,
         )
 
     divided = np.ones(len(rows), bool)
@@ -180,11 +179,15 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
     if settings.leave_out:
         tested = column_of(images, settings.leave_out, "--leave-out")[rows["split"] == "test"].iloc[0]
         scheme = f"{settings.leave_out} {tested} left out"
-        notices += _never_taught(images.rows["label"][rows["split"] == "train"], images.table.findings, scheme)
-    # A finding need not be on every side: one that is too rare is not scored.
-    _check_every_class_is_everywhere(
-        rows.assign(label="of any finding") if images.table.findings else rows, units, given, scheme
-    )
+        if missing := labels.never_seen(images.rows["label"][rows["split"] == "train"]):
+            notices.append(
+                Concern(
+                    f"With {scheme}, no training image is known to have {some_of(missing)}, so it cannot be learnt."
+                )
+            )
+    # A finding need not be in every split: one that is too rare is not scored.
+    who = "The class " + rows["label"] if labels.are_classes else "The data"
+    _check_every_class_is_everywhere(rows.assign(label=who), units, given, scheme)
     images = images.assign(group=rows["group"], split=rows["split"])
     return Split(images, "nothing" if is_random else groups.kept_together, given, notices, settings.nested, scheme)
 
@@ -219,14 +222,6 @@ def _leave_out(images: ImageSet, column: str, fold: int, notices: list[str]) -> 
     return protocol
 
 
-def _never_taught(labels: pd.Series, findings: list[str], scheme: str) -> list[str]:
-    """A concern if, with a site left out, no training image has some finding."""
-    missing = np.array(findings, object)[~(truth_of(labels, findings) == 1).any(axis=0)]
-    if not len(missing):
-        return []
-    return [Concern(f"With {scheme}, no training image is known to have {some_of(missing)}, so it cannot be learnt.")]
-
-
 def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Series:
     for label, count in rows["label"].value_counts().items():
         if count < draw.train + draw.test:
@@ -248,4 +243,4 @@ def _check_every_class_is_everywhere(rows: pd.DataFrame, units: pd.Series, given
                     f"because its {len(members)} images form only {units[members.index].nunique()} independent "
                     f"groups (patients, folders within the class, or duplicates). Each side needs at least one."
                 )
-            raise ChestlabError(f"The class {label} has no {' or '.join(missing)} images {cause}")
+            raise ChestlabError(f"{label} has no {' or '.join(missing)} images {cause}")

@@ -3,9 +3,7 @@
 from rich.table import Table
 
 from chestlab.experiments.commands.compare import Compared, Comparison, Paired
-from chestlab.experiments.metrics.classification import METRICS
-from chestlab.experiments.reporting.summary import (
-    HEADINGS,
+from chestlab.experiments.reporting.formatting import (
     INTERVAL_NOTE,
     REPEATS_NOTE,
     THESE_SITES_NOTE,
@@ -16,9 +14,8 @@ from chestlab.experiments.reporting.summary import (
     format_interval,
     format_site_difference,
 )
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.terminal import notify, say
-
-_AT_EACH_SITE = ("balanced_accuracy", "auc", "recall", "specificity")
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -29,9 +26,10 @@ def print_comparison(comparison: Comparison) -> None:
     table.add_row("Test set", *map(_test_size, runs))
     table.add_row("Positive", *(one.results.positive or "none" for one in runs))
     table.add_row("Rule", *(one.results.rule.replace("_", " ") for one in runs))
-    for name in METRICS:
+    view = PRESENTATIONS[first.results.kind]
+    for name in view.compared:
         cells = [f"{format_figure(name, getattr(one.test, name))} {format_interval(name, one.test)}" for one in runs]
-        titles = [WITHIN_SITES if name == "auc" and one.leaves_sites_out else HEADINGS[name] for one in runs]
+        titles = [WITHIN_SITES if name == "auc" and one.leaves_sites_out else view.figures[name] for one in runs]
         for title in dict.fromkeys(titles):
             table.add_row(title, *(cell if own == title else "" for cell, own in zip(cells, titles, strict=True)))
     say(table)
@@ -49,6 +47,7 @@ def _test_size(one: Compared) -> str:
 
 
 def _print_difference(first: Compared, other: Compared, paired: Paired) -> None:
+    view = PRESENTATIONS[first.results.kind]
     before, after, shared = len(first.predictions), len(other.predictions), paired.shared
     if first.results.classes != other.results.classes:
         notify("The runs have different classes, so their test sets differ and there is no paired difference.")
@@ -60,9 +59,9 @@ def _print_difference(first: Compared, other: Compared, paired: Paired) -> None:
             text = format_site_difference(name, difference, paired.sites.together[name])
         else:
             text = format_difference(name, difference)
-        say(f"  {HEADINGS.get(name, 'Avg. prec.'):<12}{text}")
+        say(f"  {view.figures[name]:<15}{text}")
     for site, figures in paired.sites.by_site.items() if paired.sites else []:
         say(f"  Within {site}", "bold")
-        for name in _AT_EACH_SITE:
-            if figures[name]:
-                say(f"    {HEADINGS[name]:<12}{format_difference(name, figures[name])}")
+        for name in view.in_subgroups:
+            if figures.get(name):
+                say(f"    {view.figures[name]:<15}{format_difference(name, figures[name])}")

@@ -22,13 +22,12 @@ from chestlab.experiments.evaluation.baselines import shortcuts_within
 from chestlab.experiments.evaluation.other_set import OtherSet, find_classes, meanings_of, read_other_set
 from chestlab.experiments.evaluation.refitting import FEWEST_GROUPS, refit_on_labels, refittable
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
-from chestlab.experiments.metrics.intervals import paired_difference
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.reporting.formatting import format_difference
 from chestlab.experiments.reporting.report import Examples
-from chestlab.experiments.reporting.summary import format_difference
 from chestlab.experiments.run.repair import RESULTS
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.output_folder import OutputFolder
@@ -67,8 +66,8 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
         ChestlabError: If there are too few images, or `out` holds anything but this same adaptation.
     """
     folder, model = RunFolder(run), Model.load(run, options.trust)
-    if model.card.are_findings:
-        raise ChestlabError(f"{run} is a model of several findings, and adapt takes only models of classes.")
+    if not model.target.can_adapt:
+        raise ChestlabError(f"{run} is a model of {model.target.description}, and adapt takes only models of classes.")
     store, notices = FeatureStore(Cluster(choose_device())), list[str]()
     seen = Seen.read(folder) if Seen.is_in(folder) else None
     if seen is None:
@@ -96,7 +95,7 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
     )
     results = None
     if labelled and before:
-        after = replace(refit_on_labels(model, labelled.scored, store, notices), unfamiliar=before.unfamiliar)
+        after = refit_on_labels(model, labelled.scored, store, notices).but(unfamiliar=before.unfamiliar)
         results = assess(
             after,
             labelled.images,
@@ -112,7 +111,7 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
             left_out_as_trained_on=labelled.trained_on,
             notices=notices,
         )
-        change = format_difference("balanced_accuracy", paired_difference(before, after)["balanced_accuracy"])
+        change = format_difference("balanced_accuracy", before.difference_to(after)["balanced_accuracy"])
         results = results.model_copy(
             update={"verdict": [f"Adapting changes the balanced accuracy by {change}.", *results.verdict]}
         )

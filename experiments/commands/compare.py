@@ -7,10 +7,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from chestlab.experiments.evaluation.pooling import count_shared, headline_scores, pool_predictions, shared_predictions
-from chestlab.experiments.metrics.intervals import Difference, paired_difference
-from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Results, Scores
+from chestlab.experiments.metrics.results import Difference, Results, Scores
 from chestlab.experiments.metrics.site_differences import SiteDifferences, site_differences
+from chestlab.experiments.metrics.stored import predictions_in
 from chestlab.experiments.store.folder import RunFolder
 
 
@@ -51,7 +50,7 @@ def _read(path: Path) -> Compared:
     repeats = [RunFolder(record.parent) for record in sorted(path.glob("seed-*/run.json"))] or [RunFolder(path)]
     results, *others = (folder.results() for folder in repeats)
     predictions = pool_predictions(repeats)
-    test = Predictions.from_table(predictions, results.positive).scores() if others else headline_scores(repeats[0])
+    test = predictions_in(predictions, results.positive).scores() if others else headline_scores(repeats[0])
     return Compared(path, results, len(repeats), test, predictions)
 
 
@@ -60,4 +59,4 @@ def _pair(first: Compared, other: Compared) -> Paired:
     if not shared:
         return Paired(other.path, 0, {})
     pair = shared_predictions(first.predictions, other.predictions, first.results.positive)
-    return Paired(other.path, shared, paired_difference(*pair), site_differences(*pair))
+    return Paired(other.path, shared, pair[0].difference_to(pair[1]), site_differences(*pair))

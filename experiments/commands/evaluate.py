@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chestlab.datamodules.attributes import subgroups_of
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.layouts import Selection, choose_classes
+from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.datamodules.loading.altering import with_centre_blanked
 from chestlab.datamodules.samples import SampleTable
@@ -15,18 +15,14 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
+from chestlab.experiments.evaluation.evaluators import EVALUATORS
 from chestlab.experiments.evaluation.evidence import lung_evidence
 from chestlab.experiments.evaluation.other_set import (
-    find_classes,
-    find_findings,
-    in_terms_of_data,
-    meanings_of,
     read_other_set,
-    with_findings_of,
 )
 from chestlab.experiments.evaluation.scoring import run_model
-from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import NO_GUARD, Model
@@ -55,20 +51,15 @@ class Evaluation:
     devices: int | None = None
 
 
-def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[Results, Predictions]:
+def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[AnyResults, BasePredictions]:
     blank = options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
     trained_on = Seen.read(folder)
-    if model.card.are_findings:
-        table, mapping = find_findings(data, options.selection), options.mapping
-    else:
-        table, mapping = find_classes(data, options.selection, options.mapping)
-    table = replace(table, notices=notices_when_using(table, options.by))
-    output = evaluation_folder(out, run, data, table, options)
-    meanings = None if model.card.are_findings else meanings_of(table, model.card.classes, mapping)
-    table = choose_classes(table, list(meanings)) if meanings else with_findings_of(table, model.card.classes, mapping)
+    labels = EVALUATORS[model.card.kind].read_labels(model.card, data, options.selection, options.mapping)
+    table = replace(labels.table, notices=notices_when_using(labels.table, options.by))
+    output = evaluation_folder(out, run, data, labels.listed, options)
     other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
     subgroups_of(other.images, options.by)
     notices = other.notices + [NO_GUARD] * (not model.guards)
@@ -77,7 +68,7 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
     raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
-    predictions = in_terms_of_data(raw, scored.rows["label"], meanings) if meanings else raw
+    predictions = labels.translate(raw, scored.rows["label"])
     blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
     evidence = lung_evidence(scored, raw, [model])
     results = assess(
@@ -116,7 +107,9 @@ def input_places(run: Path, data: Data, table: SampleTable) -> list[Path]:
     return places_of(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
 
 
-def write_outputs(out: Path, images: ImageSet, results: Results, predictions: Predictions, examples: Examples) -> None:
+def write_outputs(
+    out: Path, images: ImageSet, results: AnyResults, predictions: BasePredictions, examples: Examples
+) -> None:
     page = Page(f"{images.table.layout} · {images.preprocessing.image_size} pixels")
     write_csv(out / "splits.csv", images.rows[SPLIT_COLUMNS])
     write_csv(out / "predictions.csv", predictions.to_table())

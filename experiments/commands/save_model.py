@@ -15,7 +15,7 @@ from chestlab.experiments.evaluation.scoring import calibrate
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
-from chestlab.experiments.model.target import Target
+from chestlab.experiments.model.targets import target_for
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.lightning_modules.networks.from_timm import is_timm_model, network_from_timm
@@ -53,7 +53,7 @@ def save_model(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
         )
     model = Model.assemble(
-        Target.for_data(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
+        target_for(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
     )
     store = FeatureStore(Cluster(choose_device()))
     calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)

@@ -108,7 +108,7 @@ def with_unseen_held_out_sets(split: Split, exposures: Sequence[Exposure], test_
         after = _refilled(before, after, unit, rows["label"] == label, barred, test_is_fixed)
 
     # A finding need not be in every split: one that is too rare is not scored.
-    kinds = pd.Series("", rows.index) if split.images.table.findings else rows["label"] + " "
+    kinds = rows["label"] + " " if split.images.table.label_kind.are_classes else pd.Series("", rows.index)
     for name, purpose in _HELD_OUT.items():
         if lost := sorted(set(kinds[before == name]) - set(kinds[after == name])):
             sources = " and ".join(one.source for one in exposures)

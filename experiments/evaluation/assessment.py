@@ -1,88 +1,79 @@
 """From a test set's predictions to its results: the same for a run, its folds, an evaluation and an adaptation."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.attributes import subgroups_of
+from chestlab.datamodules.audit.checks import count
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.label_kinds import LabelKind
+from chestlab.datamodules.patients.ids import patient_key
+from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.errors import Concern
-from chestlab.experiments.metrics.classification import calibration_figures
-from chestlab.experiments.metrics.intervals import summarise
-from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Results
-from chestlab.experiments.metrics.verdict import with_verdict
+from chestlab.experiments.evaluation.evaluator import scores_by_subgroup
+from chestlab.experiments.evaluation.evaluators import EVALUATORS
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import AnyResults, Members
 from chestlab.experiments.model.card import ModelCard
 
 
 def assess(
-    predictions: Predictions,
+    predictions: BasePredictions,
     images: ImageSet,
     card: ModelCard,
-    shortcuts: Mapping[str, Predictions],
+    shortcuts: Mapping[str, BasePredictions],
     by: list[str],
     **facts: Any,
-) -> Results:
-    """`images` are all the pictures, with their split. `facts` are the fields that do not follow from these."""
-    blocks: dict[str, Any] = {
+) -> AnyResults:
+    """Score a test set.
+
+    Args:
+        predictions: The model's, on the test images.
+        images: All images, each with its split.
+        card: The model's.
+        shortcuts: Each baseline's predictions for the same images.
+        by: The columns to give results by, besides the site.
+        **facts: The fields of the results that do not follow from these.
+
+    Returns:
+        The figures, with a verdict in words.
+    """
+    rows, labels = images.rows, images.table.label_kind
+    common = {
         "classes": predictions.classes,
-        "positive": predictions.positive,
         "level": card.level,
         "rule": card.rule,
-        "test": summarise(predictions),
-        "confusion": predictions.for_scoring().confusion.tolist(),
-        "calibration": summarise(predictions, calibration_figures),
-        "shortcuts": {name: _accuracy(one) for name, one in shortcuts.items()} or None,
-        "by": _by_subgroup(predictions, images, by) or None,
+        "test": predictions.scores(),
+        "pooled": None if predictions.left_out is None else predictions.but(left_out=None).scores(),
         "unfamiliar": None if predictions.unfamiliar is None else predictions.unfamiliar.mean(),
+        "members": members_of(rows, labels, out_of_fold=predictions.fold is not None),
     }
-    if predictions.left_out is not None:
-        blocks["pooled"] = summarise(replace(predictions, left_out=None))
-    point = {"threshold": card.threshold, "target_sensitivity": card.sensitivity}
-    if isinstance(card.threshold, list):
-        called = replace(predictions, predicted=predictions.probability >= predictions.threshold)
-        blocks["operating_point"] = point | summarise(called)
-        blocks["findings"] = {
-            name: summarise(one)
-            | {
-                "present": one.label.sum(),
-                "operating_point": point
-                | {"threshold": card.threshold[card.classes.index(name)]}
-                | summarise(one.at_threshold()),
-                "by": _by_subgroup(one, images, by) or None,
-            }
-            for name, one in predictions.each_against_the_rest().items()
-        }
-    elif predictions.positive is None:
-        blocks["by_class"] = {name: summarise(one) for name, one in predictions.each_against_the_rest().items()}
-    else:
-        blocks["operating_point"] = point | summarise(predictions.at_threshold())
-        blocks["positive_vs_rest"] = summarise(predictions.positive_vs_rest()) if len(predictions.classes) > 2 else None
-    if facts["kept_together"] in ("patients", "duplicates only") and not card.are_findings:
-        patient, scan = (predictions.column(name) for name in ("patient", "scan"))
-        named = pd.DataFrame(predictions.attributes).assign(patient=np.where(patient == "", scan, patient))
-        patients = replace(predictions, attributes=named).pooled("patient")
-        blocks["per_patient"] = summarise(patients) if len(patients.label) < len(predictions.label) else None
+    subgroups = scores_by_subgroup(predictions, images, by)
+    results = EVALUATORS[card.kind].results(
+        predictions, images, card, shortcuts, by, common | {"by": subgroups} | facts
+    )
+    # No figure can be read rightly without knowing that the site gives the label away, so that comes first.
+    of_sites = site_gives_away(rows[rows["split"] != "unused"], labels)
     concerns = [notice for notice in facts["notices"] if isinstance(notice, Concern)]
-    return with_verdict(Results(**blocks | facts), images.rows, predictions, shortcuts, list(concerns))
+    return results.model_copy(update={"verdict": of_sites + results.verdict + concerns})
 
 
-def _by_subgroup(predictions: Predictions, images: ImageSet, columns: list[str]) -> dict[str, dict[str, Any]]:
-    """Bands are laid over the whole set, so that they do not change with the split."""
-    scored = pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
-    subgroups = {column: values[scored] for column, values in subgroups_of(images, columns).items()}
+def members_of(rows: pd.DataFrame, labels: LabelKind, out_of_fold: bool) -> dict[str, Members]:
+    """Count who is in each split. Out of fold there is no training set, but some images may never be tested."""
+    ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
+    parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
+    if out_of_fold:
+        parts = {"test": parts["test"], "never_tested": parts["train"], "unused": parts["unused"]}
+    counted = labels.counted(rows["label"])
     return {
-        column: {
-            name: summarise(predictions.at(np.flatnonzero(values == name)))
-            for name in values.remove_unused_categories().categories
-        }
-        for column, values in subgroups.items()
+        name: Members(
+            images=len(part),
+            groups=part["group"].nunique(),
+            patients=len(set(ids[part.index]) - {""}),
+            by_class=count(counted[part.index]),
+            by_site=count(part["source"]),
+        )
+        for name, part in parts.items()
+        if len(part)
     }
-
-
-def _accuracy(predictions: Predictions) -> dict[str, Any]:
-    block, kept = summarise(predictions), ("accuracy", "balanced_accuracy")
-    return {key: block[key] for key in kept} | {"intervals": {key: block["intervals"][key] for key in kept}}

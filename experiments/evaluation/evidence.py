@@ -17,7 +17,7 @@ from chestlab.datamodules.masks.reading import read_masks, resized
 from chestlab.datamodules.readers.margins import Box
 from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.shares import mean_interval, share_of
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.framing import framed
@@ -38,7 +38,7 @@ class LungEvidence(NamedTuple):
     notices: list[str]
 
 
-def lung_evidence(images: ImageSet, predictions: Predictions, models: Sequence[Model]) -> LungEvidence:
+def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequence[Model]) -> LungEvidence:
     """`images` include those of `predictions`, which are in the classes of `models`: one, or one for each fold.
 
     The masks are the model's if it has a segmenter, and else the set's own. A scan is judged by its middle slice.

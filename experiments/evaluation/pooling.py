@@ -8,8 +8,9 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import Scores
+from chestlab.experiments.metrics.stored import predictions_in, type_of_table
 from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.store.tables import read_csv
 from chestlab.lightning_modules.class_tree import Node
@@ -20,22 +21,14 @@ _COLUMNS = ["id", "label", "predicted"]
 def read_predictions(folder: RunFolder) -> pd.DataFrame:
     """predictions.csv, with each sample's group and path. Without folds, `fold` is -1."""
     splits, table = read_csv(folder / "splits.csv", SPLIT_COLUMNS), read_csv(folder / "predictions.csv", _COLUMNS)
-    probabilities = table.filter(regex="^p_")
     is_whole = sorted(table["id"]) == sorted(splits["id"][splits["split"] == "test"])
-    truths = table.filter(regex="^y_")  # of several findings
-    adds_up = (
-        probabilities.notna().all(axis=None)
-        if truths.shape[1]
-        else np.allclose(probabilities.sum(axis=1), 1, atol=1e-3)
-    )
-    if not is_whole or not adds_up:
+    answers = type_of_table(table).stored_answers(table)
+    if not is_whole or answers is None:
         raise ChestlabError(
             f"{folder / 'predictions.csv'} does not cover the test set in splits.csv, so one of them is damaged. "
             "The command that made them writes them again."
         )
-    kept = table[[*_COLUMNS, *probabilities, *truths]].assign(
-        fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", "")
-    )
+    kept = table[_COLUMNS].join(answers).assign(fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", ""))
     return kept.merge(splits[["id", "group", "path"]], on="id", how="left")
 
 
@@ -59,22 +52,16 @@ def headline_scores(folder: RunFolder) -> Scores:
     results = folder.results()
     if results.left_out or not sites_left_out(folder):
         return results.test
-    return Predictions.from_table(read_with_sites(folder), results.positive).scores()
+    return predictions_in(read_with_sites(folder), results.positive).scores()
 
 
-def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> Predictions:
+def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> BasePredictions:
     """predictions.csv, with the attributes that `images` has for its pictures."""
     table, results = read_with_sites(folder), folder.results()
     own = replace(images, rows=images.rows.set_index("id").reindex(table["id"]).reset_index())
-    predictions = Predictions.from_table(table, results.positive).of_images(own)
-    fold, threshold = table["fold"].to_numpy(int), None
-    if point := results.operating_point:
-        threshold = np.array([*(one.threshold for one in results.folds or []), point.threshold])[fold]
-    return replace(
-        predictions,
-        tree=tree,
-        threshold=threshold,
-        by_threshold=results.rule == "threshold",
+    predictions = predictions_in(table, results.positive).of_images(own)
+    fold = table["fold"].to_numpy(int)
+    return predictions.as_decided(results, tree, fold).but(
         unfamiliar=None if results.unfamiliar is None else (table["unfamiliar"].str.lower() == "true").to_numpy(),
         fold=fold if fold.min() >= 0 else None,
     )
@@ -92,7 +79,7 @@ def count_shared(before: pd.DataFrame, after: pd.DataFrame) -> int:
     return int(before.index.isin(after.index).sum()) if before.columns.equals(after.columns) else 0
 
 
-def shared_predictions(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> list[Predictions]:
+def shared_predictions(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> list[BasePredictions]:
     """Both tables' predictions on the samples that they share, in one order.
 
     If either left sites out, both are scored within those sites, so that a difference is of like with like.
@@ -104,4 +91,4 @@ def shared_predictions(before: pd.DataFrame, after: pd.DataFrame, positive: str 
     if all(sites):
         fold = pd.factorize(np.array(sites))[0]
         before, after = (table.assign(left_out=sites, fold=fold) for table in (before, after))
-    return [Predictions.from_table(table, positive) for table in (before, after)]
+    return [predictions_in(table, positive) for table in (before, after)]

@@ -5,10 +5,11 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.splits.assigning import deal
-from chestlab.experiments.evaluation.scoring import choose_threshold, features_of, node_logits, predictions_from
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.evaluation.scoring import features_of, node_logits, predictions_from, settle_decision
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.targets.classes import choices_at
 from chestlab.heads.adaptation import HeadRefit, LinearCorrection
 from chestlab.lightning_modules.class_tree import Node
 
@@ -26,7 +27,7 @@ def refittable(model: Model, images: ImageSet) -> list[Node]:
     return list(filter(is_enough, model.target.tree.decisions))
 
 
-def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices: list[str]) -> Predictions:
+def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices: list[str]) -> BasePredictions:
     """Refit heads, calibration and threshold. Returns what this procedure predicts for images it did not see."""
     features, decisions, enough = (
         features_of(model, images, store),
@@ -39,7 +40,7 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
     ]
     places = [place for place in range(len(model.nodes)) if decisions[place % len(decisions)] in enough]
     refits = {place: HeadRefit(features[place], logits[place]) for place in places}
-    choices = {place: model.target.choices_at(decisions[place % len(decisions)], rows["label"]) for place in places}
+    choices = {place: choices_at(decisions[place % len(decisions)], rows["label"]) for place in places}
 
     def fit(among: np.ndarray) -> tuple[dict[int, LinearCorrection], list[np.ndarray]]:
         """Sets the threshold too. Returns logits for all images, from fits that did not see their labels."""
@@ -52,7 +53,7 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
             unseen[place][own] = held_out
         inside = predictions_from(model, unseen, images).at(np.flatnonzero(among))
         if model.card.positive in set(rows["label"][among]):
-            choose_threshold(model, inside, model.card.sensitivity or _SENSITIVITY)
+            settle_decision(model, inside, model.card.sensitivity or _SENSITIVITY)
         return corrections, unseen
 
     outer, parts = _folds(rows["group"], rows["label"]), []
@@ -62,7 +63,7 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
     corrections, _ = fit(np.ones(len(images), bool))
     for place, correction in corrections.items():
         model.nodes[place].correct(correction)
-    return Predictions.joined(parts).at(np.argsort(np.argsort(outer, kind="stable")))
+    return BasePredictions.joined(parts).at(np.argsort(np.argsort(outer, kind="stable")))
 
 
 def _folds(groups: pd.Series, labels: pd.Series) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.findings import UNKNOWN, as_label
+from chestlab.datamodules.findings import UNKNOWN, as_label, truth_of
 from chestlab.experiments.metrics.predictions import Predictions
 
 FEWEST_TO_SCORE = 3  # patients or groups with the finding, and as many without
@@ -14,6 +14,20 @@ FEWEST_TO_SCORE = 3  # patients or groups with the finding, and as many without
 
 class FindingPredictions(Predictions):
     """`classes` are the findings, and `label`, `predicted`, `probability` and `threshold` are (n, findings)."""
+
+    kind = "findings"
+
+    @staticmethod
+    def _encoded(cells: pd.Series, classes: list[str]) -> np.ndarray:
+        return truth_of(cells, classes)
+
+    @staticmethod
+    def stored_answers(table: pd.DataFrame) -> pd.DataFrame | None:
+        return table.filter(regex="^[py]_") if table.filter(regex="^p_").notna().all(axis=None) else None
+
+    @property
+    def errors(self) -> np.ndarray:
+        return (np.abs(self.label - self.probability) * (self.label != UNKNOWN)).max(axis=1)
 
     @property
     def scored_findings(self) -> list[str]:

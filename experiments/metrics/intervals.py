@@ -6,7 +6,7 @@ only the variance; that gives an effective number of samples, and that a Wilson 
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,22 +15,12 @@ from scipy.special import expit, logit
 from chestlab.experiments.metrics.classification import METRICS, figures
 from chestlab.experiments.metrics.least_margins import LeastMargins
 from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.results import Difference
 from chestlab.experiments.metrics.shares import NORMAL_QUANTILE, Share, student_quantile, wilson
 
 _RESAMPLES, _PORTION = 1000, 100
 
 Measure = Callable[[Predictions, np.ndarray], dict[str, np.ndarray]]
-
-
-class Difference(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether the interval leaves out 0."""
-        return self.low > 0 or self.high < 0
 
 
 def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:

@@ -1,26 +1,23 @@
-"""A table of predictions on labelled samples, which can be cut up and pooled."""
+"""Predictions of one class for each sample, which can be pooled, and taken one class at a time."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.attributes import attributes_of
 from chestlab.datamodules.class_meanings import sounds_healthy
-from chestlab.datamodules.findings import truth_of
-from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.patients.ids import patient_key
-from chestlab.errors import ChestlabError
-from chestlab.experiments.metrics.results import Scores
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import Difference, Results, Scores
 from chestlab.lightning_modules.class_tree import Node, build_tree
-
-_OWN_COLUMNS = {"id", "label", "predicted", "unfamiliar", "above_threshold", "fold", "path", "group", "patient", "scan"}
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(BasePredictions):
+    """Predictions of one class for each sample."""
+
+    kind = "classes"
+
     classes: list[str]
     positive: str | None
     label: np.ndarray  # (n,) class numbers
@@ -37,48 +34,41 @@ class Predictions:
     finding: np.ndarray | None = None  # (n,) which of several findings each row is about
     left_out: np.ndarray | None = None  # (n,) each sample's site, where each site was predicted by a model of its own
 
-    @staticmethod
-    def from_table(table: pd.DataFrame, positive: str | None) -> "Predictions":
-        """From predictions.csv with a `group` column, and perhaps `repeat`, `fold` and `left_out`."""
-        from chestlab.experiments.metrics.finding_predictions import FindingPredictions
-
-        classes = [column[2:] for column in table.columns if column.startswith("p_")]
-        are_findings = f"y_{classes[0]}" in table
-        label, predicted = (
-            truth_of(table[column], classes) if are_findings else pd.Index(classes).get_indexer(table[column])
-            for column in ("label", "predicted")
-        )
-        probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
-        repeat, fold = (table[name].to_numpy(int) if name in table else None for name in ("repeat", "fold"))
-        kind = FindingPredictions if are_findings else Predictions
-        group = table["group"].to_numpy()
-        left_out = table["left_out"].to_numpy() if "left_out" in table and table["left_out"].ne("").all() else None
-        return kind(classes, positive, label, predicted, probability, group, repeat, fold=fold, left_out=left_out)
-
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
-        arrays: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in parts]) for name in names}
-        attributes = pd.concat([one.attributes for one in parts], ignore_index=True).fillna("")
-        return replace(parts[0], **arrays, attributes=attributes)
+    def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
+        classes = [column[2:] for column in table.columns if column.startswith("p_")]
+        label, predicted = (cls._encoded(table[column], classes) for column in ("label", "predicted"))
+        probability = table[[f"p_{name}" for name in classes]].to_numpy(float)
+        return cls(classes, positive, label, predicted, probability, **cls._origins_in(table))
 
-    def of_images(self, images: ImageSet) -> Self:
-        """With their attributes. A manifest's column whose name is taken gets the prefix `data_`."""
-        rows = images.rows
-        patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).fillna("")
-        patient = patient.groupby(patient.map(patient_key)).transform("first")
-        own = rows[["id", "path"]].assign(patient=patient, scan=rows["series"], site=rows["source"])
-        others = attributes_of(images).rename(
-            columns=lambda name: f"data_{name}" if name in _OWN_COLUMNS or name.startswith(("p_", "y_")) else name
-        )
-        return replace(self, attributes=pd.DataFrame(dict(own) | dict(others.items())).reset_index(drop=True))
+    @staticmethod
+    def _encoded(cells: pd.Series, classes: list[str]) -> np.ndarray:
+        return pd.Index(classes).get_indexer(cells)
 
-    def to_table(self) -> pd.DataFrame:
-        """predictions.csv. An attribute that no sample has is left out."""
-        columns = {"id": self.column("id"), **self._answers(), "fold": self.fold}
-        columns |= {"path": self.column("path"), "group": self.group}
-        known = {name: cells.to_numpy() for name, cells in pd.DataFrame(self.attributes).items() if (cells != "").any()}
-        return pd.DataFrame({name: values for name, values in columns.items() if values is not None} | known)
+    @staticmethod
+    def stored_answers(table: pd.DataFrame) -> pd.DataFrame | None:
+        probabilities = table.filter(regex="^p_")
+        return probabilities if np.allclose(probabilities.sum(axis=1), 1, atol=1e-3) else None
+
+    def as_decided(self, results: Results, tree: Node, fold: np.ndarray) -> Self:
+        threshold = None
+        if point := results.operating_point:
+            threshold = np.array([*(one.threshold for one in results.folds or []), point.threshold])[fold]
+        return replace(self, tree=tree, threshold=threshold, by_threshold=results.rule == "threshold")
+
+    def scores(self) -> Scores:
+        from chestlab.experiments.metrics.intervals import summarise
+
+        return Scores(**summarise(self))
+
+    def difference_to(self, other: Self) -> dict[str, Difference | None]:
+        from chestlab.experiments.metrics.intervals import paired_difference
+
+        return paired_difference(self, other)
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.abs(np.eye(len(self.classes))[self.label] - self.probability).max(axis=1)
 
     def _answers(self) -> dict[str, Any]:
         names = np.array(self.classes, object)
@@ -90,30 +80,6 @@ class Predictions:
     def for_scoring(self) -> "Predictions":
         """With one label and one answer in each row."""
         return self
-
-    def column(self, name: str) -> np.ndarray:
-        table = pd.DataFrame(self.attributes).assign(group=self.group)
-        table = table if self.fold is None else table.assign(fold=self.fold)
-        if name not in table:
-            raise ChestlabError(f"These predictions have no column '{name}', only {', '.join(table)}.")
-        return table[name].to_numpy()
-
-    def scores(self) -> Scores:
-        from chestlab.experiments.metrics.intervals import summarise
-
-        return Scores(**summarise(self))
-
-    def by(self, column: str) -> dict[str, Self]:
-        """The predictions for each value of a column, such as `site`."""
-        values = self.column(column)
-        return {value: self.at(np.flatnonzero(values == value)) for value in pd.unique(values)}
-
-    def by_left_out_site(self) -> dict[str, Self]:
-        """The predictions at each site that was left out, which are one model's. Empty if none was."""
-        if self.left_out is None:
-            return {}
-        plain = replace(self, left_out=None)
-        return {site: plain.at(np.flatnonzero(self.left_out == site)) for site in pd.unique(self.left_out)}
 
     @property
     def is_binary(self) -> bool:
@@ -133,12 +99,6 @@ class Predictions:
         """Counts, with a row per true class."""
         size = len(self.classes)
         return np.bincount(self.label * size + self.predicted, minlength=size**2).reshape(size, size)
-
-    @property
-    def repeat_rows(self) -> np.ndarray:
-        """(repeats, n): which samples each repeat predicted."""
-        repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
-        return np.unique(repeat)[:, None] == repeat
 
     @property
     def part_rows(self) -> np.ndarray:
@@ -185,13 +145,6 @@ class Predictions:
         predicted = np.where(calls.max(axis=1) == 1, calls.argmax(axis=1), self.at(first)._decide(probability))
         return replace(self.at(first), label=label, predicted=predicted, probability=probability)
 
-    def _units(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """The number of each sample's value in a column, and the first sample with each."""
-        values = self.column(column)
-        alone = pd.Series(np.arange(len(values))).where(values == "", -1)
-        unit = alone.groupby([values, alone]).ngroup().to_numpy()
-        return unit, np.unique(unit, return_index=True)[1]
-
     def _decide(self, probability: np.ndarray) -> np.ndarray:
         def route(node: Node, row: dict[str, float]) -> str:
             while node.children:
@@ -209,8 +162,3 @@ class Predictions:
         return np.where(
             probability[:, positive] >= self.threshold, positive, np.where(routed == positive, runner_up, routed)
         )
-
-    def at(self, rows: np.ndarray) -> Self:
-        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        attributes = None if self.attributes is None else self.attributes.iloc[rows].reset_index(drop=True)
-        return replace(self, **arrays, attributes=attributes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
@@ -10,6 +10,19 @@ from chestlab.errors import ChestlabError
 from chestlab.storage import FORMAT, read_versioned_json, write_json
 
 Rule = Literal["most_probable", "threshold"]
+
+
+class Difference(NamedTuple):
+    """How much a figure differs between two models, with the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out 0."""
+        return self.low > 0 or self.high < 0
 
 
 class Figures(BaseModel):
@@ -137,6 +150,11 @@ class Results(BaseModel):
     verdict: list[str] = []
     notices: list[str]
 
+    @property
+    def kind(self) -> str:
+        """That of the model's `Target`."""
+        return "classes" if self.findings is None else "findings"
+
     @classmethod
     def read(cls, path: Path) -> Self:
         content = read_versioned_json(path)
@@ -155,3 +173,6 @@ class Results(BaseModel):
 
     def write(self, path: Path) -> None:
         write_json(path, self.as_stored())
+
+
+AnyResults = Results

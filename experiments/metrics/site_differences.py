@@ -4,11 +4,10 @@ The interval of `paired_difference` then covers how the difference varies from s
 site. A few sites say almost nothing about that, even where the difference at these very sites is beyond doubt.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from chestlab.experiments.metrics.intervals import Difference, paired_difference
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import Difference
 
 
 class SiteDifferences(NamedTuple):
@@ -18,14 +17,14 @@ class SiteDifferences(NamedTuple):
     by_site: dict[str, dict[str, Difference | None]]
 
 
-def site_differences(first: Predictions, second: Predictions) -> SiteDifferences | None:
+def site_differences(first: BasePredictions, second: BasePredictions) -> SiteDifferences | None:
     """`second - first` on the same samples, at all tested sites and at each. None unless sites were left out."""
     if first.left_out is None:
         return None
-    first, second = replace(first, fold=None), replace(second, fold=None)
+    first, second = first.but(fold=None), second.but(fold=None)
     before, after = first.by_left_out_site(), second.by_left_out_site()
-    by_site = {site: paired_difference(before[site], after[site]) for site in before}
-    return SiteDifferences(paired_difference(first, second), by_site)
+    by_site = {site: before[site].difference_to(after[site]) for site in before}
+    return SiteDifferences(first.difference_to(second), by_site)
 
 
 def has_too_few_sites(for_new_site: Difference | None, at_these_sites: Difference | None) -> bool:

@@ -3,23 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import pandas as pd
-
-from chestlab.datamodules.audit.checks import count
-from chestlab.datamodules.patients.ids import patient_key
-from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.errors import some_of
 from chestlab.experiments.metrics.finding_predictions import FEWEST_TO_SCORE
-from chestlab.experiments.metrics.intervals import Difference, paired_difference
+from chestlab.experiments.metrics.intervals import paired_difference
 from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Accuracy, Members, Results
+from chestlab.experiments.metrics.results import Accuracy, AnyResults, Difference, Results
 from chestlab.experiments.metrics.site_differences import SiteDifferences, has_too_few_sites, site_differences
 
 FEWEST_IN_SUBGROUP = 5  # patients or groups, for it to be called the worst, or to go to W&B
 _MANY_UNFAMILIAR = 0.1
 _MOST_SITES_NAMED = 10
 _WORST_FIRST = ("loses to", "does not beat", "cannot be shown to beat", "beats")
-_SHORTCUTS = {
+SHORTCUT_NAMES = {
     "thumbnail_lookup": "the nearest thumbnail",
     "border": "the image border",
     "file_properties": "file size and format",
@@ -37,58 +32,51 @@ class _Outcome(NamedTuple):
     remark: str = ""
 
 
-def members_of(rows: pd.DataFrame, are_findings: bool, out_of_fold: bool) -> dict[str, Members]:
-    """Count who is in each split. Out of fold there is no training set, but some images may never be tested."""
-    ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
-    parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
-    if out_of_fold:
-        parts = {"test": parts["test"], "never_tested": parts["train"], "unused": parts["unused"]}
-    return {
-        name: Members(
-            images=len(part),
-            groups=part["group"].nunique(),
-            patients=len(set(ids[part.index]) - {""}),
-            by_class=count(part["label"].str.split("|").explode() if are_findings else part["label"]),
-            by_site=count(part["source"]),
+def verdict_on_classes(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[str]:
+    """Return the sentences that sum up `results`, given the predictions of the model and of the shortcuts."""
+    chance = 1 / len(set(model.label))
+    verdict = _verdict(results, model, shortcuts, [_against_chance(results, chance)], "balanced_accuracy", chance)
+    if results.positive is None:
+        verdict.append(
+            "The names do not say which class is the positive one, so each is reported, and there is no operating "
+            "point. To choose: --evaluation.positive CLASS"
         )
-        for name, part in parts.items()
-        if len(part)
-    }
+    return verdict
 
 
-def with_verdict(
-    results: Results, rows: pd.DataFrame, model: Predictions, shortcuts: Mapping[str, Predictions], concerns: list[str]
-) -> Results:
-    """`rows` are all the pictures, with their split."""
-    are_findings = results.findings is not None
-    chance = 0.5 if are_findings else 1 / len(set(model.label))
-    verdict = _of_findings(results) if are_findings else [_against_chance(results, chance)]
+def verdict_on_findings(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[str]:
+    """Like `verdict_on_classes`, for a model of several findings."""
+    return _verdict(results, model, shortcuts, _of_findings(results), "auc", 0.5)
+
+
+def caveats(results: AnyResults) -> Iterator[str]:
+    """Yield what speaks against trusting the figures of any kind of model."""
+    if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
+        yield f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data."
+    if results.split == "random":
+        yield "The split is random, so a patient can be on both sides, which inflates every figure."
+
+
+def _verdict(
+    results: Results,
+    model: Predictions,
+    shortcuts: Mapping[str, Predictions],
+    opening: list[str],
+    headline: str,
+    chance: float,
+) -> list[str]:
+    """`opening` compares the figure named `headline` with `chance`."""
     shortcuts = shortcuts if results.test.accuracy is not None else {}
-    outcomes = _against_shortcuts(results, model, shortcuts)
+    outcomes, verdict = _against_shortcuts(results, model, shortcuts), list(opening)
     # Beating chance means little where a shortcut does as well, so the worse news leads.
-    if outcomes and outcomes[0].verb != "beats" and _beats_chance(results, chance):
+    if outcomes and outcomes[0].verb != "beats" and (results.test.intervals.get(headline) or (0, 1))[0] > chance:
         worst, (low, high) = outcomes.pop(0), _interval(results.test)
         figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
         verdict.insert(0, f"The model {worst.verb} {worst.whom}, with a balanced accuracy of {figure}.{worst.remark}")
     verdict += _within_sites(results, model)
     verdict += [f"It {one.verb} {one.whom}.{one.remark}" for one in outcomes]
     verdict += _telling_shortcuts(results, shortcuts, chance)
-    verdict += _where_it_looks(results)
-    verdict += _worst_subgroups(results)
-    if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
-        verdict.append(f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data.")
-    if results.split == "random":
-        verdict.append("The split is random, so a patient can be on both sides, which inflates every figure.")
-    if results.positive is None and not are_findings:
-        verdict.append(
-            "The names do not say which class is the positive one, so each is reported, and there is no operating "
-            "point. To choose: --evaluation.positive CLASS"
-        )
-    # No figure can be read rightly without knowing this, so it comes first.
-    of_sites = site_gives_away(rows[rows["split"] != "unused"], results.classes if are_findings else [])
-    verdict = of_sites + verdict + concerns
-    members = members_of(rows, are_findings, out_of_fold=model.fold is not None)
-    return results.model_copy(update={"verdict": verdict, "members": members})
+    return [*verdict, *where_it_looks(results), *_worst_subgroups(results), *caveats(results)]
 
 
 def _of_findings(results: Results) -> list[str]:
@@ -114,17 +102,12 @@ def _against_chance(results: Results, chance: float) -> str:
     return f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
 
 
-def _beats_chance(results: Results, chance: float) -> bool:
-    figure = "balanced_accuracy" if results.findings is None else "auc"
-    return (results.test.intervals.get(figure) or (0, 1))[0] > chance
-
-
 def _against_shortcuts(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[_Outcome]:
     """The worst outcome comes first."""
     named: dict[str, list[str]] = {}
     outcomes, scores = list[_Outcome](), results.shortcuts or {}
     for name, shortcut in shortcuts.items():
-        title = f"{_SHORTCUTS[name]} ({scores[name].balanced_accuracy:.1%})"
+        title = f"{SHORTCUT_NAMES[name]} ({scores[name].balanced_accuracy:.1%})"
         difference = paired_difference(shortcut, model)["balanced_accuracy"] or Difference(0, 0, 0)
         sites = None if difference.is_clear else site_differences(shortcut, model)
         if sites and has_too_few_sites(difference, sites.together["balanced_accuracy"]):
@@ -154,7 +137,7 @@ def _at_too_few_sites(verb: str, title: str, sites: SiteDifferences) -> _Outcome
 
 def _telling_shortcuts(results: Results, shortcuts: Mapping[str, Predictions], chance: float) -> Iterator[str]:
     scores = results.shortcuts or {}
-    if telling := [_SHORTCUTS[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
+    if telling := [SHORTCUT_NAMES[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
         yield f"A model can beat chance here without looking into the lungs, from {', '.join(telling)} alone."
 
 
@@ -175,7 +158,8 @@ def _within_sites(results: Results, model: Predictions) -> Iterator[str]:
         yield f"That mean leaves out {some_of(without, _MOST_SITES_NAMED)}, where too few classes occur for an AUC."
 
 
-def _where_it_looks(results: Results) -> Iterator[str]:
+def where_it_looks(results: AnyResults) -> Iterator[str]:
+    """Yield what Grad-CAM showed, where there were masks to compare it with."""
     if attention := results.attention:
         yield (
             f"{attention.in_lungs:.0%} of its Grad-CAM lies inside the lungs, which fill {attention.lung_area:.0%} of "

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
-from chestlab.experiments.model.target import Findings, Rule, Target
+from chestlab.experiments.model.target import Rule, Target
+from chestlab.experiments.model.targets import TARGETS
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.store.migrations import current_card
 from chestlab.lightning_modules.class_tree import build_tree
@@ -45,7 +46,7 @@ class ModelCard(Settings):
     recipe: str = ""
     classes: list[str]
     positive: str | None
-    are_findings: bool = False  # an image can have several of the classes
+    kind: str = "classes"  # of its `Target`
     level: Literal["image", "scan"] = "image"
     threshold: float | list[float] = 0.5  # on the positive class's probability, or on each finding's
     sensitivity: float | None = None  # that the threshold was chosen for
@@ -60,11 +61,16 @@ class ModelCard(Settings):
     opacity_limits: list[float] = []  # for each kind of answer, how dense the lungs of its training images get
     nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
 
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind not in TARGETS:
+            raise ValueError(f"it must be one of {', '.join(TARGETS)}")
+        return kind
+
     @property
     def target(self) -> Target:
-        return (Findings if self.are_findings else Target)(
-            self.classes, build_tree(self.tree, self.classes), self.positive
-        )
+        return TARGETS[self.kind](self.classes, build_tree(self.tree, self.classes), self.positive)
 
 
 def has_card(path: Path) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from chestlab.experiments.model.features import network_digest, view_digest
 from chestlab.experiments.model.guard import Guard
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.model.opacity import lung_opacity
-from chestlab.experiments.model.target import Findings, Rule, Target
+from chestlab.experiments.model.target import Answers, Rule, Target
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.store.migrations import current_weights
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
@@ -27,13 +27,6 @@ from chestlab.storage import FORMAT, write_json
 
 NO_GUARD = "This model is from chestlab 0.1.0 and has no guard, so it cannot mark unfamiliar images."
 _CHEST_MODALITIES = ("CT", "X-ray")
-
-
-class Answers(NamedTuple):
-    probabilities: Tensor
-    predicted: Tensor
-    above_threshold: Tensor | None  # where a class is the positive one
-    unfamiliar: Tensor | None = None
 
 
 class Model(nn.Module):
@@ -75,7 +68,7 @@ class Model(nn.Module):
             recipe=recipe,
             classes=target.classes,
             positive=target.positive,
-            are_findings=isinstance(target, Findings),
+            kind=target.kind,
             level=split.images.level,
             tree=target.tree.to_list(),
             preprocessing=split.images.preprocessing,
@@ -88,8 +81,7 @@ class Model(nn.Module):
 
     @property
     def output_names(self) -> list[str]:
-        optional = {"unfamiliar": self.guards, "above_threshold": self.target.threshold_columns}
-        return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
+        return self.target.output_names(has_guard=bool(self.guards))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         features, lungs = self.parts_of(self.encode(images))
@@ -169,10 +161,7 @@ class Model(nn.Module):
 
     def answer(self, logits: Sequence[Tensor]) -> Answers:
         probabilities, predicted = self.hierarchy(logits)
-        if not self.target.threshold_columns:
-            return Answers(probabilities, predicted, None)
-        by_threshold, above = self.target.at_threshold(probabilities, predicted, self.card.threshold)
-        return Answers(probabilities, by_threshold if self.card.rule == "threshold" else predicted, above)
+        return self.target.answers(probabilities, predicted, self.card)
 
     def unfamiliar(self, images: Tensor, lungs: Sequence[Tensor] = ()) -> Tensor | None:
         """By the guards, and by most of the segmenters if their log odds are given as `lungs`.

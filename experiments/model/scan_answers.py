@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.model import Answers, Model
+from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.precision import full_float32
+from chestlab.experiments.model.target import Answers
 
 
 class ScanAnswer(NamedTuple):
     answers: Answers  # of one row
-    probabilities: np.ndarray  # (slices, classes): of each slice alone
+    slices: dict[str, np.ndarray]  # by column, what each slice would be called alone
     scores: np.ndarray  # (slices,), adding up to 1
 
     def deciding(self, count: int) -> np.ndarray:
@@ -35,10 +36,8 @@ def answer_scan(
         marked = torch.cat(list(map(torch.as_tensor, marks))) if model.guards else None
         answers, alone = (
             model.conclude_scan(features, marked),
-            model.conclude(features, None, precise=True).probabilities,
+            model.conclude(features, None, precise=True),
         )
-        chosen = model.card.classes.index(
-            about or model.target.explained(answers.probabilities[0], answers.predicted[0])
-        )
-        scores = model.slice_weights(features) * alone[:, chosen] + 1e-30
-    return ScanAnswer(answers, alone.cpu().numpy(), (scores / scores.sum()).cpu().numpy())
+        about = about or model.target.explained(answers.probabilities[0], answers.predicted[0])
+        scores = model.slice_weights(features) * model.target.support(alone, about) + 1e-30
+    return ScanAnswer(answers, model.target.slice_columns(alone), (scores / scores.sum()).cpu().numpy())

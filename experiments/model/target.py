@@ -1,146 +1,202 @@
-"""What a model is asked: one class of several, perhaps by way of a tree, or each of several findings."""
+"""What a model is asked to predict. `experiments.model.targets` has a subclass for each kind of question."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, get_args
 
 import numpy as np
 import pandas as pd
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chestlab.datamodules.class_meanings import positive_class
-from chestlab.datamodules.findings import as_label, truth_of
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.label_kinds import LabelKind
 from chestlab.errors import ChestlabError
-from chestlab.experiments.metrics.finding_predictions import FindingPredictions
-from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Rule
+from chestlab.experiments.model.head_fitting import FittedHead, HeadData
+from chestlab.heads.adaptation import LinearCorrection
+from chestlab.heads.pipeline import HeadSettings, check_storable
 from chestlab.lightning_modules.class_tree import Node, build_tree
-from chestlab.lightning_modules.hierarchy import Hierarchy
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Answers(NamedTuple):
+    """What a model says, with a row for each sample. `Target.output_names` lists the fields that apply."""
+
+    probabilities: Tensor
+    predicted: Tensor
+    above_threshold: Tensor | None = None  # where a class is the positive one
+    unfamiliar: Tensor | None = None
+
+
+class Monitor(NamedTuple):
+    """The logged validation figure by which the best epoch is chosen."""
+
+    name: str
+    mode: Literal["min", "max"]
+
+
+class DecisionSettings(Protocol):
+    """What was chosen on validation data for turning outputs into answers. A `ModelCard` has it."""
+
+    threshold: float | list[float]
+    rule: Rule
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(ABC):
+    """The labels, loss, head, calibration, decision and output columns of one kind of question.
+
+    Its figures are the business of an `Evaluator` of the same `kind`, and how they are shown that of a `Presentation`.
+
+    Attributes:
+        classes: A name for each output.
+        tree: Each of its decisions has a network or a head of its own. It is flat unless the classes have a hierarchy.
+        positive: The class that sensitivity is for, or None.
+        kind: Its name in `model.json`, and that of its `LabelKind`.
+        description: What a message calls such a model's answers.
+        can_adapt: Whether `chestlab adapt` can refit such a model.
+        monitor: What makes one epoch, or one head, better than another.
+    """
+
     classes: list[str]
     tree: Node
-    positive: str | None  # None where the names do not settle it
+    positive: str | None
 
-    predictions: ClassVar[type[Predictions]] = Predictions
+    kind: ClassVar[str]
+    description: ClassVar[str]
+    can_adapt: ClassVar[bool] = False
+    monitor: ClassVar[Monitor] = Monitor("val/balanced_accuracy", "max")
 
-    @staticmethod
-    def for_data(images: ImageSet, tree: Any = None, positive: str | None = None) -> "Target":
-        """A recipe's tree and positive class do not apply to findings."""
-        if images.table.findings:
-            return Findings(images.classes, build_tree(None, images.classes), None)
-        return Target(images.classes, build_tree(tree, images.classes), positive_class(images.classes, positive))
+    @classmethod
+    def flat(cls, classes: list[str]) -> Self:
+        """Return the target with these outputs, and with neither a hierarchy nor a positive class."""
+        return cls(classes, build_tree(None, classes), None)
+
+    @classmethod
+    def configured(cls, classes: list[str], tree: Any, positive: str | None) -> Self:
+        """Return the target with a recipe's tree and positive class, where those apply."""
+        return cls.flat(classes)
+
+    # Labels
+
+    @property
+    @abstractmethod
+    def label_kind(self) -> LabelKind:
+        """How its labels are read."""
+
+    def encode(self, labels: pd.Series) -> np.ndarray:
+        """Return the labels in the form of `Answers.predicted`."""
+        return self.label_kind.encode(labels, self.classes)
 
     def beneath(self, node: Node, images: ImageSet) -> ImageSet:
-        """The pictures that a node learns from, labelled with its choices."""
-        images = images.where(images.rows["label"].isin(node.leaves))
-        return images.assign(label=images.rows["label"].map(node.choice_of_class), leaf=images.rows["label"])
+        """Return the images that a decision of the tree learns from, with the labels that it learns."""
+        return images
 
-    @staticmethod
-    def choices_at(node: Node, labels: pd.Series) -> np.ndarray:
-        """The number of the right choice for each label, or -1 for one that is not beneath the node."""
-        return pd.Index(node.choices).get_indexer(labels.map(node.choice_of_class))
+    # Training
 
-    def numbers(self, labels: pd.Series) -> np.ndarray:
-        return pd.Index(self.classes).get_indexer(labels)
+    @abstractmethod
+    def loss(self, train: ImageSet, balance: bool = False, penalty: float = 0) -> Loss:
+        """Return the function of a network's outputs and a batch's labels that training minimises.
 
-    def positive_at(self, node: Node) -> str | None:
-        return node.choice_of_class.get(self.positive or "") or positive_class(node.choices)
+        Args:
+            train: The training images.
+            balance: Whether rare labels are to weigh as much as common ones.
+            penalty: λ of the penalised cross-entropy, where that applies.
+        """
 
+    def balancing_key(self, train: ImageSet) -> Any:
+        """Return what `balance` adds to the key of a stage that learns from `train`: False if it changes nothing."""
+        return False
+
+    def check_head(self, settings: HeadSettings) -> None:
+        """Raise a ChestlabError if such a head could not be fitted or stored."""
+        check_storable(settings, len(self.classes))
+
+    @abstractmethod
+    def fit_head(self, data: HeadData) -> FittedHead:
+        """Fit a classical head on features, and score it by the figure that `monitor` names."""
+
+    @abstractmethod
+    def calibration(
+        self, node: Node, outputs: np.ndarray, labels: pd.Series, train: ImageSet, balance: bool
+    ) -> LinearCorrection:
+        """Return the correction that makes a newly trained decision's outputs mean what they say.
+
+        Args:
+            node: The decision.
+            outputs: Its outputs (n, choices) on the validation images.
+            labels: Those images' labels.
+            train: The training images.
+            balance: Whether probabilities are to be those of a world in which all labels are equally common.
+        """
+
+    # Deciding
+
+    @abstractmethod
     def decision(self) -> nn.Module:
-        """From each node's logits to probabilities and the most probable answer."""
-        return Hierarchy(self.tree, self.classes)
+        """Return the module that turns each decision's outputs into probabilities and the most probable answer."""
 
-    def averaged(self, logits: Tensor) -> Tensor:
-        """Logits that give the mean probabilities over the first axis."""
-        return logits.log_softmax(dim=-1).logsumexp(dim=0)
+    @abstractmethod
+    def averaged(self, outputs: Tensor) -> Tensor:
+        """Return the outputs that give the mean answer over the first axis, such as an ensemble's members."""
 
-    @property
-    def threshold_columns(self) -> list[str]:
-        return ["above_threshold"] * bool(self.positive)
-
-    def at_threshold(self, probabilities: Tensor, predicted: Tensor, threshold: Any) -> tuple[Tensor, Tensor]:
-        """The answers by the threshold, and which are above it."""
-        positive = self.classes.index(self.positive or "")
-        above = probabilities[:, positive] >= threshold
-        is_positive = torch.arange(probabilities.shape[1], device=above.device) == positive
-        runner_up = torch.where(is_positive, -1, probabilities).argmax(dim=1)
-        return torch.where(above, positive, torch.where(predicted == positive, runner_up, predicted)), above
-
-    @property
-    def kinds(self) -> int:
-        """How many kinds of answer `kind_of` tells apart."""
-        return len(self.classes)
-
-    def kind_of(self, answers: Tensor) -> Tensor:
-        """Sort predicted or true answers into a few kinds whose images look alike: here, their classes."""
-        return answers
-
-    def name(self, predicted: Any) -> str:
-        return self.classes[int(predicted)]
-
-    def explained(self, probabilities: Any, predicted: Any) -> str:
-        """The class or finding that Grad-CAM shows for one answer."""
-        return self.name(predicted)
-
-    def evidence(self, logits: Tensor, choice: int) -> Tensor:
-        return logits[choice] - logits.mean()
+    @abstractmethod
+    def answers(self, probabilities: Tensor, predicted: Tensor, settings: DecisionSettings) -> Answers:
+        """Complete what `decision` gave, such as by the threshold."""
 
     def check_rule(self, rule: str | None) -> None:
+        """Raise a ChestlabError unless `rule` is None or one that this target can follow."""
         if rule not in (None, *get_args(Rule)):
             raise ChestlabError(f"The rule is {' or '.join(get_args(Rule))}, not '{rule}'.")
         if rule == "threshold" and not self.threshold_columns:
             raise ChestlabError("The rule `threshold` needs a positive class. Train with --evaluation.positive CLASS.")
 
+    @property
+    @abstractmethod
+    def kinds(self) -> int:
+        """How many kinds of answer `kind_of` tells apart."""
 
-class Findings(Target):
-    """One node, with the log odds of each finding. An answer says of each whether it is present."""
+    @abstractmethod
+    def kind_of(self, answers: Tensor) -> Tensor:
+        """Sort predicted or true answers into a few kinds whose images look alike."""
 
-    predictions = FindingPredictions
+    # Outputs
 
-    def beneath(self, node: Node, images: ImageSet) -> ImageSet:
-        return images
+    def output_names(self, has_guard: bool) -> list[str]:
+        """Return the fields of `Answers` that a model gives, in the order of its ONNX outputs."""
+        optional = {"unfamiliar": has_guard, "above_threshold": self.threshold_columns}
+        return ["probabilities", "predicted", *(name for name, is_there in optional.items() if is_there)]
 
-    def numbers(self, labels: pd.Series) -> np.ndarray:
-        return truth_of(labels, self.classes)
+    @property
+    def answer_columns(self) -> list[str]:
+        """The columns of `predict` that follow the path."""
+        return ["predicted", *(f"p_{name}" for name in self.classes)]
 
-    def decision(self) -> nn.Module:
-        return _EachFinding()
-
-    def averaged(self, logits: Tensor) -> Tensor:
-        return F.logsigmoid(logits).logsumexp(dim=0) - F.logsigmoid(-logits).logsumexp(dim=0)
+    @abstractmethod
+    def answer_cells(self, answer: Answers) -> list[Any]:
+        """Return the cells under `answer_columns`, for one sample's answer as Python values."""
 
     @property
     def threshold_columns(self) -> list[str]:
-        return [f"above_threshold_{name}" for name in self.classes]
+        """The columns of `predict` for `Answers.above_threshold`."""
+        return []
 
-    def at_threshold(self, probabilities: Tensor, predicted: Tensor, threshold: Any) -> tuple[Tensor, Tensor]:
-        above = probabilities >= torch.tensor(threshold, dtype=probabilities.dtype, device=probabilities.device)
-        return above.long(), above
+    def slice_columns(self, alone: Answers) -> dict[str, np.ndarray]:
+        """Return the columns that say what each slice of a scan would be called alone."""
+        return dict(zip(self.answer_columns[1:], alone.probabilities.cpu().numpy().T, strict=True))
 
-    @property
-    def kinds(self) -> int:
-        return 2
+    # Explaining
 
-    def kind_of(self, answers: Tensor) -> Tensor:
-        """0 for an image without findings, and 1 for any other."""
-        return answers.abs().amax(dim=1)
-
-    def name(self, predicted: Any) -> str:
-        return as_label(name for name, is_present in zip(self.classes, predicted, strict=True) if is_present)
-
+    @abstractmethod
     def explained(self, probabilities: Any, predicted: Any) -> str:
-        return self.classes[int(torch.as_tensor(probabilities).argmax())]
+        """Return which of `classes` Grad-CAM shows for one sample's answer."""
 
-    def evidence(self, logits: Tensor, choice: int) -> Tensor:
-        return logits[choice]
+    def evidence(self, outputs: Tensor, choice: int) -> Tensor:
+        """Return the value whose gradient Grad-CAM follows, from one sample's outputs."""
+        return outputs[choice]
 
-
-class _EachFinding(nn.Module):
-    def forward(self, logits: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return logits[0].sigmoid(), (logits[0] > 0).long()
+    def support(self, alone: Answers, about: str) -> Tensor:
+        """Return (slices,): how much each slice alone speaks for one of `classes`, from 0 to 1."""
+        return alone.probabilities[:, self.classes.index(about)]

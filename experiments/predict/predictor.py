@@ -18,10 +18,10 @@ from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.distributed.cluster import choose_device
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.model import NO_GUARD, Answers, Model
+from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.replicas import Replicas, choose_devices
 from chestlab.experiments.model.scan_answers import answer_scan
-from chestlab.experiments.model.target import Rule
+from chestlab.experiments.model.target import Answers, Rule
 from chestlab.experiments.predict.inputs import Input, Item, Location, read_inputs, whole_scans
 from chestlab.experiments.predict.masks import MaskWriter
 from chestlab.experiments.predict.outputs import check_prediction_outputs
@@ -155,7 +155,7 @@ class Predictor:
         optional = (
             ["gradcam"] * gradcam + ["unfamiliar"] * bool(self.model.guards) + self.model.target.threshold_columns
         )
-        return ["path", "predicted", *(f"p_{name}" for name in self.classes), *optional]
+        return ["path", *self.model.target.answer_columns, *optional]
 
     def _items(self, inputs: Sequence[Input], on_failure: Callable[[str], None], in_scans: bool) -> Iterator[Item]:
         self.notices, preprocessing = [], self.model.card.preprocessing
@@ -210,17 +210,13 @@ class Predictor:
                 masks.write(items, self.model.parts_of(outputs)[1])
             if on_slices:
                 table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
-                on_slices(
-                    table.join(pd.DataFrame(scan.probabilities, columns=self.classes).add_prefix("p_")).to_dict(
-                        "records"
-                    )
-                )
+                on_slices(table.assign(**scan.slices).to_dict("records"))
             deciding = [items[place] for place in scan.deciding(_SLICES_SHOWN)]
             yield self._row(name, next(_each(scan.answers)), deciding, gradcam, number)
 
     def _row(self, path: str, answer: Answers, shown: list[Item], gradcam: Path | None, number: int) -> Row:
         """`answer` has one sample's values."""
-        model, cells = self.model, [path, self.model.target.name(answer.predicted), *answer.probabilities]
+        model, cells = self.model, [path, *self.model.target.answer_cells(answer)]
         if gradcam:
             about = model.target.explained(answer.probabilities, answer.predicted)
             cells.append(self._write_overlay(shown, about, gradcam / f"{number:05}-{Path(path).stem[:50]}.png"))

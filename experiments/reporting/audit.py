@@ -32,8 +32,8 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
     for_other = Selection(patient_ids="shared", skip_bad=selection.skip_bad)
     other_table = against and find_sets(against, for_other, labelled=False)
     images = load_images(table, PREVIEW, allow_unreadable=True).with_one_label()
-    if table.findings:
-        table.notices.append("The audit takes each image's rarest finding as its class.")
+    if not table.label_kind.are_classes:
+        table.notices.append(f"The audit takes each image's {table.label_kind.stratum} as its class.")
     others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None
     audit = audit_images(images, others)
 

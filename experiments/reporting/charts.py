@@ -15,11 +15,10 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.metrics.classification import confidence_bins
 from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Scores
+from chestlab.experiments.metrics.results import Figures
+from chestlab.experiments.reporting.presentation import Presentation, ResultRow
 from chestlab.experiments.reporting.rendering import data_url
-from chestlab.experiments.reporting.summary import HEADINGS, ResultRow
 
-_IN_FOREST = ("balanced_accuracy", "recall", "specificity", "auc")
 _MOST_IN_LEGEND = 4  # there are as many colours
 _GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
 _STYLE = {
@@ -71,18 +70,18 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
     return charts
 
 
-def forest_plot(rows: Sequence[ResultRow], overall: Scores) -> str:
+def forest_plot(rows: Sequence[ResultRow], overall: Figures, view: Presentation) -> str:
     """Each subgroup's figures with their intervals, against the whole test set's."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(10, 0.7 + 0.24 * len(rows)), layout="constrained")
-        for axes, name in zip(figure.subplots(1, len(_IN_FOREST), sharey=True), _IN_FOREST, strict=True):
+        for axes, name in zip(figure.subplots(1, len(view.in_forest), sharey=True), view.in_forest, strict=True):
             if (whole := getattr(overall, name)) is not None:
                 axes.axvline(whole, **_GUIDE)
             for place, (_, block) in enumerate(rows):
                 if interval := block.intervals.get(name):
                     axes.plot(interval, [place, place], color="#1d63b8")
                     axes.plot(getattr(block, name), place, "s", color="#1d63b8", markersize=5, clip_on=False)
-            axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel=HEADINGS[name])
+            axes.set(xlim=view.forest_range, ylim=(len(rows) - 0.5, -0.5), xlabel=view.figures[name])
             axes.set_yticks(range(len(rows)), [title[:40] for title, _ in rows])
         return _as_url(figure)
 

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.gradcam import backbones_deciding, explain
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.scan_answers import answer_scan
-from chestlab.experiments.reporting import summary
-from chestlab.experiments.reporting.charts import forest_plot, prediction_charts, training_charts
+from chestlab.experiments.reporting import formatting
+from chestlab.experiments.reporting.charts import forest_plot, training_charts
+from chestlab.experiments.reporting.presentation import Example
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.reporting.rendering import image_url, write_page
+from chestlab.experiments.reporting.summary import member_rows
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
@@ -33,18 +36,20 @@ class Examples(NamedTuple):
     """Pictures with their Grad-CAM, each from the model that predicted it."""
 
     images: ImageSet
-    predictions: Predictions  # in the model's own classes
+    predictions: BasePredictions  # in the model's own classes
     models: Sequence[Model]  # one, or one for each fold
 
-    def picture(self, row: int) -> dict[str, Any]:
-        """`row` counts the predictions as they are scored. Of a scan, the slices that decided are shown."""
-        scored, pictures = self.predictions.for_scoring(), self.images
-        pictures = pictures.where(pictures.rows["id"] == scored.column("id")[row]).pictures()[0]
-        model = self.models[0 if scored.fold is None else scored.fold[row]]
-        about = scored.classes[scored.predicted[row]] if scored.finding is None else scored.finding[row]
+    def picture(self, example: Example) -> dict[str, Any]:
+        """Return what the page needs to show an example. Of a scan, the slices that decided are shown."""
+        pictures, model = (
+            self.images.where(self.images.rows["id"] == example.id).pictures()[0],
+            self.models[example.fold],
+        )
+        own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
+        about = example.about or model.target.explained(own.probability[0], own.predicted[0])
         pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
         shown = answer_scan(model, pixels, about).deciding(_SLICES_SHOWN) if is_scan else np.zeros(1, int)
-        return {
+        return example._asdict() | {
             "picture": image_url(explain(model, pixels[shown], about)),
             "backbones": backbones_deciding(model, about),
             "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
@@ -66,31 +71,21 @@ def run_page(plan: Plan, folder: RunFolder) -> Page:
     )
 
 
-def write_report(path: Path, page: Page, results: Results, predictions: Predictions, examples: Examples) -> None:
-    charts, predictions = prediction_charts(predictions), predictions.for_scoring()
-    by_confidence = np.argsort(-predictions.confidence, kind="stable")
-    wrong = (predictions.label != predictions.predicted)[by_confidence]
-    is_positive = predictions.label[by_confidence] == predictions.positive_index if predictions.positive else True
-
-    def example(row: int) -> dict[str, Any]:
-        finding = "" if predictions.finding is None else f"{predictions.finding[row]} "
-        return examples.picture(row) | {
-            "label": finding + predictions.classes[predictions.label[row]],
-            "predicted": predictions.classes[predictions.predicted[row]],
-            "confidence": predictions.confidence[row],
-        }
-
+def write_report(path: Path, page: Page, results: AnyResults, predictions: BasePredictions, examples: Examples) -> None:
+    """Write the report on a test set to `path`, as one HTML file with all its charts and images."""
+    view = PRESENTATIONS[results.kind]
+    gallery, subgroups = view.gallery(predictions, _ERRORS_SHOWN, _HITS_SHOWN), view.subgroups(results)
     write_page(
         path,
-        "report.html",
+        view.template,
         page=page,
         results=results,
-        summary=summary,
-        charts=charts,
-        subgroups={
-            title: (rows, forest_plot(rows, results.test)) for title, rows in summary.subgroups(results).items()
-        },
-        error_count=int(wrong.sum()),
-        errors=list(map(example, by_confidence[wrong][:_ERRORS_SHOWN])),
-        hits=list(map(example, by_confidence[~wrong & is_positive][:_HITS_SHOWN])),
+        view=view,
+        text=formatting,
+        members=member_rows(results),
+        charts=view.charts(predictions),
+        subgroups={title: (rows, forest_plot(rows, results.test, view)) for title, rows in subgroups.items()},
+        error_count=gallery.error_count,
+        errors=list(map(examples.picture, gallery.errors)),
+        hits=list(map(examples.picture, gallery.hits)),
     )

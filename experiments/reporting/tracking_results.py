@@ -1,22 +1,24 @@
 """What W&B gets of a finished run. Pictures, file names and weights go only where `wandb.upload` asks for them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import wandb
 from PIL import Image
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.evaluation.pooling import headline_scores, read_with_sites
-from chestlab.experiments.metrics.classification import METRICS
-from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.metrics.results import Results, Scores
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.metrics.segmentation import SegmenterResults
+from chestlab.experiments.metrics.stored import predictions_in
 from chestlab.experiments.metrics.verdict import FEWEST_IN_SUBGROUP
 from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.reporting.presentation import Panel
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
@@ -37,7 +39,6 @@ _BLOCKS = (
     "lesions",
 )
 _MOST_PICTURES = 64
-_CURVE_POINTS = 200
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
@@ -60,18 +61,19 @@ def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
     run.summary.update(figures | {"split": results.split_description, "positive": results.positive})
 
     table = read_with_sites(folder)
-    predictions = Predictions.from_table(table, results.positive)
+    predictions = predictions_in(table, results.positive)
     shown = table.drop(
         columns=["group", "unfamiliar", "left_out"]
         + ["fold"] * (not plan.folds)
         + ["path"] * ("file_names" not in upload)
     )
-    run.log({"test/predictions": wandb.Table(dataframe=shown), **_panels(predictions), **subgroup_tables(results)})
+    charts = {key: _chart(panel) for key, panel in PRESENTATIONS[results.kind].panels(predictions).items()}
+    run.log({"test/predictions": wandb.Table(dataframe=shown), **charts, **subgroup_tables(results)})
     if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
         run.log({"test/examples": _examples(plan, folder, table, predictions)})
 
 
-def _summary(results: Results) -> dict[str, float]:
+def _summary(results: AnyResults) -> dict[str, float]:
     metrics = results.as_stored()
     bounds = {
         f"{name}_{end}": bound
@@ -86,10 +88,9 @@ def _summary(results: Results) -> dict[str, float]:
     return {key: value for key, value in figures.items() if isinstance(value, int | float) and "intervals/" not in key}
 
 
-def subgroup_tables(results: Results) -> dict[str, Any]:
+def subgroup_tables(results: AnyResults) -> dict[str, Any]:
     """A subgroup of a few patients is no aggregate, and its name may be theirs, so it stays on the machine."""
-    folds: dict[str, dict[str, Any]] = {"folds": {str(one.fold): one for one in results.folds}} if results.folds else {}
-    folds |= {"findings": dict(results.findings)} if results.findings else {}
+    view = PRESENTATIONS[results.kind]
     by = {
         f"by/{column}".replace(".", "/"): {
             name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP
@@ -97,59 +98,34 @@ def subgroup_tables(results: Results) -> dict[str, Any]:
         for column, values in (results.by or {}).items()
     }
     return {
-        key: wandb.Table(dataframe=pd.DataFrame(_with_bounds(name, one) for name, one in rows.items()))
-        for key, rows in (folds | by).items()
+        key: wandb.Table(dataframe=pd.DataFrame(_with_bounds(name, one, view.figures) for name, one in rows.items()))
+        for key, rows in (view.tables(results) | by).items()
         if rows
     }
 
 
-def _with_bounds(name: str, scores: Scores) -> dict[str, Any]:
+def _with_bounds(name: str, scores: Any, figures: Iterable[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"value": name, "n": scores.n, "groups": scores.groups}
-    for figure in (*METRICS, "average_precision"):
+    for figure in figures:
         values = [getattr(scores, figure), *(scores.intervals.get(figure) or (None, None))]
         row |= dict(zip((figure, f"{figure}_low", f"{figure}_high"), np.array(values, float), strict=True))
     return row
 
 
-def _panels(predictions: Predictions) -> dict[str, Any]:
-    panels, each = {}, predictions.each_against_the_rest()
-    if predictions.label.ndim == 1:
-        panels["test/confusion_matrix"] = wandb.plot.confusion_matrix(
-            y_true=predictions.label.tolist(), preds=predictions.predicted.tolist(), class_names=predictions.classes
-        )
-    by_class = {f"_{predictions.classes.index(name)}": one for name, one in each.items()}
-    for suffix, binary in ({"": predictions.positive_vs_rest()} if predictions.positive else by_class).items():
-        if len(set(binary.label)) < 2:
-            continue
-        false_alarms, hits, _ = roc_curve(binary.label, binary.probability[:, 1])
-        precision, recall, _ = precision_recall_curve(binary.label, binary.probability[:, 1])
-        of_class = suffix and f" for {predictions.classes[int(suffix[1:])]}"
-        if predictions.left_out is not None:
-            of_class += ", pooled over the sites' models"
-        panels[f"test/roc{suffix}"] = _curve(
-            f"ROC{of_class}", {"False positive rate": false_alarms, "Sensitivity": hits}
-        )
-        panels[f"test/precision_recall{suffix}"] = _curve(
-            f"Precision-recall{of_class}", {"Recall": recall, "Precision": precision}
-        )
-    return panels
+def _chart(panel: Panel) -> Any:
+    if panel.style == "confusion":
+        return wandb.plot.confusion_matrix(**panel.axes)
+    plot = getattr(wandb.plot, panel.style)
+    return plot(wandb.Table(dataframe=pd.DataFrame(panel.axes)), *panel.axes, title=panel.title)
 
 
-def _curve(title: str, axes: dict[str, np.ndarray]) -> Any:
-    points = pd.DataFrame(axes)
-    points = points.iloc[np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).round().astype(int))]
-    x, y = axes
-    return wandb.plot.line(wandb.Table(dataframe=points), x, y, title=title)
-
-
-def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: Predictions) -> Any:
-    """The test pictures whose true class got the least probability."""
+def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: BasePredictions) -> Any:
+    """The test pictures with the worst answers."""
     images = plan.data.split.images
     positions = pd.Index(images.rows["id"]).get_indexer(table["id"])
     model = Model.load(folder.path, trust=True) if "gradcam" in plan.config.wandb.upload else None
     examples = wandb.Table(columns=["id", "label", "predicted", "image"])
-    truth = predictions.label if predictions.label.ndim == 2 else np.eye(len(predictions.classes))[predictions.label]
-    worst_first = np.argsort(-(np.abs(truth - predictions.probability) * (truth >= 0)).max(axis=1))
+    worst_first = np.argsort(-predictions.errors)
     for row in worst_first[positions[worst_first] >= 0][:_MOST_PICTURES]:
         pixels = images.pixels([positions[row]])
         identifier, label, predicted = table.loc[row, ["id", "label", "predicted"]]

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.experiments.evaluation.scoring import Outputs, add_guard, choose_threshold, limit_opacity, run_model
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.evaluation.scoring import Outputs, add_guard, limit_opacity, run_model, settle_decision
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import Fold
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
@@ -32,8 +32,8 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     def each_on_its_own(part: str) -> list[Outputs]:
         return [run_model(member, one.part(part), store) for member, one in zip(members, splits, strict=True)]
 
-    val = Predictions.joined([one.predictions for one in each_on_its_own("val")])
-    choose_threshold(model, val, config.evaluation.sensitivity)
+    val = BasePredictions.joined([one.predictions for one in each_on_its_own("val")])
+    settle_decision(model, val, config.evaluation.sensitivity)
     trained_on = split.part("train") if split.given else split.part("train", "test")
     add_guard(model, trained_on, None, store.cluster)
     limit_opacity(model, trained_on, store.cluster)
@@ -42,7 +42,7 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
         test = split.part("test")
         return Scored(model, val, run_model(model, test, store), [(split.part("train"), test)], facts=facts)
     folds = [
-        replace(one, predictions=replace(one.predictions, fold=np.full(len(one.predictions.label), number)))
+        replace(one, predictions=one.predictions.but(fold=np.full(len(one.predictions.label), number)))
         for number, one in enumerate(each_on_its_own("test"))
     ]
     pairs = [(one.part("train"), one.part("test")) for one in splits]
@@ -50,7 +50,7 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     if config.leave_out:
         site = column_of(split.images, config.leave_out, "--leave-out").set_axis(split.images.rows["id"])
         left_out = site[outputs.predictions.column("id")].to_numpy(object)
-        outputs = replace(outputs, predictions=replace(outputs.predictions, left_out=left_out))
+        outputs = replace(outputs, predictions=outputs.predictions.but(left_out=left_out))
     return Scored(model, val, outputs, pairs, members, facts)
 
 

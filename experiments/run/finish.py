@@ -8,8 +8,7 @@ from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcut_predictions
 from chestlab.experiments.evaluation.evidence import lung_evidence
 from chestlab.experiments.evaluation.scoring import Outputs, calibrate, run_model
-from chestlab.experiments.metrics.intervals import summarise
-from chestlab.experiments.metrics.predictions import Predictions
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.reporting.report import Examples, run_page, write_report
@@ -24,7 +23,7 @@ from chestlab.experiments.store.tables import write_csv
 
 class Scored(NamedTuple):
     model: Model
-    val: Predictions
+    val: BasePredictions
     test: Outputs
     folds: list[tuple[ImageSet, ImageSet]]  # training and test pictures, for the baselines
     members: Sequence[Model] = ()  # by fold, where each predicted its own test set
@@ -62,7 +61,7 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[s
         split_description=split.description,
         synthetic=model.card.synthetic,
         fingerprint=plan.data.fingerprint,
-        val=summarise(scored.val),
+        val=scored.val.scores(),
         notices=plan.data.notices + evidence.notices,
         **scored.test.of_parts() | scored.facts | evidence.blocks,
     )

@@ -231,7 +231,7 @@ def _introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
         classes = ", ".join(split.images.classes)
         say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
         if not plan.config.only_segments:
-            print_classes_by_site(split.images.rows, table.findings)
+            print_classes_by_site(split.images.rows, table.label_kind)
     if not plan.folds:
         sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
         say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")

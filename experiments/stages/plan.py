@@ -13,14 +13,15 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.data.run_data import RunData, load_run_data
 from chestlab.experiments.model.target import Target
+from chestlab.experiments.model.targets import target_for
+from chestlab.experiments.model.targets.classes import Classes
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.migrations import has_legacy_networks
 from chestlab.experiments.store.stored import StoredRun
 from chestlab.experiments.store.trained_on import Seen
-from chestlab.lightning_modules.class_tree import build_tree
 
-_OF_PIXELS = Target(["lung", "other"], build_tree(None, ["lung", "other"]), None)
+_OF_PIXELS = Classes.flat(["lung", "other"])
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,7 @@ def make_plan(
             "balance_sites needs two sites or more. Sites come from a manifest's `site` column, or from several sets."
         )
     target = (
-        _OF_PIXELS
-        if config.only_segments
-        else Target.for_data(data.split.images, config.tree, config.evaluation.positive)
+        _OF_PIXELS if config.only_segments else target_for(data.split.images, config.tree, config.evaluation.positive)
     )
     target.check_rule(config.evaluation.rule)
     planner = Planner(config, data, target, precision, own.done if own else {}, has_legacy_networks(own))

@@ -12,6 +12,8 @@ from chestlab.datamodules.readers.margins import WHOLE
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.model.first_weights import building_key, weights_hash
+from chestlab.experiments.model.target import Target
+from chestlab.experiments.model.targets import TARGETS
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.store.migrations import FORMAT_1_SETTINGS
 from chestlab.lightning_modules.networks.lung_view import Framing
@@ -49,6 +51,11 @@ class Step:
     @property
     def seed(self) -> int:
         return int(fingerprint([self.config.seed, self.name]), 16) % 2**31
+
+    @cached_property
+    def target(self) -> Target:
+        """What a stage that learns labels is to predict: the choices of one node, or the labels of a second set."""
+        return TARGETS[self.parts["train"].table.label_kind.name].flat(self.classes)
 
     @cached_property
     def balances(self) -> bool:
@@ -95,8 +102,7 @@ class Step:
         } | self.stage.key_parts(self, precision)
         own_classes = [*components_in(parts), *filter(None, map(users_class, self.network.backbones))]
         code = [component.source_hash() for component in own_classes]
-        weighs_findings = self.config.balance and self.stage.learns_labels and bool(self.parts["train"].table.findings)
-        balanced = weighs_findings or (self.balances and fingerprint(classes_of(self.parts["train"]).tolist()))
+        balanced = self.config.balance and self.stage.learns_labels and self.target.balancing_key(self.parts["train"])
         if self.balances_sites:
             train = self.parts["train"]
             balanced = fingerprint([self.config.balance, classes_of(train).tolist(), train.rows["source"].tolist()])

@@ -1,20 +1,16 @@
 """The stages that train a network on labels: of a second set, and of each node of the tree."""
 
-from functools import partial
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from chestlab.datamodules.findings import truth_of
 from chestlab.experiments.config.overriding import override
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import TrainingStage
 from chestlab.experiments.training.keeping import Keep, Keeper
-from chestlab.lightning_modules import Classifier, Network, Optimization, penalized_cross_entropy
-from chestlab.lightning_modules.losses import findings_cross_entropy
+from chestlab.lightning_modules import Classifier, Network, Optimization
 
-_MOST_WEIGHT = 20  # of a rare finding's images
 _STEPS_BETWEEN_VALIDATIONS, _FEWEST_VALIDATIONS = 15, 16
 
 
@@ -59,14 +55,8 @@ class SupervisedStage(TrainingStage):
     def module(self, step: Step, network: Network, optimization: Optimization) -> Classifier:
         if step.config.hardware.compile:
             network.compile()
-        if (train := step.parts["train"]).table.findings:
-            truth = truth_of(train.rows["label"], step.classes)
-            odds = ((truth == 0).sum(axis=0) / (truth == 1).sum(axis=0).clip(min=1)).clip(
-                1 / _MOST_WEIGHT, _MOST_WEIGHT
-            )
-            loss = partial(findings_cross_entropy, weights=odds.tolist() if step.config.balance else None)
-            return Classifier(network, optimization, loss)
-        return Classifier(network, optimization, partial(penalized_cross_entropy, penalty=self.penalty))
+        loss = step.target.loss(step.parts["train"], step.config.balance, self.penalty)
+        return Classifier(network, optimization, loss)
 
 
 class PretrainStage(SupervisedStage):

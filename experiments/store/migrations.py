@@ -55,6 +55,8 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored where a network's first weights came from. Before format 4, no margins were trimmed."""
     if card["format"] < 4 and isinstance(card.get("preprocessing"), dict):
         card["preprocessing"]["trim_margins"] = False
+    if card.pop("are_findings", False):
+        card["kind"] = "findings"
     for node in card.get("nodes", []) if card["format"] == 1 else []:
         for name in ("pretrained", "checkpoint"):
             node.get("network", {}).pop(name, None)

@@ -10,10 +10,8 @@ from rich.table import Table
 
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.evaluation.pooling import headline_scores, sites_left_out
-from chestlab.experiments.metrics.classification import METRICS
-from chestlab.experiments.metrics.intervals import Difference
-from chestlab.experiments.reporting.summary import (
-    HEADINGS,
+from chestlab.experiments.metrics.results import Difference
+from chestlab.experiments.reporting.formatting import (
     INTERVAL_NOTE,
     REPEATS_NOTE,
     THESE_SITES_NOTE,
@@ -22,17 +20,18 @@ from chestlab.experiments.reporting.summary import (
     format_figure,
     format_site_difference,
 )
+from chestlab.experiments.reporting.presentation import Presentation
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.reporting.tracking import log_study_table
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import write_csv
-from chestlab.experiments.study.contrasts import CONTRASTED, ENDS, Contrasts, contrast_variants
+from chestlab.experiments.study.contrasts import ENDS, Contrasts, contrast_variants
 from chestlab.experiments.study.convergence import CONVERGENCE, CONVERGENCE_NOTE
 from chestlab.ownership import make_way, remember
 from chestlab.storage import write_file
 from chestlab.terminal import say
 
 TABLES = ("results.md", "results.csv", "differences.csv")
-_SHOWN = {"val_balanced_accuracy": "Val. balanced", **HEADINGS}
 
 
 class _Shown(NamedTuple):
@@ -49,7 +48,8 @@ def report_study(
     runs: Sequence[tuple[str, RunFolder]],
     out: Path,
 ) -> None:
-    means, paired = _mean_table(runs), contrast_variants(runs, contrasts)
+    view = PRESENTATIONS[runs[0][1].results().kind]
+    means, paired = _mean_table(runs, view), contrast_variants(runs, contrasts)
     caption = (
         "SYNTHETIC DATA. " * runs[0][1].results().synthetic
         + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
@@ -58,11 +58,11 @@ def report_study(
     )
     if any(sites_left_out(folder) for _, folder in runs):
         caption += f" {WITHIN_SITES_NOTE}"
-    tables = [_show_means(means, caption)]
+    tables = [_show_means(means, caption, _headings(view))]
     if contrasts:
-        tables.append(_show_differences(paired, means["runs"].max() > 1))
+        tables.append(_show_differences(paired, means["runs"].max() > 1, view))
     if paired.sites:
-        tables.append(_show_sites(paired))
+        tables.append(_show_sites(paired, view))
     make_way(files := [out / name for name in TABLES])
     write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
     write_csv(out / "results.csv", means)
@@ -98,18 +98,24 @@ def _how_to_choose(runs: Sequence[RunFolder]) -> str:
     )
 
 
-def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:
+def _headings(view: Presentation) -> dict[str, str]:
+    figure, heading = view.choose_by
+    return {f"val_{figure}": heading} | {name: view.figures[name] for name in view.compared}
+
+
+def _mean_table(runs: Sequence[tuple[str, RunFolder]], view: Presentation) -> pd.DataFrame:
+    shown, (chosen_by, _) = _headings(view), view.choose_by
     results = [(variant, folder.results(), headline_scores(folder)) for variant, folder in runs]
     rows = pd.DataFrame(
-        {"variant": variant, "split": one.split, "val_balanced_accuracy": one.val and one.val.balanced_accuracy}
-        | test.model_dump(include=set(METRICS))
+        {"variant": variant, "split": one.split, f"val_{chosen_by}": getattr(one.val, chosen_by, None)}
+        | test.model_dump(include=set(view.compared))
         for variant, one, test in results
-    ).astype(dict.fromkeys(_SHOWN, float))
+    ).astype(dict.fromkeys(shown, float))
     return pd.DataFrame(
         {"variant": variant, "split": repeats["split"].iloc[0], "runs": len(repeats)}
         | {
             f"{figure}_{statistic}": value
-            for figure in _SHOWN
+            for figure in shown
             for statistic, value in [
                 ("mean", repeats[figure].mean(skipna=False)),
                 ("sd", repeats[figure].std(skipna=False)),
@@ -119,15 +125,15 @@ def _mean_table(runs: Sequence[tuple[str, RunFolder]]) -> pd.DataFrame:
     )
 
 
-def _show_means(means: pd.DataFrame, caption: str) -> _Shown:
+def _show_means(means: pd.DataFrame, caption: str, shown: dict[str, str]) -> _Shown:
     cells = [
-        [row["variant"], row["split"], str(row["runs"]), *(_cell(f, row[f"{f}_mean"], row[f"{f}_sd"]) for f in _SHOWN)]
+        [row["variant"], row["split"], str(row["runs"]), *(_cell(f, row[f"{f}_mean"], row[f"{f}_sd"]) for f in shown)]
         for row in means.to_dict("records")
     ]
-    return _Shown(["Variant", "Split", "Runs", *_SHOWN.values()], cells, caption)
+    return _Shown(["Variant", "Split", "Runs", *shown.values()], cells, caption)
 
 
-def _show_differences(paired: Contrasts, is_repeated: bool) -> _Shown:
+def _show_differences(paired: Contrasts, is_repeated: bool, view: Presentation) -> _Shown:
     def cell(row: pd.Series, figure: str) -> str:
         difference = Difference(*(row[f"{figure}_{end}"] for end in ENDS))
         if sites := paired.sites.get((row["variant"], row["reference"])):
@@ -137,8 +143,8 @@ def _show_differences(paired: Contrasts, is_repeated: bool) -> _Shown:
 
     differences = paired.table
     rows = [row for _, row in differences.iterrows()]
-    headings = ["Variant", "Minus", *(HEADINGS[figure] for figure in CONTRASTED)]
-    cells = [[row["variant"], row["reference"], *(cell(row, figure) for figure in CONTRASTED)] for row in rows]
+    headings = ["Variant", "Minus", *(view.figures[figure] for figure in view.contrasted)]
+    cells = [[row["variant"], row["reference"], *(cell(row, figure) for figure in view.contrasted)] for row in rows]
     caption = f"Paired differences on the runs' test images. {REPEATS_NOTE if is_repeated else INTERVAL_NOTE}"
     if differences["epochs"].isna().all():
         return _Shown(headings, cells, caption)
@@ -146,13 +152,13 @@ def _show_differences(paired: Contrasts, is_repeated: bool) -> _Shown:
     return _Shown([*headings, "Epochs"], cells, f"{caption} {CONVERGENCE_NOTE}")
 
 
-def _show_sites(paired: Contrasts) -> _Shown:
+def _show_sites(paired: Contrasts, view: Presentation) -> _Shown:
     cells = [
-        [*pair, site, *(format_difference(figure, figures[figure]) for figure in CONTRASTED)]
+        [*pair, site, *(format_difference(figure, figures[figure]) for figure in view.contrasted)]
         for pair, sites in paired.sites.items()
         for site, figures in sites.by_site.items()
     ]
-    headings = ["Variant", "Minus", "Site", *(HEADINGS[figure] for figure in CONTRASTED)]
+    headings = ["Variant", "Minus", "Site", *(view.figures[figure] for figure in view.contrasted)]
     return _Shown(headings, cells, f"The same differences within each site that was left out. {THESE_SITES_NOTE}")
 
 
@@ -162,6 +168,7 @@ def _epochs_cell(row: pd.Series) -> str:
 
 
 def _cell(figure: str, mean: float, deviation: float) -> str:
+    figure = figure.removeprefix("val_")
     if pd.isna(mean):
         return format_figure(figure, None)
     return format_figure(figure, mean) + (

@@ -10,6 +10,7 @@ from PIL import Image
 
 from chestlab.datamodules.audit.checks import audit_images
 from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.label_kinds import ClassLabels
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.loading.balance import BalancedSampler, equalising_weights
 from chestlab.datamodules.masks.finding import find_masks
@@ -193,7 +194,9 @@ def test_nothing_is_written_inside_any_of_the_sets(tmp_path, two):
     ],
 )
 def test_whether_the_site_gives_the_class_away(sites, labels, gives_away):
-    assert bool(site_gives_away(pd.DataFrame({"source": list(sites), "label": list(labels)}), [])) == gives_away
+    assert (
+        bool(site_gives_away(pd.DataFrame({"source": list(sites), "label": list(labels)}), ClassLabels())) == gives_away
+    )
 
 
 def test_balanced_sites_share_each_class_equally_in_sampling_and_in_weights():

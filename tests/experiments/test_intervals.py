@@ -8,7 +8,7 @@ from chestlab.experiments.metrics import intervals
 from chestlab.experiments.metrics.classification import METRICS, calibration_figures, figures
 from chestlab.experiments.metrics.intervals import paired_difference, summarise
 from chestlab.experiments.metrics.predictions import Predictions
-from chestlab.experiments.reporting.summary import format_difference, format_figure
+from chestlab.experiments.reporting.formatting import format_difference, format_figure
 from tests.experiments.test_evaluation import binary
 
 

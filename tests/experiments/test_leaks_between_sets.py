@@ -7,13 +7,14 @@ import pytest
 from scipy.ndimage import zoom
 
 from chestlab.datamodules.image_set import load_images
+from chestlab.datamodules.label_kinds import ClassLabels
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.scans import load_at_level
 from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.data.earlier_runs import EarlierRun, with_unseen_held_out_sets
-from chestlab.experiments.metrics.verdict import members_of
+from chestlab.experiments.evaluation.assessment import members_of
 from chestlab.experiments.run.folds import fold_config, whole_plan
 from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
@@ -152,7 +153,7 @@ def test_with_folds_what_a_segmenter_saw_is_counted_once_and_called_never_tested
     ]
     whole, seen = whole_plan(config, plans).data, (read_csv(small_run / "splits.csv")["split"] != "test").sum()
     rows = whole.split.images.rows
-    members = {name: part.images for name, part in members_of(rows, False, out_of_fold=True).items()}
+    members = {name: part.images for name, part in members_of(rows, ClassLabels(), out_of_fold=True).items()}
     assert members == {"test": len(rows) - seen, "never_tested": seen}
     (notice,) = [one for one in whole.notices if "test set" in one]
     assert f"the segmenter's run {small_run.name}" in notice

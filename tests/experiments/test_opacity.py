@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chestlab.experiments.model.opacity import lung_opacity, opacity_limits
-from chestlab.experiments.model.target import Findings
+from chestlab.experiments.model.targets.findings import Findings
 from chestlab.lightning_modules.class_tree import build_tree
 from tests.support.chests import draw_xray
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.special import expit, ndtr
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -14,8 +13,8 @@ from chestlab.experiments.metrics.intervals import paired_difference, summarise
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.metrics.site_differences import site_differences
-from chestlab.experiments.metrics.verdict import with_verdict
-from chestlab.experiments.reporting.summary import format_site_difference
+from chestlab.experiments.metrics.verdict import verdict_on_classes
+from chestlab.experiments.reporting.formatting import format_site_difference
 
 
 def at_sites(counts, gaps, offsets=0, seed=0):
@@ -45,8 +44,7 @@ def verdict_of(model, **shortcuts):
         shortcuts={name: summarise(one) for name, one in shortcuts.items()},
         notices=[],
     )
-    rows = pd.DataFrame({"label": np.array(model.classes)[model.label], "group": model.group, "split": "test"})
-    return with_verdict(results, rows.assign(patient="", header_patient="", source=""), model, shortcuts, []).verdict
+    return verdict_on_classes(results, model, shortcuts)
 
 
 def test_the_auc_is_the_mean_over_sites_with_both_classes_whatever_their_models_add():

@@ -1,0 +1,101 @@
+"""What the text in a table's `label` column stands for: a class, or several findings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.findings import UNKNOWN, rarest_findings, truth_of
+
+
+class LabelKind(ABC):
+    """How the labels of a set are read. `SampleTable.label_kind` gives a set's own.
+
+    Attributes:
+        name: Also the `kind` of the `Target` that learns such labels.
+        are_classes: Whether each label is one of a few classes. Only then are images drawn so that labels are equally
+            common, must every label occur in every split, and do two labels for one image contradict each other.
+        noun: What a message calls the thing that is to be predicted.
+        stratum: What a message calls the class that `strata` gives an image.
+    """
+
+    name: ClassVar[str]
+    are_classes: ClassVar[bool] = False
+    noun: ClassVar[str]
+    stratum: ClassVar[str]
+
+    @abstractmethod
+    def outputs(self, labels: Iterable[str]) -> list[str]:
+        """Return a name for each output of a network that learns these labels."""
+
+    @abstractmethod
+    def encode(self, labels: pd.Series, outputs: Sequence[str]) -> np.ndarray:
+        """Return the labels as a loss takes them, with a row for each image."""
+
+    @abstractmethod
+    def strata(self, labels: pd.Series) -> pd.Series:
+        """Return one class for each image, by which a split is kept even."""
+
+    def counted(self, labels: pd.Series) -> pd.Series:
+        """Return the names under which each image is counted. An image's index repeats if it has several."""
+        return labels
+
+    def indicators(self, labels: pd.Series) -> pd.DataFrame:
+        """Return a column for each yes-or-no question that the labels answer: 1, 0, or NaN where it is unknown."""
+        return pd.get_dummies(self.counted(labels), dtype=float)
+
+    def never_seen(self, labels: pd.Series) -> list[str]:
+        """Return the outputs that these training labels cannot teach, and that a split does not refuse."""
+        return []
+
+
+@dataclass(frozen=True)
+class ClassLabels(LabelKind):
+    """Each label names one class. It is encoded as the class's number, or as -1 if it is none of them."""
+
+    name = "classes"
+    are_classes = True
+    noun = "the class"
+    stratum = "label"
+
+    def outputs(self, labels: Iterable[str]) -> list[str]:
+        return sorted(set(labels) - {""})
+
+    def encode(self, labels: pd.Series, outputs: Sequence[str]) -> np.ndarray:
+        return pd.Index(outputs).get_indexer(labels)
+
+    def strata(self, labels: pd.Series) -> pd.Series:
+        return labels
+
+
+@dataclass(frozen=True)
+class FindingLabels(LabelKind):
+    """Each label lists some of `findings`. It is encoded as 1, 0 or -1 for each: present, absent or unknown."""
+
+    findings: list[str]
+
+    name = "findings"
+    noun = "findings"
+    stratum = "rarest finding"
+
+    def outputs(self, labels: Iterable[str]) -> list[str]:
+        return self.findings
+
+    def encode(self, labels: pd.Series, outputs: Sequence[str]) -> np.ndarray:
+        return truth_of(labels, outputs)
+
+    def strata(self, labels: pd.Series) -> pd.Series:
+        return rarest_findings(labels, self.findings)
+
+    def counted(self, labels: pd.Series) -> pd.Series:
+        return labels.str.split("|").explode()
+
+    def indicators(self, labels: pd.Series) -> pd.DataFrame:
+        truth = pd.DataFrame(truth_of(labels, self.findings), labels.index, self.findings)
+        return truth.mask(truth == UNKNOWN)
+
+    def never_seen(self, labels: pd.Series) -> list[str]:
+        return [name for name, is_seen in self.indicators(labels).eq(1).any().items() if not is_seen]

@@ -1,0 +1,9 @@
+"""An `Evaluator` for each kind of `Target`, by its `kind`."""
+
+from typing import Any
+
+from chestlab.experiments.evaluation.evaluator import Evaluator
+from chestlab.experiments.evaluation.evaluators.classes import ClassEvaluator
+from chestlab.experiments.evaluation.evaluators.findings import FindingEvaluator
+
+EVALUATORS: dict[str, Evaluator[Any]] = {one.kind: one() for one in (ClassEvaluator, FindingEvaluator)}

@@ -1,0 +1,143 @@
+"""What all tables of predictions on labelled samples share: who the samples are, and ways to cut the table up."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from chestlab.datamodules.attributes import attributes_of
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.patients.ids import patient_key
+from chestlab.errors import ChestlabError
+from chestlab.experiments.metrics.results import Difference
+from chestlab.lightning_modules.class_tree import Node
+
+_OWN_COLUMNS = {"id", "label", "predicted", "unfamiliar", "above_threshold", "fold", "path", "group", "patient", "scan"}
+
+
+class BasePredictions(ABC):
+    """Each kind of `Target` has a frozen dataclass of this type, whose arrays have a row for each sample."""
+
+    kind: ClassVar[str]
+
+    classes: list[str]  # a name for each of the model's outputs
+    label: np.ndarray
+    predicted: np.ndarray
+    probability: np.ndarray
+    group: np.ndarray  # names
+    repeat: np.ndarray | None  # which model predicted, where several are pooled
+    attributes: pd.DataFrame | None  # id, path, patient, scan, site and any others
+    unfamiliar: np.ndarray | None
+    fold: np.ndarray | None  # which member of a run with folds predicted
+    left_out: np.ndarray | None  # each sample's site, where each site was predicted by a model of its own
+
+    @classmethod
+    @abstractmethod
+    def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
+        """Read predictions.csv with a `group` column, and perhaps `repeat`, `fold` and `left_out`."""
+
+    @staticmethod
+    @abstractmethod
+    def stored_answers(table: pd.DataFrame) -> pd.DataFrame | None:
+        """Return the columns of predictions.csv that this kind adds, or None if they are damaged."""
+
+    @abstractmethod
+    def scores(self) -> Any:
+        """Return the figures with their 95% intervals, in the type that the results have for `test`."""
+
+    @abstractmethod
+    def difference_to(self, other: Self) -> dict[str, Difference | None]:
+        """Return each figure of `other` minus this one's. Both must hold the same samples in the same order."""
+
+    @property
+    @abstractmethod
+    def errors(self) -> np.ndarray:
+        """How far each sample's answer is from the truth."""
+
+    @abstractmethod
+    def pooled(self, column: str) -> Self:
+        """Return one prediction for each value of a column, such as `patient`."""
+
+    @abstractmethod
+    def _answers(self) -> dict[str, Any]:
+        """Return the columns of predictions.csv that hold the label and the answer."""
+
+    def as_decided(self, results: Any, tree: Node, fold: np.ndarray) -> Self:
+        """Add what predictions.csv leaves to the results, such as thresholds. Without folds, `fold` is all -1."""
+        return self
+
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with other values for some fields."""
+        return replace(self, **changes)  # type: ignore[type-var]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(one, name) for one in parts]) for name in names}
+        attributes = pd.concat([one.attributes for one in parts], ignore_index=True).fillna("")
+        return parts[0].but(**arrays, attributes=attributes)
+
+    def of_images(self, images: ImageSet) -> Self:
+        """With their attributes. A manifest's column whose name is taken gets the prefix `data_`."""
+        rows = images.rows
+        patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).fillna("")
+        patient = patient.groupby(patient.map(patient_key)).transform("first")
+        own = rows[["id", "path"]].assign(patient=patient, scan=rows["series"], site=rows["source"])
+        others = attributes_of(images).rename(
+            columns=lambda name: f"data_{name}" if name in _OWN_COLUMNS or name.startswith(("p_", "y_")) else name
+        )
+        return self.but(attributes=pd.DataFrame(dict(own) | dict(others.items())).reset_index(drop=True))
+
+    def to_table(self) -> pd.DataFrame:
+        """predictions.csv. An attribute that no sample has is left out."""
+        columns = {"id": self.column("id"), **self._answers(), "fold": self.fold}
+        columns |= {"path": self.column("path"), "group": self.group}
+        known = {name: cells.to_numpy() for name, cells in pd.DataFrame(self.attributes).items() if (cells != "").any()}
+        return pd.DataFrame({name: values for name, values in columns.items() if values is not None} | known)
+
+    def column(self, name: str) -> np.ndarray:
+        table = pd.DataFrame(self.attributes).assign(group=self.group)
+        table = table if self.fold is None else table.assign(fold=self.fold)
+        if name not in table:
+            raise ChestlabError(f"These predictions have no column '{name}', only {', '.join(table)}.")
+        return table[name].to_numpy()
+
+    def by(self, column: str) -> dict[str, Self]:
+        """The predictions for each value of a column, such as `site`."""
+        values = self.column(column)
+        return {value: self.at(np.flatnonzero(values == value)) for value in pd.unique(values)}
+
+    def by_left_out_site(self) -> dict[str, Self]:
+        """The predictions at each site that was left out, which are one model's. Empty if none was."""
+        if self.left_out is None:
+            return {}
+        plain = self.but(left_out=None)
+        return {site: plain.at(np.flatnonzero(self.left_out == site)) for site in pd.unique(self.left_out)}
+
+    @property
+    def repeat_rows(self) -> np.ndarray:
+        """(repeats, n): which samples each repeat predicted."""
+        repeat = np.zeros(len(self.label)) if self.repeat is None else self.repeat
+        return np.unique(repeat)[:, None] == repeat
+
+    def at(self, rows: np.ndarray) -> Self:
+        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        attributes = None if self.attributes is None else self.attributes.iloc[rows].reset_index(drop=True)
+        return self.but(**arrays, attributes=attributes)
+
+    def _units(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each sample's value in a column, and the first sample with each."""
+        values = self.column(column)
+        alone = pd.Series(np.arange(len(values))).where(values == "", -1)
+        unit = alone.groupby([values, alone]).ngroup().to_numpy()
+        return unit, np.unique(unit, return_index=True)[1]
+
+    @staticmethod
+    def _origins_in(table: pd.DataFrame) -> dict[str, Any]:
+        """Return the fields that say whose each row of a stored table is, and which model predicted it."""
+        numbers = {name: table[name].to_numpy(int) for name in ("repeat", "fold") if name in table}
+        left_out = table["left_out"].to_numpy() if "left_out" in table and table["left_out"].ne("").all() else None
+        return numbers | {"group": table["group"].to_numpy(), "left_out": left_out}

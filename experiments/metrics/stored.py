@@ -1,0 +1,17 @@
+"""Telling which kind of predictions a stored table holds."""
+
+import pandas as pd
+
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.finding_predictions import FindingPredictions
+from chestlab.experiments.metrics.predictions import Predictions
+
+
+def type_of_table(table: pd.DataFrame) -> type[BasePredictions]:
+    """Return the type that reads this predictions.csv, which its columns show."""
+    return FindingPredictions if table.columns.str.startswith("y_").any() else Predictions
+
+
+def predictions_in(table: pd.DataFrame, positive: str | None) -> BasePredictions:
+    """Read predictions.csv of any kind, as `BasePredictions.from_table` does."""
+    return type_of_table(table).from_table(table, positive)

@@ -1,0 +1,51 @@
+"""Figures as text, for the terminal, the report and a study's tables alike."""
+
+from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.results import Difference, Figures
+from chestlab.experiments.metrics.site_differences import has_too_few_sites
+
+HEADINGS = dict(
+    zip(METRICS, ["Accuracy", "Balanced", "Precision", "Sensitivity", "Specificity", "F1", "AUC", "NPV"], strict=True)
+)
+INTERVAL_NOTE = "The 95% intervals resample whole groups. They leave out the variance of training."
+REPEATS_NOTE = "The 95% intervals resample whole groups. Those of differences also cover the variance of training."
+WITHIN_SITES = "AUC within sites"
+WITHIN_SITES_NOTE = (
+    "Each site was scored by a model of its own, so the AUC is the mean over the sites that have more than one class."
+)
+THESE_SITES_NOTE = "An interval 'at these sites' covers the choice of patients there, and says nothing of a new site."
+
+
+def format_figure(name: str, value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return (
+        f"{value:.3f}"
+        if name in ("auc", "average_precision", "ece", "brier", "dice", "dice_by_group")
+        else f"{100 * value:.1f}%"
+    )
+
+
+def format_interval(name: str, block: Figures) -> str:
+    interval = block.intervals.get(name)
+    return "\u2013".join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
+
+
+def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
+    if difference is None:
+        return "undefined"
+    value, low, high = (
+        f"{x:+z.3f}" if name in ("auc", "average_precision") else f"{100 * x:+z.1f}" for x in difference
+    )
+    verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
+    return f"{value} ({low} to {high}), {verdict}"
+
+
+def format_site_difference(name: str, for_new_site: Difference | None, at_these_sites: Difference | None) -> str:
+    """The difference for a new site where that is clear, and otherwise what is known of the tested sites."""
+    if for_new_site is None or for_new_site.is_clear:
+        return format_difference(name, for_new_site)
+    text = f"{format_difference(name, at_these_sites)} at these sites"
+    if has_too_few_sites(for_new_site, at_these_sites):
+        return f"{text}; too few sites to tell for a new one"
+    return text

@@ -1,0 +1,127 @@
+"""How results are shown. `experiments.reporting.presentations` has a subclass for each kind of `Target`."""
+
+from abc import ABC, abstractmethod
+from itertools import starmap
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.results import AnyResults, Figures
+
+R = TypeVar("R", bound=AnyResults)
+P = TypeVar("P", bound=BasePredictions)
+
+_SHORTCUTS = {
+    "thumbnail_lookup": "Nearest 32x32 thumbnail",
+    "border": "Image border alone",
+    "file_properties": "File size and format alone",
+    "site": "Site alone",
+    "outside_lungs": "Outside the lungs alone",
+    "lung_shape": "Shape of the lungs alone",
+}
+
+
+class ResultRow(NamedTuple):
+    title: str
+    block: Figures
+
+
+class Example(NamedTuple):
+    """A test sample that the report shows with its Grad-CAM."""
+
+    id: str
+    fold: int  # of the model that predicted it; 0 if there is only one
+    label: str
+    predicted: str
+    remark: str
+    about: str | None  # the output to explain; None for the one that the model itself predicts
+
+
+class Gallery(NamedTuple):
+    errors: list[Example]  # the worst first
+    error_count: int  # of which these are the first
+    hits: list[Example]
+
+
+class Panel(NamedTuple):
+    """A chart in W&B."""
+
+    style: str  # `line`, `scatter` or `confusion`
+    title: str
+    axes: dict[str, Any]  # two columns by their headings; of a confusion matrix, `y_true`, `preds` and `class_names`
+
+
+class Presentation(ABC, Generic[R, P]):
+    """Which figures, charts and examples stand for one kind of `Target`, in the terminal, the report and W&B.
+
+    Attributes:
+        template: The report's page.
+        counted_as: What the rows of `Members.by_class` are called.
+        figures: The heading of each figure, in the order to show them in.
+        compared: The figures that `compare` and a study list for each run.
+        contrasted: Those of which a study gives paired differences.
+        choose_by: The validation figure that a study lists, and its heading.
+        side_by_side: The figures of each table in the terminal. Baselines have the first two.
+        in_subgroups: The figures of a subgroup in the terminal. The first has its interval.
+        in_forest: The figures of a forest plot, and of a difference at one site.
+        forest_range: The ends of that plot's axes, or None to fit the figures.
+    """
+
+    kind: ClassVar[str]
+    template: ClassVar[str]
+    counted_as: ClassVar[str]
+    figures: ClassVar[dict[str, str]]
+    compared: ClassVar[tuple[str, ...]]
+    contrasted: ClassVar[tuple[str, ...]]
+    choose_by: ClassVar[tuple[str, str]]
+    side_by_side: ClassVar[list[tuple[str, ...]]]
+    in_subgroups: ClassVar[tuple[str, ...]]
+    in_forest: ClassVar[tuple[str, ...]]
+    forest_range: ClassVar[tuple[float, float] | None] = None
+
+    def headings(self, results: R) -> dict[str, str]:
+        """Return `figures`, with the headings that they have for this whole test set."""
+        return self.figures
+
+    @abstractmethod
+    def note(self, results: R) -> str:
+        """Return the sentences that say how to read the figures."""
+
+    @abstractmethod
+    def rows(self, results: R) -> list[ResultRow]:
+        """Return the model's figures, and then those of its parts and other ways to score it."""
+
+    def baseline_rows(self, results: R) -> list[ResultRow]:
+        """Return the figures of guesses that need no look into the lungs."""
+        return [ResultRow(_SHORTCUTS[key], block) for key, block in (results.shortcuts or {}).items()]
+
+    def subgroups(self, results: R) -> dict[str, list[ResultRow]]:
+        """Return a table for each way to divide the test set, by its title. Folds that are sites are listed once."""
+        tables = {f"By {name}": list(starmap(ResultRow, each.items())) for name, each in (results.by or {}).items()}
+        folds = [ResultRow(one.name, one) for one in results.folds or [] if not one.name.endswith("left out")]
+        return tables | ({"By fold": folds} if folds else {})
+
+    def tables(self, results: R) -> dict[str, dict[str, Any]]:
+        """Return the tables of scores that W&B gets besides those of subgroups, by key and then by row."""
+        return {"folds": {str(one.fold): one for one in results.folds or []}}
+
+    @abstractmethod
+    def charts(self, predictions: P) -> dict[str, str]:
+        """Return the report's charts as data URLs, by title."""
+
+    @abstractmethod
+    def panels(self, predictions: P) -> dict[str, Panel]:
+        """Return the charts for W&B, by key."""
+
+    @abstractmethod
+    def gallery(self, predictions: P, most_errors: int, most_hits: int) -> Gallery:
+        """Choose the samples that the report shows."""
+
+
+def example_at(
+    predictions: BasePredictions, row: int, label: str, predicted: str, remark: str, about: str | None
+) -> Example:
+    """Return the example for one row of `predictions`."""
+    fold = 0 if predictions.fold is None else int(predictions.fold[row])
+    return Example(predictions.at(np.array([row])).column("id")[0], fold, label, predicted, remark, about)
