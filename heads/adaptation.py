@@ -21,14 +21,20 @@ class LinearCorrection(NamedTuple):
     weights: np.ndarray | None = None
 
     def apply(self, logits: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Return the corrected logits (n, choices), from the old ones and the features (n, F) of the same samples."""
         return self.scale * logits + self.shift + (0 if self.weights is None else features @ self.weights)
 
 
 class HeadRefit:
-    """Ridge regression on a site's features and the old logits, in closed form, with each choice weighed equally."""
+    """Refits a decision at a new site, by ridge regression on the features and the old logits with balanced classes.
+
+    Args:
+        features: (n, F) of the site's images. They may include unlabelled ones, which help to set the scale and axes.
+        logits: The model's logits (n, choices) for them.
+    """
 
     def __init__(self, features: np.ndarray, logits: np.ndarray) -> None:
-        """These may include images without labels, as only their scale and directions are taken here."""
+        """Standardise the features and reduce them to their principal components."""
         self._features, self._logits = features, logits
         centred = features.astype(np.float64) - features.mean(axis=0)
         scale = 1 / _softened(centred.std(axis=0))
@@ -40,7 +46,16 @@ class HeadRefit:
         self._logit_scale = _LOGIT_WEIGHT / max(np.sqrt(self._relative.var(axis=0).mean()), 1e-12)
 
     def fit(self, rows: np.ndarray, target: np.ndarray, folds: np.ndarray) -> tuple[LinearCorrection, np.ndarray]:
-        """The correction from the labelled `rows`, and their logits by cross-validation, which also calibrate it."""
+        """Fit and calibrate a correction.
+
+        Args:
+            rows: The positions (m,) of the labelled images.
+            target: Their class numbers (m,).
+            folds: Their fold numbers (m,), for the cross-validation that calibrates the correction.
+
+        Returns:
+            The correction, and the out-of-fold logits (m, choices).
+        """
         held_out = np.zeros((len(rows), self._logits.shape[1]))
         for fold in np.unique(folds):
             inside, outside = folds != fold, rows[folds == fold]

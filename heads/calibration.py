@@ -9,9 +9,17 @@ _SHIFT_SPREAD = 2.0  # of a logit, before any sample is seen
 
 
 def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray | None = None) -> float:
-    """The positive factor on `scores` (n, classes) whose softmax best predicts `target` (n,).
+    """Fit temperature scaling.
 
-    One imagined sample of unknown class is mixed in, so that scores without a single error do not become certainty.
+    The labels are smoothed by one sample's worth, so that scores without a single error do not become certainty.
+
+    Args:
+        scores: Logits (n, classes).
+        target: Class numbers (n,).
+        weight: Of each sample; by default equal.
+
+    Returns:
+        The positive factor on `scores` that gives the least cross-entropy.
     """
     scores, weight = _tamed(scores), np.ones(len(target)) if weight is None else weight
     doubt = 1 / (max(weight.sum(), np.count_nonzero(weight)) + 1)
@@ -27,10 +35,18 @@ def fit_logit_scale(scores: np.ndarray, target: np.ndarray, weight: np.ndarray |
 
 
 def fit_balanced_calibration(scores: np.ndarray, target: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
-    """A factor and a shift for each class. With `weight` even over the classes, it undoes a lean to the common ones.
+    """Fit temperature scaling with a bias for each class, which removes a preference for the common classes.
 
-    A rare class's few samples would set the shift by chance, so it is drawn towards the one that centres the classes'
-    median scores. It is not drawn towards none: a network that has learnt a few images by heart leans very far.
+    A rare class's few samples would set its bias by chance, so the biases are shrunk towards those that centre the
+    classes' median scores. They are not shrunk towards 0, because an overfitted network can be very strongly biased.
+
+    Args:
+        scores: Logits (n, classes).
+        target: Class numbers (n,).
+        weight: Of each sample, such that all classes weigh the same.
+
+    Returns:
+        `factor` and `bias` (classes,). The calibrated logits are `factor * scores + bias`.
     """
     n_classes, doubt = scores.shape[1], 1 / (weight.sum() + 1)
     medians = np.array([np.median(scores[target == one], axis=0) for one in np.unique(target)], np.float64)

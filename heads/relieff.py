@@ -13,8 +13,16 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 class ReliefFSelector(SelectorMixin, BaseEstimator):
     """Keeps the features that skrebate's ReliefF scores highest.
 
-    skrebate's own estimator retains every training row; this one retains only `scores_`. ReliefF builds an n x n
-    matrix, so it sees a draw of at most `max_samples` rows.
+    skrebate's own estimator retains every training row, and this one only the scores.
+
+    Args:
+        n_features_to_select: How many features to keep.
+        n_neighbors: How many neighbours of each class a sample is compared with.
+        max_samples: The most rows that are used, drawn at random, because ReliefF builds an n x n matrix.
+        random_state: The seed of that draw.
+
+    Attributes:
+        scores_: Each feature's score. That of a constant feature is minus infinity.
     """
 
     def __init__(
@@ -31,6 +39,11 @@ class ReliefFSelector(SelectorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Score the features `X` (n, F) for the classes `y` (n,), and return this selector.
+
+        Raises:
+            ValueError: If there are fewer than two samples, or a value is not finite.
+        """
         from skrebate import ReliefF
 
         features, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)

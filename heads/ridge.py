@@ -10,6 +10,8 @@ _BLOCK = 4096  # rows
 
 
 class RidgeSolution(NamedTuple):
+    """A fitted ridge regression, with the penalty that it used and its leave-one-out predictions."""
+
     coef: np.ndarray  # (features, outputs)
     intercept: np.ndarray  # (outputs,)
     alpha: float
@@ -32,10 +34,18 @@ def solve_ridge(
     alpha: float | None,
     fit_intercept: bool,
 ) -> RidgeSolution:
-    """Solve by one eigendecomposition, which serves every penalty and survives singular inputs.
+    """Fit a ridge regression by one eigendecomposition, which serves every penalty and survives singular inputs.
 
-    If `alpha` is None, the penalty with the least leave-one-out error is taken. Products over rows keep the precision
-    of `inputs`.
+    Args:
+        inputs: (n, features). Products over rows keep their precision.
+        targets: (n, outputs).
+        weight: Of each row (n,).
+        scored: The rows for which leave-one-out predictions are made.
+        alpha: The penalty, or None for the one with the least leave-one-out error.
+        fit_intercept: Whether to fit an intercept, which is not penalised.
+
+    Returns:
+        The coefficients, the penalty and the leave-one-out predictions.
     """
     total, dtype = weight.sum(), inputs.dtype
     input_mean = (weight / total).astype(dtype) @ inputs if fit_intercept else np.zeros(inputs.shape[1], dtype)

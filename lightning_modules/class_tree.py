@@ -19,12 +19,14 @@ class Node:
     children: tuple["Node", ...] = ()
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this node and all beneath it, parents first."""
         yield self
         for child in self.children:
             yield from child.walk()
 
     @property
     def leaves(self) -> list[str]:
+        """The names of the classes beneath this node."""
         return [node.name for node in self.walk() if not node.children]
 
     @property
@@ -34,22 +36,33 @@ class Node:
 
     @property
     def choices(self) -> list[str]:
+        """The names of this node's children, in the order of its logits."""
         return [child.name for child in self.children]
 
     @property
     def choice_of_class(self) -> dict[str, str]:
+        """For each class beneath this node, the name of the child that leads to it."""
         return {leaf: child.name for child in self.children for leaf in child.leaves}
 
     def to_list(self) -> list[Any]:
-        """The form that `build_tree` reads."""
+        """Return the tree as nested lists and mappings, which `build_tree` reads."""
         return [{child.name: child.to_list()} if child.children else child.name for child in self.children]
 
 
 def build_tree(description: Any, classes: Sequence[str]) -> Node:
-    """Read nested lists or mappings of names, and check them against the `classes` that have samples.
+    """Build a tree of classes from its description in a recipe.
 
-    A class written `name?` is dropped where the data lacks it. A node left with one child decides nothing and is
-    replaced by that child. No description at all gives the flat tree.
+    A node that is left with one child decides nothing, and is replaced by that child.
+
+    Args:
+        description: Nested lists or mappings of names, or None for a flat tree. A class written `name?` is optional.
+        classes: The classes that have samples.
+
+    Returns:
+        The root.
+
+    Raises:
+        ChestlabError: If a name occurs twice, a class is missing from the tree, or a part of the tree has no samples.
     """
     if description is None:
         return Node(ROOT, tuple(map(Node, classes)))

@@ -11,12 +11,12 @@ from chestlab.datamodules.batch import UNNUMBERED
 
 
 def world() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Return this process's rank and the number of ranks, or (0, 1) outside a process group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def concatenate_ranks(tensor: Tensor) -> Tensor:
-    """Every rank's tensor of the same shape, joined in rank order. No gradient flows back."""
+    """Return every rank's `tensor`, concatenated in rank order. All must have one shape, and no gradient flows back."""
     _, size = world()
     if size == 1:
         return tensor
@@ -26,16 +26,20 @@ def concatenate_ranks(tensor: Tensor) -> Tensor:
 
 
 class SampleOutputs:
-    """Outputs of an evaluation epoch, returned with each sample once and in order, however the sampler padded them."""
+    """Collects the outputs of an evaluation epoch from all ranks, without the repeats that a sampler pads with."""
 
     def __init__(self) -> None:
         self._batches: list[tuple[Tensor, ...]] = []
 
     def add(self, samples: Tensor, *outputs: Tensor) -> None:
+        """Keep one batch: the samples' positions (B,) in the dataset, and any number of outputs (B, ...)."""
         self._batches.append(tuple(tensor.detach() for tensor in (samples, *outputs)))
 
     def collect(self) -> list[Tensor]:
-        """All ranks must call this together. It empties the collection."""
+        """Return each output for the whole epoch, on the CPU and in the dataset's order, and empty the collection.
+
+        All ranks must call this together.
+        """
         own = [
             tuple(tensor.cpu() for tensor in batch) for batch in self._batches
         ]  # not earlier: a copy waits for the GPU

@@ -9,10 +9,14 @@ from chestlab.lightning_modules.class_tree import Node
 
 
 class Hierarchy(nn.Module):
-    """Logits (B, choices) of each of `tree.decisions` -> probabilities (B, classes) and predicted class numbers (B,).
+    """Combines the decisions of a tree's nodes into class probabilities and a prediction.
 
     A class's probability is the product along its path. The prediction follows the best choice from the root down,
     as in the paper, so it need not be the most probable class.
+
+    Args:
+        tree: The root of the hierarchy.
+        classes: Its leaves, in the order of the output's columns.
     """
 
     on_path: Tensor
@@ -23,6 +27,7 @@ class Hierarchy(nn.Module):
         self.register_buffer("on_path", torch.tensor(on_path), persistent=False)  # (choices of all nodes, classes)
 
     def forward(self, logits: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return probabilities (B, classes) and class numbers (B,), from logits (B, choices) for each decision."""
         log_p = torch.cat([one.log_softmax(dim=1) for one in logits], dim=1)
         passed_over = torch.cat(
             [torch.arange(one.shape[1], device=one.device) != one.argmax(dim=1, keepdim=True) for one in logits], dim=1

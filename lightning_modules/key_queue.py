@@ -7,7 +7,12 @@ EMPTY = -1
 
 
 class KeyQueue(nn.Module):
-    """The latest `size` keys, each with the number of its sample. All of it is in the state dict."""
+    """A ring buffer of the latest keys, each with the number of its sample. All of it is in the state dict.
+
+    Args:
+        size: How many keys it holds.
+        width: The length of a key.
+    """
 
     keys: Tensor
     samples: Tensor
@@ -21,7 +26,10 @@ class KeyQueue(nn.Module):
 
     @torch.no_grad()
     def push(self, keys: Tensor, samples: Tensor) -> None:
-        """Replace the oldest entries. Keys that overflowed are dropped: one would spoil every loss after it."""
+        """Replace the oldest entries by `keys` (B, width) of `samples` (B,).
+
+        Keys that are not finite are dropped, because one would spoil every loss after it.
+        """
         # Indexing by a mask would make the host wait for the GPU, so dropped keys are written to a spare slot.
         size, finite = len(self.keys), keys.isfinite().all(dim=1)
         count, place = finite.sum(), finite.cumsum(dim=0) - 1
@@ -31,5 +39,5 @@ class KeyQueue(nn.Module):
         self.pointer.add_(count).remainder_(size)
 
     def negatives_for(self, samples: Tensor) -> Tensor:
-        """A mask (B, size) of the filled entries that come from other samples."""
+        """Return a mask (B, size) of the negatives for `samples` (B,): the filled entries of other samples."""
         return (self.samples != EMPTY) & (self.samples != samples[:, None])

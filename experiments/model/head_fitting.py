@@ -40,7 +40,11 @@ def fit_classifier(data: HeadData) -> FittedHead:
     """Fit a head on class numbers, and score it by its balanced accuracy."""
     settings, equal = data.settings, data.strata
     head, options = build_head(settings, data.seed), {}
-    if equal and (equal.sites is not None or not settings.class_weight) and has_fit_parameter(head[-1], "sample_weight"):
+    if (
+        equal
+        and (equal.sites is not None or not settings.class_weight)
+        and has_fit_parameter(head[-1], "sample_weight")
+    ):
         weights = equalising_weights(*equal)
         if settings.class_weight:  # the head weighs the classes itself
             weights = weights / equalising_weights(equal.classes)

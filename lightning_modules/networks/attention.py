@@ -17,7 +17,7 @@ def _bottleneck(channels: int, reduction: int = 16) -> nn.Sequential:
 
 
 class SqueezeExcite(nn.Module):
-    """Weighs the channels of (B, C, H, W) by their means (Hu et al. 2018)."""
+    """Squeeze-and-excitation (Hu et al. 2018): scales each channel of a feature map (B, `channels`, H, W)."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class SqueezeExcite(nn.Module):
 
 
 class CBAM(nn.Module):
-    """Weighs the channels of (B, C, H, W), then its places (Woo et al. 2018)."""
+    """Channel and then spatial attention (Woo et al. 2018) on a feature map (B, `channels`, H, W)."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

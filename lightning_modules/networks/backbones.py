@@ -22,10 +22,14 @@ from chestlab.lightning_modules.networks.view import View
 
 
 class Backbone(nn.Module):
-    """Grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w).
+    """A feature extractor: grey images (B, 1, H, W) in [0, 1] -> a feature map (B, `num_features`, h, w).
 
-    Of a vision transformer, the map joins the outputs of `blocks`, counted from 1, and later blocks are dropped.
-    Any other network is used whole. With `timm_vit_only`, so is any but timm's class `VisionTransformer`.
+    It normalises the images as its weights expect. `create_backbone` describes the arguments and errors.
+
+    Attributes:
+        trunk: The network of timm, of transformers or of the user.
+        source: What builds the trunk again without a download.
+        num_features: The number of channels in the feature map.
     """
 
     mean: Tensor
@@ -65,6 +69,7 @@ class Backbone(nn.Module):
 
     @property
     def reads_blocks(self) -> bool:
+        """Whether the features come from `blocks`, and not from the whole network."""
         return self.blocks_path is not None
 
     def train(self, mode: bool = True) -> Self:
@@ -102,6 +107,7 @@ class Backbone(nn.Module):
         return as_feature_map(output, self.trunk, images.shape[0])
 
     def normalise(self, images: Tensor) -> Tensor:
+        """Return images (B, 1, H, W) in [0, 1] as the trunk takes them: cropped, normalised and with its channels."""
         return ((self.view(images) - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
     def _drop_later_blocks(self, path: str, name: Source) -> None:
@@ -137,7 +143,13 @@ class Backbone(nn.Module):
 
 
 class RANet(Backbone):
-    """A ResNet with a CBAM after its stem and after its last stage, then a transposed convolution and a max-pool."""
+    """A ResNet with a CBAM after its stem and after its last stage, then a transposed convolution and a max-pool.
+
+    It takes the arguments of `create_backbone`.
+
+    Raises:
+        ChestlabError: If `name` is not a ResNet.
+    """
 
     def __init__(
         self,
@@ -179,7 +191,22 @@ def create_backbone(
     blocks: Sequence[int] = (),
     timm_vit_only: bool = False,
 ) -> Backbone:
-    """`name` is a timm name, `hf-hub:REPO`, `transformers:REPO`, or a user's class. `ranet:` may precede a ResNet's."""
+    """Create a feature extractor for grey images.
+
+    Args:
+        name: A timm name, `hf-hub:REPO`, `transformers:REPO`, `rad-dino`, `medsiglip`, or a user's class as
+            `module:Class`. With `ranet:` before a ResNet's name, the result is a `RANet`.
+        pretrained: Whether to download the published weights.
+        image_size: The side of the images in pixels.
+        view: How to crop and standardise the images first; by default not at all.
+        blocks: The blocks of a vision transformer, counted from 1, whose outputs are concatenated as the features.
+            Later blocks are dropped. Any other network is used whole.
+        timm_vit_only: Apply `blocks` only to timm's class `VisionTransformer`, as models before 0.4.0 did.
+
+    Raises:
+        ChestlabError: If the name is unknown, the download fails, the network cannot take `image_size`, or its output
+            is no feature map.
+    """
     is_ranet = name.startswith(RANET) if isinstance(name, str) else getattr(name, "ranet", False)
     name = name.removeprefix(RANET) if isinstance(name, str) else name
     options: dict[str, Any] = {"pretrained": pretrained, "image_size": image_size, "view": view, "blocks": blocks}

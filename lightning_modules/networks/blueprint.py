@@ -16,6 +16,8 @@ from chestlab.settings import Listed, Settings
 
 
 class Shape(Settings):
+    """The settings that decide a `Network`'s architecture, apart from its image size and number of classes."""
+
     backbones: Annotated[list[Source], Listed] = Field(
         default=["resnet50.tv_in1k"],
         min_length=1,
@@ -28,7 +30,9 @@ class Shape(Settings):
         max_length=64,
         description="The blocks of a vision transformer that give the features, from 1; by default its last",
     )
-    spread: bool = Field(default=False, description="Take each feature's spread over the picture, beside its mean")
+    spread: bool = Field(
+        default=False, description="Take each feature's standard deviation over the image, beside its mean"
+    )
     ignore_black: bool = Field(
         default=False, description="Pool features only where the image is not black: with `lungs: mask`, in the lungs"
     )
@@ -46,9 +50,16 @@ class Shape(Settings):
     def build(
         self, image_size: int, num_classes: int, pretrained: Collection[int] = (), timm_vit_only: bool = False
     ) -> Network:
-        """`pretrained` has the positions of the backbones whose published weights are downloaded.
+        """Build the network.
 
-        `timm_vit_only` limits `blocks` as `Backbone` describes.
+        Args:
+            image_size: The side of its input in pixels.
+            num_classes: The number of its logits. With 0 it returns features.
+            pretrained: The positions of the backbones whose published weights are downloaded.
+            timm_vit_only: As for `Backbone`.
+
+        Raises:
+            ChestlabError: If a backbone cannot be created, or cannot take that size.
         """
         shared: dict[str, Any] = {"image_size": image_size, "view": self.view, "blocks": self.blocks}
         backbones = [
@@ -60,13 +71,19 @@ class Shape(Settings):
 
 
 class Blueprint(Shape):
+    """All that is needed to build a network again, without its weights."""
+
     image_size: PositiveInt
     num_classes: NonNegativeInt
     timm_vit_only: bool = True  # `of` always sets it, so the default serves checkpoints from before it existed
 
     @classmethod
     def of(cls, module: nn.Module) -> Self | None:
-        """Of a `Network`, or of a backbone as a network without classes. None if it has parts of unknown making."""
+        """Describe a `Network`, or a backbone as a network without classes.
+
+        Returns:
+            None if `module` or a backbone is of a user's subclass, or if its backbones differ in their settings.
+        """
         network = module if type(module) is Network else None
         backbones: list[Any] = list(network.backbones) if network else [module]
         if any(type(one) not in (Backbone, RANet) for one in backbones):
@@ -86,5 +103,5 @@ class Blueprint(Shape):
         return cls(**options, backbones=sources, view=first.view, blocks=first.blocks, image_size=first.image_size)
 
     def network(self) -> Network:
-        """With random weights."""
+        """Return the network with random weights. Nothing is downloaded."""
         return self.build(self.image_size, self.num_classes, timm_vit_only=self.timm_vit_only)

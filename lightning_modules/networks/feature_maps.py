@@ -13,10 +13,20 @@ _USABLE = "a feature map (B, C, h, w), tokens (B, N, C) or a vector (B, C)"
 
 
 class UnusableOutputError(ChestlabError):
-    """Its text goes on from the network's name."""
+    """A trunk's output is no feature map. The message continues a sentence that starts with the network's name."""
 
 
 def as_feature_map(output: object, trunk: nn.Module, batch_size: int) -> Tensor:
+    """Return a trunk's output as a feature map (B, C, h, w), without class or register tokens.
+
+    Args:
+        output: A map with channels first or last, tokens (B, N, C), a vector (B, C), or tokens of several scales.
+        trunk: The network that gave it, whose attributes tell these forms apart.
+        batch_size: The number of images that it was given.
+
+    Raises:
+        UnusableOutputError: If the output has none of these forms.
+    """
     if isinstance(output, list) and _are_scales(output, trunk):
         return _join_scales([as_feature_map(scale, trunk, batch_size) for scale in output], trunk)
     if not isinstance(output, Tensor):

@@ -14,6 +14,7 @@ _TOLERANCE = 1e-3
 
 
 def is_timm_model(module: nn.Module) -> bool:
+    """Return whether `timm.create_model` made `module`."""
     return "architecture" in getattr(module, "pretrained_cfg", {})
 
 

@@ -14,7 +14,11 @@ _RARE, _DOUBT_MARGIN = 0.01, 2
 
 
 class LungFinder(nn.Module):
-    """Images (B, 1, any, any) in [0, 1] -> the log odds of lung (B, 1, `size`, `size`)."""
+    """Segments the lungs: square images (B, 1, H, H) in [0, 1] -> log odds (B, 1, `size`, `size`).
+
+    Args:
+        size: The side in pixels to which images are resized, a multiple of 32.
+    """
 
     limits: Tensor  # of a plausible mask: the least area, the most area and the most doubt
 
@@ -25,6 +29,11 @@ class LungFinder(nn.Module):
 
     @classmethod
     def from_weights(cls, size: int, weights: Mapping[str, Tensor], prefix: str = "") -> Self:
+        """Return a finder of `size` in eval mode, with the `weights` whose names start with `prefix`.
+
+        Raises:
+            ChestlabError: If a weight is missing or has another shape.
+        """
         load_weights(finder := cls(size), weights, prefix)
         return finder.eval()
 
@@ -32,9 +41,11 @@ class LungFinder(nn.Module):
         return self.unet(images if images.shape[-1] == self.size else shrink(images, self.size))
 
     def is_implausible(self, log_odds: Tensor, strictly: bool = False) -> Tensor:
-        """(B,): the mask is far smaller, larger or more doubtful than those of the pictures that it learnt from.
+        """Return whether each mask (B,) is far smaller, larger or more uncertain than those of the training images.
 
-        `strictly` leaves no margin for doubt, and suits a verdict on many pictures.
+        Args:
+            log_odds: This module's output.
+            strictly: Use a tighter limit on uncertainty, which suits a judgement of many images at once.
         """
         area, doubt = area_and_doubt(log_odds)
         return (
@@ -44,7 +55,10 @@ class LungFinder(nn.Module):
         )
 
     def learn_limits(self, area: Tensor, doubt: Tensor) -> None:
-        """From those of its answers on pictures that show lungs. The margins leave room for children and disease."""
+        """Set the limits of a plausible mask, from `area_and_doubt` of its masks for images that show lungs.
+
+        The limits leave room for children's lungs and for disease.
+        """
         limits = (
             area.quantile(_RARE) / 2,
             (area.quantile(1 - _RARE) + 1.5) / 2.5,
@@ -54,7 +68,10 @@ class LungFinder(nn.Module):
 
 
 def area_and_doubt(log_odds: Tensor) -> tuple[Tensor, Tensor]:
-    """Each (B,). Doubt is the undecided area over the root of the lungs' area: how broad the mask's outline is."""
+    """Return each mask's share of the image (B,) and its uncertainty (B,), from its log odds (B, 1, H, W).
+
+    The uncertainty is the undecided area over the square root of the lungs' area: the width of the mask's outline.
+    """
     lung = log_odds.sigmoid()
     area = lung.mean(dim=(1, 2, 3))
     return area, (4 * lung * (1 - lung)).mean(dim=(1, 2, 3)) / (area + 1e-4).sqrt()

@@ -1,6 +1,6 @@
-"""What a network is shown of a picture once its lungs are found.
+"""Cropping and masking an image to its lungs, before a network sees it.
 
-No step thresholds the mask, so the result changes smoothly with the picture, and is the same on every device.
+No step thresholds the mask, so the result changes smoothly with the image, and is the same on every device.
 """
 
 from typing import Literal
@@ -15,38 +15,52 @@ from chestlab.settings import Settings
 
 _STRAY = 0.003  # the share of the mask that may lie beyond each side of its box
 _ROOM = 1.1
-_LEAST_SIDE = 0.25  # of the picture, so that the tip of a lung is not blown up
+_LEAST_SIDE = 0.25  # of the image, so that the tip of a lung is not blown up
 _MEAN, _SPREAD, _LEAST_SPREAD = 0.45, 0.17, 0.02
 
 
 class Framing(Settings):
-    mode: Literal["crop", "mask"]  # both cut the picture to the lungs' box, and `mask` blacks out the rest of the box
-    standardise: bool  # the lungs get the same mean and spread in every picture
+    """How an image is cut to its lungs, and the `size` in pixels of the result."""
+
+    mode: Literal["crop", "mask"]  # both cut the image to the lungs' box, and `mask` blacks out the rest of the box
+    standardise: bool  # the lungs get the same mean and spread in every image
     size: int = Field(ge=32, le=2048)
 
 
 class LungView(nn.Module):
-    """Images (B, 1, any, any) in [0, 1] -> the pictures for a network, and the `finder`'s log odds."""
+    """Finds the lungs, and cuts each image to them.
+
+    Args:
+        finder: A trained segmenter.
+        framing: How to crop, mask and standardise.
+    """
 
     def __init__(self, finder: LungFinder, framing: Framing) -> None:
         super().__init__()
         self.finder, self.framing = finder, framing
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the framed images (B, 1, size, size) and the finder's log odds, from images (B, 1, H, H) in [0, 1]."""
         log_odds = self.finder(images)
         lungs = _sharpened(log_odds)
         grid = _grid(*_box(lungs), self.framing.size)
-        pictures = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        framed = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
         if self.framing.standardise:
-            pictures = _standardised(pictures, F.grid_sample(lungs, grid, align_corners=False))
+            framed = _standardised(framed, F.grid_sample(lungs, grid, align_corners=False))
         if self.framing.mode == "mask":
-            pictures = pictures * F.grid_sample(_with_rim(lungs), grid, align_corners=False)
-        return pictures, log_odds
+            framed = framed * F.grid_sample(_with_rim(lungs), grid, align_corners=False)
+        return framed, log_odds
 
     def put_back(self, maps: Tensor, log_odds: Tensor, size: int) -> Tensor:
-        """Return maps (B, C, h, w) of the framed images at their place in whole images of `size`.
+        """Move maps of the framed images, such as Grad-CAM's, to their position in the whole images.
 
-        They are 0 wherever the network saw nothing: around the box and, with `mask`, where it saw black.
+        Args:
+            maps: (B, C, h, w).
+            log_odds: What `forward` returned for these images.
+            size: The side in pixels of the result.
+
+        Returns:
+            Maps (B, C, size, size) that are 0 outside the lungs' box and, with `mask`, wherever the image was black.
         """
         lungs = _sharpened(log_odds)
         centre, reach = _box(lungs)
@@ -66,7 +80,7 @@ def _with_rim(lungs: Tensor) -> Tensor:
 
 
 def _box(lungs: Tensor) -> tuple[Tensor, Tensor]:
-    """Its centre and half its sides, each (B, 2) across and down, from -1 to 1. Without lungs, the whole picture."""
+    """Its centre and half its sides, each (B, 2) across and down, from -1 to 1. Without lungs, the whole image."""
     mass = lungs[:, 0] + 1e-6
     lines = torch.stack([mass.sum(dim=1), mass.sum(dim=2)], dim=1)
     lines = lines / lines.sum(dim=2, keepdim=True)
@@ -81,8 +95,8 @@ def _grid(centre: Tensor, reach: Tensor, size: int) -> Tensor:
     return centre[:, None, None] + reach[:, None, None] * places
 
 
-def _standardised(pictures: Tensor, lungs: Tensor) -> Tensor:
+def _standardised(framed: Tensor, lungs: Tensor) -> Tensor:
     weight = (lungs + 1e-6) / (lungs + 1e-6).sum(dim=(2, 3), keepdim=True)
-    centred = pictures - (pictures * weight).sum(dim=(2, 3), keepdim=True)
+    centred = framed - (framed * weight).sum(dim=(2, 3), keepdim=True)
     spread = (centred.square() * weight).sum(dim=(2, 3), keepdim=True).clamp(min=_LEAST_SPREAD**2).sqrt()
     return (centred * (_SPREAD / spread) + _MEAN).clamp(0, 1)

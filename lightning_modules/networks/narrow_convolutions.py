@@ -13,7 +13,10 @@ _REGISTER_CHANNELS = 16  # with AVX-512; 8 with AVX2
 
 
 def unstride_narrow_convolutions(network: nn.Module) -> None:
-    """Let each such convolution skip places first and then take steps of 1: the same sums with the same weights."""
+    """Change each such convolution in `network`, in place, to subsample first and then use a stride of 1.
+
+    The weights and the results stay the same.
+    """
     for module in network.modules():
         if isinstance(module, nn.Conv2d) and _is_affected(module):
             module.register_forward_pre_hook(partial(_skip_places, module.stride))

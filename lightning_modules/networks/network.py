@@ -18,13 +18,25 @@ _NEARLY_BLACK = 0.02
 
 
 class Network(nn.Module):
-    """Images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`); with no classes, the features.
+    """A classifier on one or more backbones: images (B, 1, H, W) in [0, 1] -> logits (B, `num_classes`).
 
-    Each backbone's map passes an optional SE block and is averaged; with `spread`, its standard deviation is taken
-    too, and with `ignore_black` both leave out the black parts of the image, such as all but the lungs.
-    The results are concatenated and pass the `hidden` layers, whose output is what a classical head is fitted on.
-    `head` names a module to use as the output layer; it is built as `Head(num_features, num_classes, **init_args)`.
-    With `pooling`, it also takes scans (B, slices, 1, H, W).
+    Each backbone's feature map is averaged over the image. The results are concatenated and pass the `hidden` layers,
+    whose output is what a classical head is fitted on.
+
+    Args:
+        backbones: From `create_backbone`.
+        num_classes: The number of logits. With 0, the network returns its features.
+        spread: Pool each feature's standard deviation beside its mean.
+        ignore_black: Pool only where the image is not black, such as in masked lungs.
+        squeeze_excite: Put a squeeze-and-excitation block after each backbone.
+        hidden: The widths of the layers before the output.
+        dropout: The probability of dropout before each of those layers, and before the output.
+        frozen: Leave the backbones as they are, BatchNorm statistics included.
+        head: A module in place of the output layer, built as `Head(num_features, num_classes, **init_args)`.
+        pooling: How to pool slices. With it, the network also takes scans (B, slices, 1, H, W).
+
+    Raises:
+        ChestlabError: If it is called on scans and has no `pooling`.
     """
 
     def __init__(
@@ -77,6 +89,7 @@ class Network(nn.Module):
         return self
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """Return each backbone's feature map (B, C, h, w) of images (B, 1, H, W)."""
         return [backbone(images) for backbone in self.backbones]
 
     def embed(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
@@ -92,7 +105,7 @@ class Network(nn.Module):
         return self.hidden(torch.cat(pooled, dim=1))
 
     def features(self, images: Tensor, mirror: bool = False) -> Tensor:
-        """With `mirror`, the mean over each image and its mirror image."""
+        """Return the features (B, `num_features`) of images; with `mirror`, averaged with their mirror images'."""
         features = self.embed(self.feature_maps(images), images)
         return (features + self.features(images.flip(-1))) / 2 if mirror else features
 

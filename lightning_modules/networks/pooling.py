@@ -12,10 +12,12 @@ _TOP_K = 4
 
 
 class ScanPooling(nn.Module):
-    """Features (..., slices, F) -> (..., F). The order and the number of the slices are free.
+    """Pools features (..., slices, F) over the slices, in any order and number, to (..., F).
 
-    `attention` is the gated attention of Ilse et al. 2018: a = softmax(w . (tanh(V h) * sigmoid(U h))). `top_k` gives
-    those weights to the four best slices alone. `max` takes each feature's largest value.
+    Args:
+        kind: `attention` is the gated attention of Ilse et al. 2018: a = softmax(w . (tanh(V h) * sigmoid(U h))).
+            `top_k` gives those weights to the four best slices alone. `mean` and `max` act on each feature.
+        width: The number of features, F.
     """
 
     def __init__(self, kind: Pooling, width: int) -> None:
@@ -31,7 +33,7 @@ class ScanPooling(nn.Module):
         )
 
     def weights(self, features: Tensor) -> Tensor:
-        """(..., slices), adding up to 1: each slice's share in the result."""
+        """Return each slice's share (..., slices) in the pooled features. A scan's shares add up to 1."""
         if self.kind == "mean":
             return torch.zeros_like(features[..., 0]).softmax(dim=-1)
         if self.kind == "max":
@@ -46,4 +48,5 @@ class ScanPooling(nn.Module):
 
 
 def learns(kind: Pooling | None) -> bool:
+    """Return whether this kind of pooling has weights to train."""
     return kind in ("attention", "top_k")

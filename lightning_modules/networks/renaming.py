@@ -33,7 +33,7 @@ def with_current_names(module: nn.Module, weights: Mapping[str, Tensor], prefix:
 
 
 def with_published_names(module: nn.Module) -> Weights:
-    """The weights of `module`, under the names that other versions of transformers read too."""
+    """Return the state dict of `module`, under the names that other versions of transformers read too."""
     weights = dict(module.state_dict())
     for start, model in _library_models(module):
         if _is_of_transformers(model):
@@ -42,7 +42,7 @@ def with_published_names(module: nn.Module) -> Weights:
 
 
 def translated(model: nn.Module, weights: Weights) -> Weights:
-    """`weights` as the library of `model` reads them. timm also resizes a position embedding."""
+    """Return `weights` renamed for `model` by its own library. timm also resizes a position embedding."""
     if _is_of_transformers(model):
         return current_names(model, weights)
     if timm_filter := getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None):

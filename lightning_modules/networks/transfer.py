@@ -1,4 +1,4 @@
-"""Weights on disk, and moving them into a network. Every weight must arrive."""
+"""Reading and writing weights, and loading them into a network. A missing weight is always an error."""
 
 import pickle
 import re
@@ -21,7 +21,11 @@ _OUTPUT_LAYERS = ("fc", "head", "classifier")
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str = "") -> None:
-    """Fill all of `module` from the `weights` whose names start with `prefix`."""
+    """Load all of `module`'s weights from those in `weights` whose names start with `prefix`.
+
+    Raises:
+        ChestlabError: If one is missing or has another shape.
+    """
     weights = with_current_names(module, weights, prefix)
     if unfit := _unfit(module, weights, prefix):
         raise ChestlabError(f"The weights do not fit the network. Missing or of another shape: {some_of(unfit, 3)}.")
@@ -29,6 +33,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], prefix: str =
 
 
 def save_weights(path: Path, module: nn.Module, leave_out: tuple[str, ...] = ()) -> None:
+    """Write `module`'s weights to the safetensors file `path`, except those whose names start with a `leave_out`."""
     kept = {key: value for key, value in with_published_names(module).items() if not key.startswith(leave_out)}
     # Cloned, because safetensors refuses tied weights.
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in kept.items()}
@@ -36,6 +41,11 @@ def save_weights(path: Path, module: nn.Module, leave_out: tuple[str, ...] = ())
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    """Return the tensors in a safetensors file, by name.
+
+    Raises:
+        ChestlabError: If the file is damaged.
+    """
     try:
         return safetensors.torch.load(path.read_bytes())
     except safetensors.SafetensorError as error:
@@ -43,7 +53,11 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """The weights in a safetensors file, a state dict or a training checkpoint. None of the file's code is run."""
+    """Return the weights in a safetensors file, a state dict or a training checkpoint, by name.
+
+    Raises:
+        ChestlabError: If the file is none of these, or could only be read by running code from it.
+    """
     with path.open("rb") as file:
         start = file.read(9)
     if start[8:] == b"{":
@@ -67,7 +81,16 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 
 def load_backbone(backbone: Backbone, weights: Mapping[str, Tensor], origin: object) -> None:
-    """Fill the backbone, or else its trunk, from the first part of `weights` that fits, whatever its prefix."""
+    """Load a backbone, or the network inside it, from the first part of `weights` that fits, whatever its prefix.
+
+    Args:
+        backbone: Changed in place.
+        weights: As `read_checkpoint` returns them.
+        origin: Where they came from, for the error message.
+
+    Raises:
+        ChestlabError: If no part fits, or if the weights are of a larger network.
+    """
     problems = []
     inner = backbone.trunk.model if isinstance(backbone.trunk, TransformersTrunk) else backbone.trunk
     for module in (backbone, inner):

@@ -21,7 +21,15 @@ _FINAL_NORMS = ("layernorm", "norm", "post_layernorm")
 
 
 class TransformersTrunk(nn.Module):
-    """Normalised images (B, 3, H, W) -> the model's last hidden state."""
+    """Wraps a model of transformers: normalised images (B, 3, H, W) -> its last hidden state.
+
+    Args:
+        model: A vision model without a classifier.
+        statistics: The `mean` and `std` of its training images, or {} for ImageNet's.
+
+    Raises:
+        ChestlabError: If the model takes no images, or shuffles its patches.
+    """
 
     def __init__(self, model: Any, statistics: dict[str, Any]) -> None:
         super().__init__()
@@ -43,7 +51,7 @@ class TransformersTrunk(nn.Module):
         return self.model(pixel_values=images, **self._options).last_hidden_state
 
     def blocks_path(self) -> str | None:
-        """The name of the list of blocks, if this is a vision transformer whose blocks all give maps of one size."""
+        """Return the name of the list of blocks, or None unless all blocks give maps of one size."""
         config = self.model.config
         if any(hasattr(config, stages) for stages in ("depths", "hidden_sizes")) or not hasattr(config, "patch_size"):
             return None
@@ -52,7 +60,11 @@ class TransformersTrunk(nn.Module):
         return next(lists, None)
 
     def block_outputs(self, images: Tensor, blocks: Sequence[int]) -> list[Tensor]:
-        """The tokens after each of `blocks`, counted from 1. They pass the model's final norm, as those of timm do."""
+        """Return the tokens (B, N, C) after each of `blocks`, counted from 1, through the final norm as in timm.
+
+        Raises:
+            UnusableOutputError: If the model does not give its hidden states.
+        """
         states = self.model(pixel_values=images, output_hidden_states=True, **self._options).hidden_states
         if states is None:
             raise UnusableOutputError(
