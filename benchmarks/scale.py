@@ -24,7 +24,8 @@ from chestlab.datamodules.duplicates.search import duplicate_sets
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
-from chestlab.datamodules.splits.splitting import SplitSettings, make_split
+from chestlab.datamodules.splits.settings import SplitSettings
+from chestlab.datamodules.splits.splitting import make_split
 from chestlab.experiments.reporting.audit import PREVIEW, write_audit
 
 TASKS = ["search", "split", "audit"]

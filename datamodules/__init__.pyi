@@ -9,4 +9,4 @@ from .loading.data_modules import SarsCov2CTDataModule as SarsCov2CTDataModule
 from .readers import Preprocessing as Preprocessing
 from .readers import read_image as read_image
 from .readers.margins import trim_margins as trim_margins
-from .splits.splitting import SplitSettings as SplitSettings
+from .splits.settings import SplitSettings as SplitSettings

@@ -13,7 +13,8 @@ from chestlab.datamodules.samples import SPLITS, PatientIds
 from chestlab.datamodules.scans import Level, load_at_level
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.skipped import Skipped
-from chestlab.datamodules.splits.splitting import Split, SplitSettings, make_split
+from chestlab.datamodules.splits.settings import SplitSettings
+from chestlab.datamodules.splits.splitting import Split, make_split
 from chestlab.errors import ChestlabError
 from chestlab.terminal import notify
 from chestlab.validation import validate

@@ -19,7 +19,7 @@ from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.readers.picture import MAX_IMAGE_SIZE
 from chestlab.datamodules.scans import Level
-from chestlab.datamodules.splits.splitting import MAX_FOLDS, SplitSettings
+from chestlab.datamodules.splits.settings import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.stage import Stage, known_kinds, stage_class

@@ -13,7 +13,8 @@ from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.skipped import Skipped
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits.splitting import Split, SplitSettings, divide_images, make_split
+from chestlab.datamodules.splits.settings import SplitSettings
+from chestlab.datamodules.splits.splitting import Split, divide_images, make_split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import DataSettings, RunConfig
 from chestlab.experiments.data.earlier_runs import EarlierRun, earlier_runs

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from chestlab.datamodules.attributes import column_of
+from chestlab.datamodules.splits.splitting import join_folds
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
@@ -25,24 +23,9 @@ def repeated_fold(original: Path | None, number: int) -> Path | None:
     return fold if fold and (fold / "run.json").is_file() else None
 
 
-def count_folds(config: RunConfig, first: Plan) -> int:
-    if config.folds:
-        return config.folds
-    images = first.data.split.images
-    return len(set(column_of(images, str(config.leave_out), "--leave-out")) - {""})
-
-
 def whole_plan(config: RunConfig, folds: Sequence[Plan]) -> Plan:
-    """A picture is a test picture if some fold tests it, and otherwise a training picture if some fold uses it."""
-    first, split = folds[0], folds[0].data.split
-    ids = split.images.rows["id"]
-    sides = np.array([one.data.split.images.rows.set_index("id")["split"][ids] for one in folds])
-    side = np.select([(sides == "test").any(axis=0), (sides != "unused").any(axis=0)], ["test", "train"], "unused")
-    if config.leave_out:
-        scheme = f"each {config.leave_out} left out in turn"
-    else:
-        scheme = f"the ensemble of {len(folds)} folds of the rest" if split.given else f"out of {len(folds)} folds"
-    split = replace(split, images=split.images.assign(split=side.astype(object)), scheme=scheme)
+    """Return the plan of the run that these folds belong to."""
+    first, split = folds[0], join_folds([one.data.split for one in folds], config.leave_out)
     notices = list(dict.fromkeys(notice for one in folds for notice in one.data.notices))
     data = replace(first.data, split=split, fingerprint=split_fingerprint(split.images.rows), notices=notices)
     return Plan(config, data, first.target, [], {}, tuple(folds))

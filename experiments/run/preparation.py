@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from chestlab import __version__
 from chestlab.datamodules.sets import places_of, root_of
 from chestlab.datamodules.snapshot import Snapshot
+from chestlab.datamodules.splits.protocols import protocol_for
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.run.folds import count_folds, fold_config, repeated_fold, whole_plan
+from chestlab.experiments.run.folds import fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.lungs_choice import lungs_notice, settle_lungs
 from chestlab.experiments.stages.plan import Plan, make_plan
@@ -27,10 +28,15 @@ from chestlab.terminal import notify
 
 
 class Prepared(NamedTuple):
+    """A run that has passed every check, and can begin."""
+
     plan: Plan
     folder: RunFolder
-    donors: list[RunFolder]
+    donors: list[RunFolder]  # the runs of `reuse` whose stages it may take over
+    reuse: Sequence[Path]
+    original: Path | None  # the run whose config.yaml it repeats
     folds: tuple["Prepared", ...] = ()
+    is_fold: bool = False
 
 
 def prepare(
@@ -90,10 +96,11 @@ def _with_folds(
         return _single(fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated, snapshot)
 
     folds = [prepare_fold(0)]
-    folds += map(prepare_fold, range(1, count_folds(config, folds[0].plan)))
+    protocol = protocol_for(folds[0].plan.data.split.images, folds[0].plan.config.split)
+    folds += map(prepare_fold, range(1, protocol.folds))
     plan = whole_plan(config, [one.plan for one in folds])
     cluster.on_leader(lambda: check_available(folder, plan))
-    return Prepared(plan, folder, [], tuple(folds))
+    return Prepared(plan, folder, [], reuse, original, tuple(one._replace(is_fold=True) for one in folds))
 
 
 def _single(
@@ -125,7 +132,7 @@ def _single(
             logger.load()
         return usable
 
-    return Prepared(plan, folder, cluster.on_leader(check))
+    return Prepared(plan, folder, cluster.on_leader(check), reuse, original)
 
 
 def _data_places(plan: Plan) -> Iterator[Path]:

@@ -23,7 +23,8 @@ from chestlab.datamodules.masks.pairs import (
     with_masks,
 )
 from chestlab.datamodules.masks.rule import RULE_SIZE
-from chestlab.datamodules.splits.splitting import SplitSettings, divide_images
+from chestlab.datamodules.splits.settings import SplitSettings
+from chestlab.datamodules.splits.splitting import divide_images
 from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.data.run_data import without_held_out
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input

@@ -3,7 +3,8 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -12,19 +13,18 @@ import pandas as pd
 from pydantic import Field, NonNegativeInt
 
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits.splitting import MAX_FOLDS
+from chestlab.datamodules.splits.settings import MAX_FOLDS
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import locate, read_document, shipped
 from chestlab.experiments.config.nesting import flatten, merge, nest
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, RunConfig
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.distributed.workers import Workers, open_workers
+from chestlab.experiments.distributed.workers import open_workers
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.run.lungs_choice import settle_lungs
-from chestlab.experiments.run.preparation import find_older_run, prepare
-from chestlab.experiments.run.runner import as_job, run
-from chestlab.experiments.run.side_by_side import run_side_by_side
+from chestlab.experiments.run.preparation import Prepared, find_older_run, prepare
+from chestlab.experiments.run.runner import on_ranks, run_each
 from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import is_format_1_study
@@ -34,7 +34,6 @@ from chestlab.lightning_modules.networks.sources import RANET
 from chestlab.ownership import check_replaceable
 from chestlab.settings import Listed, Settings
 from chestlab.storage import fingerprint
-from chestlab.terminal import progress, say
 from chestlab.validation import validate
 
 _SMOKE_STAND_INS = {"resnet50": "tiny_resnet", "densenet169": "tiny_densenet", "densenet201": "tiny_densenet"}
@@ -121,18 +120,22 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
 
 def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
     """Refuse a bad variant before the first one trains. Returns the study's folder."""
-    out = _study_folder(study, out)
+    root = out or _default_folder(study)
+    if not is_format_1_study(root):
+        check_replaceable(root / name for name in TABLES)
     for trial in {trial.variant: trial for trial in reversed(study.trials)}.values():
-        prepare(
-            trial.config, Cluster(cluster.device), out / trial.folder, [*_runs_in(out), *reuse], snapshot=study.snapshot
-        )
-    return out
+        _prepare(study, trial, Cluster(cluster.device), root, reuse)
+    return root
 
 
 def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Sequence[Path] = ()) -> Path:
+    """Start or resume every trial, and write the tables. Returns the study's folder. All ranks call this together."""
     config = study.trials[0].config
     with open_workers(config.hardware) as workers:
-        root = _side_by_side(study, cluster, out, reuse, workers) if workers else _in_turn(study, cluster, out, reuse)
+        root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
+        trials = [replace(trial, config=on_ranks(trial.config, cluster)) for trial in study.trials]
+        runs = {trial.folder.as_posix(): partial(_prepare, study, trial, cluster, root, reuse) for trial in trials}
+        run_each(runs, root, cluster, workers)
     finished = [(trial.variant, RunFolder(root / trial.folder)) for trial in study.trials]
     cluster.on_leader(lambda: report_study(study.name, config, study.stand_ins, study.contrasts, finished, root))
     return root
@@ -150,32 +153,10 @@ def read_study(study: Study, root: Path) -> StudyResult:
     return StudyResult(root, runs, means, differences)
 
 
-def _in_turn(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
-    root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
-    for number, trial in enumerate(study.trials, 1):
-        say(f"\n[{number}/{len(study.trials)}] {trial.variant}, {trial.folder.name}", "bold")
-        siblings = cluster.on_leader(lambda: _runs_in(root))
-        run(trial.config, cluster, root / trial.folder, [*siblings, *reuse], snapshot=study.snapshot)
-    return root
-
-
-def _side_by_side(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path], workers: Workers) -> Path:
-    root, jobs = _study_folder(study, out), []
-    siblings = sorted({*_runs_in(root), *(root / trial.folder for trial in study.trials)})
-    for trial in progress(study.trials, "Planning"):
-        prepared = prepare(
-            trial.config, cluster, root / trial.folder, [*_runs_in(root), *reuse], snapshot=study.snapshot
-        )
-        jobs.append(as_job(trial.folder.as_posix(), prepared, siblings, reuse))
-    run_side_by_side(jobs, workers, root)
-    return root
-
-
-def _study_folder(study: Study, out: Path | None) -> Path:
-    out = out or _default_folder(study)
-    if not is_format_1_study(out):
-        check_replaceable(out / name for name in TABLES)
-    return out
+def _prepare(study: Study, trial: Trial, cluster: Cluster, root: Path, reuse: Sequence[Path]) -> Prepared:
+    """A trial may take over the stages and the split of those that have begun."""
+    begun = cluster.on_leader(lambda: [record.parent for record in sorted(root.glob("*/*/run.json"))])
+    return prepare(trial.config, cluster, root / trial.folder, [*begun, *reuse], snapshot=study.snapshot)
 
 
 def _default_folder(study: Study) -> Path:
@@ -187,10 +168,6 @@ def _default_folder(study: Study) -> Path:
         return older.parents[1]
     keys = [step.key for step in make_plan(config, snapshot=study.snapshot).steps]
     return Path("runs") / f"{study.name}-{fingerprint(keys)[:8]}"
-
-
-def _runs_in(study_folder: Path) -> list[Path]:
-    return [record.parent for record in sorted(study_folder.glob("*/*/run.json"))]
 
 
 def _repeats(study: StudySettings) -> dict[str, Overrides]:

@@ -17,7 +17,8 @@ from chestlab.datamodules.masks.finding import find_masks
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.datamodules.sets import describe_sets, find_sets, find_sets_to_audit, find_sets_to_train_on, places_of
 from chestlab.datamodules.site_classes import site_gives_away
-from chestlab.datamodules.splits.splitting import SplitSettings, make_split
+from chestlab.datamodules.splits.settings import SplitSettings
+from chestlab.datamodules.splits.splitting import make_split
 from chestlab.errors import ChestlabError
 from chestlab.ownership import check_outside_data
 from chestlab.storage import fingerprint

@@ -54,7 +54,7 @@ def test_a_workers_fold_has_the_data_that_was_read_at_the_start(manifest, tmp_pa
         load_config("probe", settings_for(manifest, tmp_path / "cache", folds=3)), CPU, tmp_path / "run", []
     )
     fold = prepared.folds[1]
-    job = pickle.dumps(runner.as_job("fold 1", fold, [], []).work)
+    job = pickle.dumps(runner.as_job("fold 1", fold, []).work)
     meddle(manifest)
     pickle.loads(job)()
     assert split_fingerprint(read_csv(fold.folder / "splits.csv")) == fold.plan.data.fingerprint

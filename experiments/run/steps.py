@@ -1,0 +1,56 @@
+"""Carrying out one step of a run: skipping it, taking it over from another run, or running it."""
+
+import time
+from typing import Any
+
+from chestlab.experiments.run.preparation import stage_to_reuse
+from chestlab.experiments.run.repair import is_intact, output_hashes, result_files
+from chestlab.experiments.stages.context import Context
+from chestlab.experiments.stages.plan import Plan
+from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.through_lungs import through_lungs
+from chestlab.experiments.store.folder import CHECKPOINT, RunFolder
+from chestlab.experiments.store.migrations import format_1_key
+from chestlab.ownership import make_way
+from chestlab.terminal import say
+
+
+def run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], is_needed: bool) -> None:
+    """Where the results are whole, the stage's output is not needed, and may have been deleted."""
+    folder, cluster = context.folder, context.cluster
+    record = {"key": step.key, "kind": step.stage.kind, "inputs": {source.name: source.key for source in step.inputs}}
+
+    def is_settled() -> bool:
+        if folder.done(step.name).get("key") == step.key and (not is_needed or is_intact(folder, step.name)):
+            (folder.stage(step.name) / f".{CHECKPOINT}.partial").unlink(missing_ok=True)  # a kill cut it short
+            is_as_new = step.key in (step.key_as_new, format_1_key(step))
+            say(f"Stage {step.name}: already done{'' if is_as_new else ', though a new run would make it differently'}")
+            return True
+        return False
+
+    if cluster.on_leader(is_settled):
+        return
+    place = folder.stage(step.name)
+    before = cluster.on_leader(lambda: folder.done(step.name).get("files") or output_hashes(place))
+
+    def reuse() -> dict[str, Any] | None:
+        for donor in donors:
+            if (source := stage_to_reuse(donor, step)) and is_intact(donor, source):
+                folder.take_over(step.name, donor, source)
+                say(f"Stage {step.name}: reused from {donor.path}")
+                context.tracker.replay(step)
+                return donor.done(source) | {"reused": True}
+        return None
+
+    def mark_done(facts: dict[str, Any]) -> None:
+        if (files := output_hashes(place)) != before:  # what was built on its earlier output no longer holds
+            make_way(result_files(folder), folder.path)
+            for later in (other for other in plan.steps if step in other.inputs):
+                folder.reopen(later.name)
+        folder.mark_done(step.name, facts | record | {"files": files})
+
+    if (facts := cluster.on_leader(reuse)) is None:
+        say(f"Stage {step.name}", "bold")
+        started = time.perf_counter()
+        facts = step.stage.run(through_lungs(step, context), context) | {"seconds": time.perf_counter() - started}
+    cluster.on_leader(lambda: mark_done(facts))
