@@ -37,7 +37,7 @@ def guard_shares(model: Model, own: ImageSet, site: ImageSet, others: list[Path]
         table = find_samples(folder, labelled=False)
         table.samples[:] = table.samples[:: max(1, len(table.samples) // _MOST_OTHERS)]
         sets["/".join(folder.parts[-2:])] = load_images(table, model.card.preprocessing).pixels(slice(None))
-    return {name: round(model.unfamiliar(as_input(one, _CPU)).float().mean().item(), 3) for name, one in sets.items()}
+    return {name: round(model.screen(as_input(one, _CPU))[0].float().mean().item(), 3) for name, one in sets.items()}
 
 
 def gains(fold: Path, site: ImageSet, scratch: Path) -> dict[str, float]:

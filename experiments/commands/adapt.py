@@ -21,9 +21,10 @@ from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
 from chestlab.experiments.evaluation.other_set import OtherSet, find_classes, meanings_of, read_other_set
 from chestlab.experiments.evaluation.refitting import FEWEST_GROUPS, refit_on_labels, refittable
-from chestlab.experiments.evaluation.scoring import add_guard, run_model, unfamiliar_in
+from chestlab.experiments.evaluation.scoring import add_guard, run_model, screen_set
 from chestlab.experiments.metrics.results import Results
 from chestlab.experiments.model.card import model_hashes
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.reporting.formatting import format_difference
@@ -177,8 +178,8 @@ def _is_one_unknown_folder(table: SampleTable, model: Model) -> bool:
 
 def _widen_guard(model: Model, images: ImageSet, cluster: Cluster, notices: list[str]) -> None:
     """A guard that learnt from pictures of another kind altogether would let such pictures pass."""
-    marked = unfamiliar_in(model, images, cluster)
-    if marked is not None and marked.mean() > _MOSTLY:
+    marked = screen_set(model, images, Executor(cluster)).marked.numpy()
+    if model.guards and marked.mean() > _MOSTLY:
         notices.append(
             Concern(
                 f"{marked.mean():.0%} of these images are unlike the model's training data, and stay marked so. "

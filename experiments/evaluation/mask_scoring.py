@@ -8,10 +8,11 @@ import torch
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.masks.pairs import masks_of
 from chestlab.errors import ChestlabError
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.metrics.segmentation import SegmenterResults
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.model.segmenter import mask_at
+from chestlab.experiments.model.batching import BATCH_SIZE
+from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.model.segmenter import find_lungs, mask_at
 from chestlab.experiments.store.tables import read_csv
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.segmenter import dice
@@ -29,14 +30,13 @@ def read_scores(folder: Path) -> tuple[SegmenterResults, pd.DataFrame]:
     return results, table.assign(**numbers, unfamiliar=table["unfamiliar"].str.lower() == "true")
 
 
-@torch.no_grad()
 def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> pd.DataFrame:
     """predictions.csv: a row for each picture with a mask. Dice is taken at the size of that mask."""
     scores, given, starts = {}, masks_of(images), range(0, len(images), BATCH_SIZE)
-    for start in progress(starts, "  Finding the lungs", len(starts)):
-        with full_float32():
-            log_odds = finder.to(device)(as_input(images.pixels(slice(start, start + BATCH_SIZE)), device))
-        each = zip(log_odds[:, 0].cpu().numpy(), finder.is_implausible(log_odds).tolist(), given, strict=False)
+    batches = ((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
+    found_in = Executor(Cluster(device)).stream(finder, find_lungs, batches)
+    for start, (log_odds, marks) in progress(found_in, "  Finding the lungs", len(starts)):
+        each = zip(log_odds[:, 0].cpu().numpy(), marks.tolist(), given, strict=False)
         for row, (own, is_implausible, mask) in enumerate(each, start):
             if mask is not None:
                 found, true = (torch.tensor(one[None]) for one in (mask_at(own, mask.shape[::-1]), mask))

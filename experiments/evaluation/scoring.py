@@ -13,7 +13,9 @@ from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.evaluation.evaluators import EVALUATORS
 from chestlab.experiments.evaluation.guard_fitting import fit_guard, modalities_of
 from chestlab.experiments.metrics.base_predictions import BasePredictions
-from chestlab.experiments.model.batching import BATCH_SIZE, apply_to_images, as_input
+from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.model.encoding import Encoding, mostly
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.framing import framed
 from chestlab.experiments.model.model import Model
@@ -47,13 +49,13 @@ class Outputs:
 
 
 def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
+    """Score images or scans. Features that `store` already has are not computed again. All ranks call this."""
     features = features_of(model, images, store)
     logits, without_head = (node_logits(model, features, way) for way in ("decide", "decide_without_head"))
-    marked = unfamiliar_in(model, images, store.cluster)
+    encoding = screen_set(model, images, store.executor)._replace(features=list(map(torch.from_numpy, features)))
     with torch.no_grad():
-        answers = model.cpu().conclude(list(map(torch.from_numpy, features)), None, precise=True)
-    if marked is not None and model.card.opacity_limits and images.level == "image":
-        marked |= model.is_too_opaque(_opacity_in(model, images, store.cluster), answers.predicted).numpy()
+        answers = model.cpu().conclude(encoding, precise=True)
+    marked = None if answers.unfamiliar is None else answers.unfamiliar.numpy()
     predictions = replace(EVALUATORS[model.card.kind].predictions(model.card, answers, images), unfamiliar=marked)
     pooled = ([one.numpy() for one in model.pool(_doubles(each))] for each in (logits, without_head))
     return Outputs(model, predictions, *pooled)
@@ -82,15 +84,14 @@ def predictions_from(model: Model, logits: Sequence[np.ndarray], images: ImageSe
     return EVALUATORS[model.card.kind].predictions(model.card, model.cpu().answer(model.pool(_doubles(logits))), images)
 
 
-def unfamiliar_in(model: Model, images: ImageSet, cluster: Cluster) -> np.ndarray | None:
-    if not model.guards:
-        return None
-    pictures, owner = images.pictures()
-    (marked,) = apply_to_images(model.guards, lambda one: [torch.as_tensor(model.unfamiliar(one))], pictures, cluster)
-    if votes := [framed(cast(LungView, view), pictures, cluster).flags.of(pictures) for view in model.views]:
-        marked |= np.mean(votes, axis=0) > 0.5
-    marked |= pictures.rows["modality"].map(model.is_other_modality).to_numpy(bool)
-    return np.bincount(owner, marked) > np.bincount(owner) / 2
+def screen_set(model: Model, images: ImageSet, executor: Executor) -> Encoding:
+    """Return the encoding of each image or scan without its features, so that no classifier's network runs."""
+    singles, _ = images.pictures()
+    marked, opacity = map(torch.from_numpy, executor.apply(model, Model.screen, singles))
+    marked = model.with_other_modalities(marked, singles.rows["modality"])
+    if images.level == "image":
+        return Encoding([], marked, opacity)
+    return Encoding([], torch.cat([mostly(scan) for scan in marked.split(images.rows["count"].tolist())]))
 
 
 def calibrate(
@@ -127,14 +128,12 @@ def limit_opacity(model: Model, train: ImageSet, cluster: Cluster) -> None:
     """Tell a model with a segmenter how dense the lungs get in the training images of each class."""
     if model.views and train.level == "image":
         kinds = model.target.kind_of(torch.tensor(model.target.encode(train.rows["label"]))).numpy()
-        opacity = _opacity_in(model, train, cluster).numpy()
+        # The cached masks are coarse, but spare each fold a pass of the segmenter over its training set.
+        lungs, cpu = framed(cast(LungView, model.views[0]), train, cluster).sketches.of(train), torch.device("cpu")
+        batches = (slice(start, start + BATCH_SIZE) for start in range(0, len(train), BATCH_SIZE))
+        each = [lung_opacity(as_input(train.pixels(one), cpu), as_input(lungs[one], cpu)) for one in batches]
+        opacity = torch.cat(each).numpy()
         model.amend(opacity_limits=opacity_limits(opacity, kinds, model.target.kinds))
-
-
-def _opacity_in(model: Model, images: ImageSet, cluster: Cluster) -> torch.Tensor:
-    lungs, cpu = framed(cast(LungView, model.views[0]), images, cluster).sketches.of(images), torch.device("cpu")
-    batches = (slice(start, start + BATCH_SIZE) for start in range(0, len(images), BATCH_SIZE))
-    return torch.cat([lung_opacity(as_input(images.pixels(one), cpu), as_input(lungs[one], cpu)) for one in batches])
 
 
 def _doubles(arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:

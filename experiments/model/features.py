@@ -8,12 +8,10 @@ import torch
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.model.batching import BATCH_SIZE, apply_to_images
-from chestlab.experiments.model.replicas import Replicas, choose_devices
+from chestlab.experiments.model.executor import Executor
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.lung_view import LungView
-from chestlab.terminal import progress
 
 _MOST_BYTES = 2**31
 _SLICES_AT_ONCE = 10_000
@@ -23,8 +21,8 @@ class FeatureStore:
     """Folds that share a frozen network share its features, and scoring finds those that a head was fitted on."""
 
     def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
-        """With `devices`, this one process uses that many."""
-        self.cluster, self._devices = cluster, choose_devices(cluster.device, devices) if devices is not None else None
+        """Takes the arguments of `Executor`."""
+        self.cluster, self.executor = cluster, Executor(cluster, devices)
         self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the one used last comes last
 
     def on_this_rank(self) -> "FeatureStore":
@@ -49,23 +47,13 @@ class FeatureStore:
         key += f"{images.altered} {view and view_digest(view)}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
-            added = self._compute(network, mirror, new, view)
+            (added,) = self.executor.apply(_Extractor(network, mirror, view), _Extractor.forward, new)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
             del self._known[next(iter(self._known))]
         if vectors.nbytes <= _MOST_BYTES:
             self._known[key] = ids, vectors
         return vectors[ids.get_indexer(images.rows["id"])]
-
-    def _compute(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
-        module = _Extractor(network, mirror, view)
-        if self._devices is None:
-            return apply_to_images(module, module, images, self.cluster)[0]
-        module.to(self.cluster.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        size, starts = images.preprocessing.image_size, range(0, len(images), BATCH_SIZE)
-        replicas = Replicas(module, _Extractor.forward, self._devices, size)
-        outputs = replicas.map((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
-        return np.concatenate([one.cpu() for _, (one,) in progress(outputs, "  Running the network", len(starts))])
 
 
 class _Extractor(torch.nn.Module):

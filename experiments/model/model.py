@@ -1,10 +1,11 @@
 """A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,8 @@ from chestlab.component import reading_stored
 from chestlab.datamodules.splits.splitting import Split
 from chestlab.errors import ChestlabError
 from chestlab.experiments.model.card import CARD, LungsCard, ModelCard, find_card, read_card
+from chestlab.experiments.model.encoding import Encoding, mostly
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import network_digest, view_digest
 from chestlab.experiments.model.guard import Guard
 from chestlab.experiments.model.node import NodeModel
@@ -25,6 +28,8 @@ from chestlab.lightning_modules.networks.pooling import ScanPooling
 from chestlab.lightning_modules.networks.transfer import load_weights, read_weights, save_weights
 from chestlab.storage import FORMAT, write_json
 
+T = TypeVar("T")
+
 NO_GUARD = "This model is from chestlab 0.1.0 and has no guard, so it cannot mark unfamiliar images."
 _CHEST_MODALITIES = ("CT", "X-ray")
 
@@ -35,8 +40,8 @@ class Model(nn.Module):
 
     For a model of scans, the images are the slices of one scan, and each output has one row.
 
-    A single network is an ensemble of one. `forward` is `encode` and `unfamiliar`, then `conclude`. Scoring and
-    `predict` call these three, so that they can keep the features or stream a scan.
+    A single network is an ensemble of one. `forward` is `encode` and then `conclude`. `predict` calls these two, so
+    that it can stream a scan. So does scoring, which takes the features in `encode`'s place from a `FeatureStore`.
     """
 
     def __init__(
@@ -84,57 +89,79 @@ class Model(nn.Module):
         return self.target.output_names(has_guard=bool(self.guards))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features, lungs = self.parts_of(self.encode(images))
-        if self.card.level == "scan":
-            answers = self.conclude_scan(features, self.unfamiliar(images, lungs))
-        else:
-            answers = self.conclude_images(images, features, lungs)
+        conclude = self.conclude_scan if self.card.level == "scan" else self.conclude
+        answers = conclude(self.encode(images))
         return tuple(getattr(answers, name) for name in self.output_names)
 
-    def conclude_images(self, images: Tensor, features: Sequence[Tensor], lungs: Sequence[Tensor]) -> Answers:
-        """Return an answer for each of `images`, given the two parts of their encoding."""
-        answers = self.conclude(features, unfamiliar := self.unfamiliar(images, lungs))
-        if unfamiliar is None or not self.card.opacity_limits:
-            return answers
-        opacity = lung_opacity(images, (lungs[0] > 0).float())
-        return answers._replace(unfamiliar=unfamiliar | self.is_too_opaque(opacity, answers.predicted))
+    def encode(self, images: Tensor) -> Encoding:
+        """Run the segmenters, networks and guards on images (B, 1, size, size). What nodes share runs once."""
+        framed, sources, own = [view(images) for view in self.views], self.sources, {}
+        for source in dict.fromkeys(sources):
+            node = self.nodes[source]
+            own[source] = node.features(images if node.card.lungs is None else framed[node.card.lungs][0])
+        lungs = [log_odds for _, log_odds in framed]
+        marked, opacity = self.screen(images, lungs)
+        return Encoding([own[source] for source in sources], marked, opacity, lungs)
 
-    def is_too_opaque(self, opacity: Tensor, predicted: Tensor) -> Tensor:
-        """Return (B,): whether the lungs are denser than those of the training images with that answer."""
-        limits = torch.tensor(self.card.opacity_limits, dtype=opacity.dtype, device=opacity.device)
-        return opacity > limits[self.target.kind_of(predicted)]
+    def encode_batches(
+        self, batches: Iterable[tuple[T, np.ndarray]], executor: Executor
+    ) -> Iterator[tuple[T, Encoding]]:
+        """Yield each tag with the encoding of its uint8 pixels (B, size, size), made on the executor's devices."""
 
-    def conclude(self, features: Sequence[Tensor], unfamiliar: Tensor | None, precise: bool = False) -> Answers:
-        """`precise` probabilities are float64, in which those of confident answers still rank."""
-        logits = [node.decide(one) for node, one in zip(self.nodes, features, strict=True)]
-        answers = self.answer(self.pool([one.double() for one in logits] if precise else logits))
-        return answers._replace(unfamiliar=unfamiliar)
+        def as_tensors(model: Model, images: Tensor) -> list[Tensor]:
+            features, marked, opacity, lungs = model.encode(images)
+            return [marked, cast(Tensor, opacity), *features, *lungs]
 
-    def conclude_scan(self, features: Sequence[Tensor], unfamiliar: Tensor | None) -> Answers:
-        """From those of one scan's slices. A model of single slices averages its probabilities."""
-        mostly = None if unfamiliar is None else unfamiliar.float().mean(dim=0, keepdim=True) > 0.5
-        pairs = list(zip(self.nodes, features, strict=True))
+        for tag, (marked, opacity, *rest) in executor.stream(self, as_tensors, batches):
+            yield tag, Encoding(rest[: len(self.nodes)], marked, opacity, rest[len(self.nodes) :])
+
+    def screen(self, images: Tensor, lungs: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """Return `Encoding.marked` and `Encoding.opacity`. The segmenters run unless their log odds are given.
+
+        An image is marked by the guards, or by most of the segmenters. An adapted model has a guard for each site, and
+        knows what any of them knows.
+        """
+        opacity = torch.zeros_like(images[:, 0, 0, 0])
+        if not self.guards:
+            return opacity.bool(), opacity
+        marked = torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0
+        if finders := [cast(LungView, view).finder for view in self.views]:
+            lungs = lungs or [finder(images) for finder in finders]
+            votes = [finder.is_implausible(one) for finder, one in zip(finders, lungs, strict=True)]
+            marked = marked | (torch.stack(votes).float().mean(dim=0) > 0.5)
+            opacity = lung_opacity(images, (lungs[0] > 0).float())
+        return marked, opacity
+
+    def with_other_modalities(self, marked: Tensor, stated: Iterable[str]) -> Tensor:
+        """Return `marked` with the images added whose files state a modality that the model was not trained on."""
+        known = ["", *(self.card.modalities or _CHEST_MODALITIES)]
+        return marked | marked.new_tensor([one not in known for one in stated])
+
+    def conclude(self, encoding: Encoding, precise: bool = False) -> Answers:
+        """Return an answer for each row. `precise` probabilities are float64, in which confident answers still rank."""
+        logits = [node.decide(one) for node, one in zip(self.nodes, encoding.features, strict=True)]
+        answers, marked = (
+            self.answer(self.pool([one.double() for one in logits] if precise else logits)),
+            encoding.marked,
+        )
+        if encoding.opacity is not None and self.card.opacity_limits:
+            limits = torch.tensor(self.card.opacity_limits, dtype=encoding.opacity.dtype, device=marked.device)
+            marked = marked | (encoding.opacity > limits[self.target.kind_of(answers.predicted)])
+        return answers._replace(unfamiliar=marked if self.guards else None)
+
+    def conclude_scan(self, slices: Encoding) -> Answers:
+        """Return one answer for the slices of a scan. A model of single slices averages its probabilities."""
+        pairs, marked = list(zip(self.nodes, slices.features, strict=True)), mostly(slices.marked)
         if self.card.level == "scan":
-            return self.conclude([cast(nn.Module, node.network.pooling)(one[None]) for node, one in pairs], mostly)
+            pooled = [cast(nn.Module, node.network.pooling)(one[None]) for node, one in pairs]
+            return self.conclude(Encoding(pooled, marked))
         logits = [self.target.averaged(one[:, None]) for one in self.pool([node.decide(one) for node, one in pairs])]
-        return self.answer(logits)._replace(unfamiliar=mostly)
+        return self.answer(logits)._replace(unfamiliar=marked if self.guards else None)
 
     def slice_weights(self, features: Sequence[Tensor]) -> Tensor:
         """Each slice's share in its scan's features, on average over the nodes."""
         poolings = (node.network.pooling or ScanPooling("mean", 0) for node in self.nodes)
         return torch.stack([pooling.weights(one) for pooling, one in zip(poolings, features, strict=True)]).mean(dim=0)
-
-    def encode(self, images: Tensor) -> list[Tensor]:
-        """Each node's features, and then each segmenter's log odds. What is shared runs once."""
-        framed, sources = [view(images) for view in self.views], self.sources
-        own = {}
-        for source in dict.fromkeys(sources):
-            node = self.nodes[source]
-            own[source] = node.features(images if node.card.lungs is None else framed[node.card.lungs][0])
-        return [own[source] for source in sources] + [log_odds for _, log_odds in framed]
-
-    def parts_of(self, encoded: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return encoded[: len(self.nodes)], encoded[len(self.nodes) :]
 
     def view_of(self, place: int) -> LungView | None:
         number = self.nodes[place].card.lungs
@@ -162,20 +189,6 @@ class Model(nn.Module):
     def answer(self, logits: Sequence[Tensor]) -> Answers:
         probabilities, predicted = self.hierarchy(logits)
         return self.target.answers(probabilities, predicted, self.card)
-
-    def unfamiliar(self, images: Tensor, lungs: Sequence[Tensor] = ()) -> Tensor | None:
-        """By the guards, and by most of the segmenters if their log odds are given as `lungs`.
-
-        An adapted model has a guard for each site, and knows what any of them knows.
-        """
-        if not self.guards:
-            return None
-        marked = torch.stack([guard(images) for guard in self.guards]).amin(dim=0) > 0
-        votes = [cast(LungView, view).finder.is_implausible(one) for view, one in zip(self.views, lungs, strict=False)]
-        return marked | (torch.stack(votes).float().mean(dim=0) > 0.5) if votes else marked
-
-    def is_other_modality(self, stated: str) -> bool:
-        return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
 
     def use_rule(self, rule: Rule | None) -> Self:
         """None keeps the model's own."""

@@ -37,8 +37,8 @@ class SegmenterModel(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        log_odds = self.finder(images)
-        return log_odds.sigmoid(), self.finder.is_implausible(log_odds)
+        log_odds, is_implausible = find_lungs(self.finder, images)
+        return log_odds.sigmoid(), is_implausible
 
     def save(self, folder: Path) -> None:
         save_weights(folder / WEIGHTS, self)
@@ -54,3 +54,9 @@ class SegmenterModel(nn.Module):
 def mask_at(log_odds: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """bool, for `size` as width and height. The log odds are enlarged and not the mask, which keeps it smooth."""
     return np.asarray(Image.fromarray(log_odds).resize((size[0], size[1]), Image.Resampling.BILINEAR)) > 0
+
+
+def find_lungs(finder: LungFinder, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log odds of lung (B, 1, size, size), and whether each mask is implausible (B,)."""
+    log_odds = finder(images)
+    return log_odds, finder.is_implausible(log_odds)

@@ -1,9 +1,8 @@
 """Predicting on users' files with a finished run."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from itertools import count, groupby, islice, repeat, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from chestlab.datamodules.downloads.store import locate_images
 from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.distributed.cluster import choose_device
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.model.batching import BATCH_SIZE
+from chestlab.experiments.model.encoding import Encoding
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.model import NO_GUARD, Model
-from chestlab.experiments.model.replicas import Replicas, choose_devices
 from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.model.target import Answers, Rule
 from chestlab.experiments.predict.inputs import Input, Item, Location, read_inputs, whole_scans
@@ -55,7 +54,7 @@ class Predictor:
         devices: int | None = None,
     ) -> None:
         self.device = choose_device(accelerator)
-        self._devices = choose_devices(self.device, devices)
+        self._executor = Executor(Cluster(self.device), devices)
         self.model = Model.load(Path(run), trust).use_rule(rule)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
@@ -87,9 +86,9 @@ class Predictor:
         """The features that the model decides on, for the inputs of `predict`. Of a scan, they are each slice's."""
         failures, paths = list[str](), list[str]()
         vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
-        for batch, (features, _) in self._batches(inputs, failures.append):
+        for (_, batch), encoding in self._batches(inputs, failures.append):
             paths += [item.path for item in batch]
-            vectors.append(torch.cat(features, dim=1).cpu().numpy())
+            vectors.append(torch.cat(list(encoding.features), dim=1).cpu().numpy())
         _warn_of(failures)
         return Embeddings(paths, np.concatenate(vectors))
 
@@ -167,27 +166,26 @@ class Predictor:
 
     def _batches(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
-    ) -> Iterator[tuple[list[Item], tuple[list[Tensor], list[Tensor]]]]:
-        """Each with its features and its lungs."""
+    ) -> Iterator[tuple[tuple[str, list[Item]], Encoding]]:
         items = self._items(inputs, on_failure, in_scans=False)
-        batches = iter(lambda: list(islice(items, BATCH_SIZE)), [])
-        for batch, encoded in self._replicas.map((batch, _pixels_of(batch)) for batch in batches):
-            yield batch, self.model.parts_of(encoded)
+        return self._encoded(("", batch) for batch in iter(lambda: list(islice(items, BATCH_SIZE)), []))
 
-    @cached_property
-    def _replicas(self) -> Replicas[Model]:
-        return Replicas(self.model, Model.encode, self._devices, self.model.card.preprocessing.image_size)
+    def _encoded(self, batches: Iterable[tuple[str, list[Item]]]) -> Iterator[tuple[tuple[str, list[Item]], Encoding]]:
+        tagged = ((batch, _pixels_of(batch[1])) for batch in batches)
+        for batch, encoding in self.model.encode_batches(tagged, self._executor):
+            marked = self.model.with_other_modalities(encoding.marked, (item.modality for item in batch[1]))
+            yield batch, encoding._replace(marked=marked)
 
     def _of_pictures(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None, masks: MaskWriter | None
     ) -> Iterator[Row]:
         def results() -> Iterator[tuple[Item, Row]]:
             numbers = count(1)
-            for batch, (features, lungs) in self._batches(inputs, on_failure):
+            for (_, batch), encoding in self._batches(inputs, on_failure):
                 if masks:
-                    masks.write(batch, lungs)
+                    masks.write(batch, encoding.lungs)
                 with torch.no_grad():
-                    answers = self.model.conclude_images(as_input(_pixels_of(batch), self.device), features, lungs)
+                    answers = self.model.conclude(encoding)
                 for item, answer in zip(batch, _each(answers), strict=True):
                     yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
 
@@ -203,11 +201,10 @@ class Predictor:
         masks: MaskWriter | None = None,
     ) -> Iterator[Row]:
         scans = whole_scans(self._items(inputs, on_failure, in_scans=True))
-        encoded = self._replicas.map(((name, items), _pixels_of(items)) for name, items in scans)
-        for number, ((name, items), outputs) in enumerate(encoded, 1):
-            scan = answer_scan(self.model, _pixels_of(items), encoded=outputs)
+        for number, ((name, items), encoding) in enumerate(self._encoded(scans), 1):
+            scan = answer_scan(self.model, encoding)
             if masks:
-                masks.write(items, self.model.parts_of(outputs)[1])
+                masks.write(items, encoding.lungs)
             if on_slices:
                 table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
                 on_slices(table.assign(**scan.slices).to_dict("records"))
@@ -221,7 +218,7 @@ class Predictor:
             about = model.target.explained(answer.probabilities, answer.predicted)
             cells.append(self._write_overlay(shown, about, gradcam / f"{number:05}-{Path(path).stem[:50]}.png"))
         if model.guards:
-            cells.append(bool(answer.unfamiliar) or model.is_other_modality(shown[0].modality))
+            cells.append(answer.unfamiliar)
         if answer.above_threshold is not None:
             cells += np.ravel(answer.above_threshold).tolist()
         return dict(zip(self._columns(bool(gradcam)), cells, strict=True))

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 from chestlab.datamodules.downloads.store import locate_images
 from chestlab.errors import ChestlabError, bullet_list
-from chestlab.experiments.distributed.cluster import choose_device
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
-from chestlab.experiments.model.precision import full_float32
-from chestlab.experiments.model.segmenter import SegmenterModel
+from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.model.batching import BATCH_SIZE
+from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.model.segmenter import SegmenterModel, find_lungs
 from chestlab.experiments.predict.inputs import read_inputs
 from chestlab.experiments.predict.masks import MaskWriter
 from chestlab.experiments.predict.outputs import check_prediction_outputs
@@ -23,19 +22,17 @@ from chestlab.ownership import remember
 from chestlab.terminal import notify, progress
 
 
-@torch.no_grad()
 def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | None) -> tuple[int, list[str]]:
     """Write `path, lung_area, unfamiliar` to `out`. Returns the number of rows, and what could not be read."""
-    device = choose_device()
-    model = SegmenterModel.load(run).to(device)
+    executor, model = Executor(Cluster(choose_device())), SegmenterModel.load(run)
     check_prediction_outputs([*map(locate_images, paths), *RunFolder(run).data_places()], [out], None, masks)
     rows, failures, notices = list[tuple[str, float, bool]](), list[str](), list[str]()
     items = iter(progress(read_inputs(paths, model.card.preprocessing, failures.append, notices), "Predicting"))
     writer = MaskWriter(masks) if masks else None
-    while batch := list(islice(items, BATCH_SIZE)):
-        with full_float32():
-            log_odds = model.finder(as_input(np.stack([item.pixels for item in batch]), device))
-        areas, marks = (log_odds > 0).float().mean(dim=(1, 2, 3)), model.finder.is_implausible(log_odds)
+    batches = iter(lambda: list(islice(items, BATCH_SIZE)), [])
+    tagged = ((batch, np.stack([item.pixels for item in batch])) for batch in batches)
+    for batch, (log_odds, marks) in executor.stream(model.finder, find_lungs, tagged):
+        areas = (log_odds > 0).float().mean(dim=(1, 2, 3))
         rows += zip([item.path for item in batch], areas.tolist(), marks.tolist(), strict=True)
         if writer:
             writer.write(batch, [log_odds])

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import AnyResults
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.gradcam import backbones_deciding, explain
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.scan_answers import answer_scan
@@ -48,7 +50,7 @@ class Examples(NamedTuple):
         own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
         about = example.about or model.target.explained(own.probability[0], own.predicted[0])
         pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
-        shown = answer_scan(model, pixels, about).deciding(_SLICES_SHOWN) if is_scan else np.zeros(1, int)
+        shown = _deciding_slices(model, pixels, about) if is_scan else np.zeros(1, int)
         return example._asdict() | {
             "picture": image_url(explain(model, pixels[shown], about)),
             "backbones": backbones_deciding(model, about),
@@ -89,3 +91,9 @@ def write_report(path: Path, page: Page, results: AnyResults, predictions: BaseP
         errors=list(map(examples.picture, gallery.errors)),
         hits=list(map(examples.picture, gallery.hits)),
     )
+
+
+def _deciding_slices(model: Model, pixels: np.ndarray, about: str) -> np.ndarray:
+    executor = Executor(Cluster(next(model.parameters()).device))
+    ((_, slices),) = model.encode_batches([(None, pixels)], executor)
+    return answer_scan(model, slices, about).deciding(_SLICES_SHOWN)

@@ -13,7 +13,7 @@ from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.loading.batches import BatchDataModule
 from chestlab.experiments.distributed.cluster import join_cluster
-from chestlab.experiments.model.batching import apply_to_images
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.training.trainer import create_trainer
 from chestlab.lightning_modules import Classifier, Network
 from tests.lightning_modules.test_moco import moco, numbered, watch_batch_norm
@@ -29,7 +29,7 @@ def probe(data, out, cluster):
         part, network = images.where(images.rows.index < count), Network([tiny()], 2)
         batches = BatchDataModule({"val": part}, images.classes, batch_size=16)
         seen[f"scores of {count}"] = trainer().validate(Classifier(network), batches, verbose=False)[0]
-        (logits,) = apply_to_images(network, lambda batch, network=network: [network(batch)], part, cluster)
+        (logits,) = Executor(cluster).apply(network, lambda network, batch: [network(batch)], part)
         seen[f"logits of {count}"] = torch.tensor(logits)
 
     module = moco(queue_size=10)

@@ -1,4 +1,4 @@
-"""The fast ways to predict give the plain way's answers."""
+"""Several devices give the answers of one."""
 
 import threading
 
@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from chestlab import Predictor
+from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import as_input
-from chestlab.experiments.model.replicas import Replicas
+from chestlab.experiments.model.executor import Executor
 from tests.experiments.running import chestlab, succeed
 
 CPU = torch.device("cpu")
@@ -25,7 +26,7 @@ def test_devices_work_at_the_same_time_and_the_answers_keep_their_order():
         return [images.amax(dim=(1, 2, 3))]
 
     batches = [(number, np.full((2, 8, 8), number, np.uint8)) for number in range(6)]
-    answers = Replicas(nn.Identity(), compute, [CPU, CPU], 8).map(batches)
+    answers = Executor(Cluster(CPU), 2).stream(nn.Identity(), compute, batches)
     assert [(tag, round(255 * float(one[0]))) for tag, (one,) in answers] == [(n, n) for n in range(6)]
     assert torch.get_num_threads() == threads
 
