@@ -157,6 +157,12 @@ def test_folds_test_every_image_once(ct):
     assert sorted(pd.concat(tested)) == sorted(images.rows["id"])
 
 
+def test_three_folds_are_the_same_in_a_study_as_in_a_run_and_train_on_over_half(ct):
+    alone, member = (make_split(load(ct), SplitSettings(folds=3, member=one), 0) for one in (False, True))
+    assert alone.images.rows["split"].tolist() == member.images.rows["split"].tolist()
+    assert len(alone.part("train")) > len(alone.images) / 2
+
+
 def test_too_few_patients_are_refused(tmp_path):
     write_pictures(tmp_path, [f"{label}/{label}{i % 2}/{i}.png" for label in "ab" for i in range(8)])
     with pytest.raises(ChestlabError, match="8 images form only 2 independent groups"):
