@@ -13,6 +13,7 @@ from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.errors import Concern
 from chestlab.experiments.evaluation.evaluator import scores_by_subgroup
 from chestlab.experiments.evaluation.evaluators import EVALUATORS
+from chestlab.experiments.evaluation.seen_in_pretraining import seen_in_pretraining
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import AnyResults, Members
 from chestlab.experiments.model.card import ModelCard
@@ -56,6 +57,8 @@ def assess(
     # No figure can be read rightly without knowing that the site gives the label away, so that comes first.
     of_sites = site_gives_away(rows[rows["split"] != "unused"], labels)
     concerns = [notice for notice in facts["notices"] if isinstance(notice, Concern)]
+    backbones = [backbone for node in card.nodes for backbone in node.network.backbones]
+    concerns += seen_in_pretraining(backbones, images.where(rows["id"].isin(predictions.column("id"))))
     return results.model_copy(update={"verdict": of_sites + results.verdict + concerns})
 
 

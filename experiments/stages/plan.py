@@ -17,6 +17,7 @@ from chestlab.experiments.model.targets import target_for
 from chestlab.experiments.model.targets.classes import Classes
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.training import refuse_unused_tuning
 from chestlab.experiments.store.migrations import has_legacy_networks
 from chestlab.experiments.store.stored import StoredRun
 from chestlab.experiments.store.trained_on import Seen
@@ -81,6 +82,7 @@ def make_plan(
             raise ChestlabError(f"No stage decides the node '{node.name}': there is no classifier, and it has no head.")
         last_steps[node.name] = chain.last
     _check_steps(planner.steps, last_steps.values())
+    refuse_unused_tuning(config, planner.steps)
     return Plan(config, data, target, planner.steps, last_steps)
 
 

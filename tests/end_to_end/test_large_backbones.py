@@ -1,5 +1,6 @@
 """Whole runs that tune a vision transformer, pretrain it by MoCo, or name a published chest model."""
 
+import shutil
 import sys
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from chestlab import Predictor
 from chestlab.experiments.training.callbacks import EpochRecord
 from chestlab.lightning_modules.networks.transfer import read_weights
-from tests.experiments.running import chestlab, results, smoke, succeed
+from tests.experiments.running import chestlab, read_json, results, smoke, succeed
 from tests.lightning_modules.families_of_transformers import publish
+from tests.lightning_modules.test_chest_models import publish_narrow
 
 TUNED = ("--network.adapter", "lora", "--network.tuned_blocks", 2, "--network.gradient_checkpointing", "true")
 
@@ -55,3 +57,22 @@ def test_robust_gets_the_transformer_that_moco_trained(ct, tmp_path, tuning):
     published, pretrained, stored = (weight(file, "layer.1.attention.attention.value.weight") for file in files)
     assert 0 < (pretrained - published).abs().max() < 0.01
     assert torch.equal(stored, pretrained)
+
+
+@pytest.mark.slow
+def test_the_verdict_says_that_a_chest_model_has_seen_the_test_set(ct, second_ct, tmp_path, monkeypatch):
+    publish_narrow("rad-dino", tmp_path / "download", monkeypatch)
+    network = ("--network.backbones", "rad-dino", "--network.checkpoint", tmp_path / "download")
+    said = succeed(*smoke("robust", ct, tmp_path / "run", "--lungs", "off", "--data.image_size", 42, *network))
+    assert "trained on 518-pixel images, and data.image_size is 42" in said
+    assert "RAD-DINO" not in " ".join(read_json(tmp_path / "run/metrics.json")["verdict"])
+
+    public = shutil.copytree(second_ct, tmp_path / "PadChest")
+    succeed("evaluate", tmp_path / "run", "--data", public, "--out", tmp_path / "scored", "--other-patients")
+    verdict = read_json(tmp_path / "scored/metrics.json")["verdict"]
+    assert any("RAD-DINO was pretrained on PadChest, and 60 of the 60 test images" in one for one in verdict)
+
+
+@pytest.mark.parametrize(("recipe", "options"), [("probe", ()), ("finetune", ("--network.frozen", "true"))])
+def test_tuning_is_refused_where_nothing_trains_the_backbone(ct, tmp_path, recipe, options):
+    assert "no stage of this run trains the backbones" in chestlab(*smoke(recipe, ct, tmp_path, *TUNED, *options)).err

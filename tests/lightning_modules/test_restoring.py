@@ -87,6 +87,19 @@ def test_own_loss_and_optimizer_are_used_and_never_replaced_in_silence(ct, tmp_p
     plain_trainer().fit(Classifier.load_from_checkpoint(path, **own, lr_scheduler=None), small_batches(ct))
 
 
+def test_a_checkpoint_of_0_3_0_with_own_code_loads_and_asks_for_that_code(ct, tmp_path):
+    module = Classifier(Network([tiny()], 2), loss=nn.MultiMarginLoss(), optimizer=torch.optim.RMSprop)
+    path = saved(module, small_batches(ct), tmp_path / "a.ckpt", limit_train_batches=1, limit_val_batches=0)
+    content = torch.load(path)
+    del content["own_optimizer_arguments"]
+    content["hyper_parameters"] |= {"loss": "not saved", "optimizer": "not saved", "lr_scheduler": None}
+    torch.save(content, path)
+    loaded = Classifier.load_from_checkpoint(path).eval()
+    assert torch.equal(loaded(IMAGES), module.eval()(IMAGES))
+    with pytest.raises(ChestlabError, match="as optimizer="):
+        plain_trainer().fit(loaded, small_batches(ct))
+
+
 def test_steps_hand_their_predictions_to_callbacks(ct):
     seen = {}
 
