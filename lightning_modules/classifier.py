@@ -24,14 +24,22 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Classifier(RestorableModule):
-    """Trains `network`, which maps images (B, 1, H, W) to logits (B, classes).
+    """Trains a network on labels. Its batches are a `Batch`, or `(images, labels)` from any loader.
 
-    Its batches are a `Batch`, or `(images, labels)` from any loader.
-    Logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy`, `auc` and each of `metrics`.
     Labels are class numbers (B,), soft labels (B, classes) of floats, or findings (B, findings) of integers. For
     findings, cross-entropy becomes binary cross-entropy. Soft labels are scored by their most probable class.
-    `optimizer`, a function of the parameters, replaces `optimization`; `lr_scheduler` is a function of its result.
-    The dicts among the arguments' types are their forms in `hparams`.
+    It logs `train/loss` and, for `val/` and `test/`: `loss`, `accuracy`, `balanced_accuracy`, `auc` and `metrics`.
+
+    Args:
+        network: Maps images (B, 1, H, W) to logits (B, classes). A dict is its form in `hparams`.
+        optimization: The optimizer and its schedule; by default AdamW.
+        loss: A function of logits and labels. A dict is its form in `hparams`.
+        metrics: Further torchmetrics by name. Each gets the whole epoch's log-probabilities and labels.
+        optimizer: A function from the trainable parameters to an optimizer. It replaces `optimization`.
+        lr_scheduler: A function from that optimizer to a scheduler.
+
+    Raises:
+        ChestlabError: If `lr_scheduler` is given without `optimizer`.
     """
 
     def __init__(
@@ -52,6 +60,7 @@ class Classifier(RestorableModule):
         self.save_arguments(network=describe(self.network), loss=describe_loss(self.loss))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the network's logits (B, classes) for images (B, 1, H, W) in [0, 1]."""
         return self.network(images)
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 
 def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0) -> Tensor:
-    """The batch mean of `-log p_true + penalty * (max_j p_j - p_true)`; the second term is 0 on a correct sample.
+    """Return the batch mean of `-log p_true + penalty * (max_j p_j - p_true)`, in at least float32.
 
-    `logits` is (B, classes). `target` is (B,), or soft labels (B, classes), which weigh the loss of each class.
-    It is computed in at least float32, whatever the precision of training.
+    Args:
+        logits: (B, classes).
+        target: Class numbers (B,), or soft labels (B, classes), which weight the loss of each class.
+        penalty: The factor on the second term, which is 0 for a correct sample. With 0 this is plain cross-entropy.
     """
     log_p = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(dim=1)
     if target.ndim == 2:
@@ -24,9 +26,12 @@ def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0
 
 
 def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] | None = None) -> Tensor:
-    """The mean over the known ones of `target` (B, findings), which is 1, 0, or -1 for unknown.
+    """Return the mean binary cross-entropy over the labels that are known.
 
-    `weights` has, for each finding, how much more its presence counts than its absence.
+    Args:
+        logits: (B, findings).
+        target: (B, findings) of 1 for present, 0 for absent and -1 for unknown.
+        weights: For each finding, how much more a positive label counts than a negative one.
     """
     logits, known = logits.float(), target >= 0
     present = None if weights is None else logits.new_tensor(weights)
@@ -37,14 +42,14 @@ def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] 
 
 
 def is_binary(loss: Any) -> bool:
-    """Whether `loss` is known to take each logit as a yes or no of its own."""
+    """Return whether `loss` is one of the known losses that take each logit as a binary decision."""
     functions = (findings_cross_entropy, F.binary_cross_entropy_with_logits, F.multilabel_soft_margin_loss)
     modules = (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
     return getattr(loss, "func", loss) in functions or isinstance(loss, modules)
 
 
 def describe_loss(loss: Any) -> dict[str, Any] | None:
-    """As plain data, for the cross-entropies. None for any other loss."""
+    """Return one of the cross-entropies, or a `partial` of one, as plain data. For any other loss, return None."""
     function, options = (loss.func, loss.keywords) if isinstance(loss, partial) and not loss.args else (loss, {})
     name = next((name for name, known in _LOSSES.items() if function is known), None)
     is_plain = all(isinstance(value, int | float | str | list | None) for value in options.values())
@@ -52,6 +57,7 @@ def describe_loss(loss: Any) -> dict[str, Any] | None:
 
 
 def loss_from_description(description: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return the loss that `describe_loss` described."""
     options = dict(description)
     return partial(_LOSSES[options.pop("name")], **options)
 

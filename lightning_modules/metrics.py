@@ -17,7 +17,10 @@ Metrics = MetricCollection | Mapping[str, Metric]
 
 
 class BalancedAccuracy(MulticlassRecall):
-    """As in scikit-learn: torchmetrics' macro average also counts a class that is predicted but has no samples."""
+    """The mean recall of the classes that have samples, as in scikit-learn.
+
+    torchmetrics' macro average also counts a class that is predicted but has no samples.
+    """
 
     def compute(self) -> Tensor:
         hits, _, _, misses = self._final_state()
@@ -25,7 +28,10 @@ class BalancedAccuracy(MulticlassRecall):
 
 
 class LogOddsAUROC(Metric):
-    """The mean AUC of the classes that have samples. Probabilities of huge logits would all tie at 0 or 1."""
+    """The mean one-against-rest AUC of the classes that have samples.
+
+    It ranks by log odds, because the probabilities of huge logits would all tie at 0 or 1.
+    """
 
     scores: list[Tensor]
     labels: list[Tensor]
@@ -36,6 +42,7 @@ class LogOddsAUROC(Metric):
         self.add_state("labels", [], dist_reduce_fx="cat")
 
     def update(self, scores: Tensor, labels: Tensor) -> None:
+        """Add log-probabilities (n, classes) and class numbers (n,)."""
         self.scores.append(scores)
         self.labels.append(labels)
 
@@ -49,7 +56,16 @@ class LogOddsAUROC(Metric):
 
 
 def score(logits: Tensor, labels: Tensor, extra: Metrics) -> dict[str, float]:
-    """Of a whole epoch, which every rank has. A metric with a value for each class gives `name_0`, `name_1`, ..."""
+    """Compute a classifier's metrics for a whole epoch, without communicating between ranks.
+
+    Args:
+        logits: (n, classes) or (n, findings).
+        labels: Class numbers (n,), or findings (n, findings) in which -1 is unknown.
+        extra: Further metrics by name. One with a value for each class gives `name_0`, `name_1` and so on.
+
+    Returns:
+        `accuracy`, `balanced_accuracy`, `auc` where two classes occur, and those of `extra`.
+    """
     if labels.ndim == 2:
         labels = labels.round().long() if labels.is_floating_point() else labels
         return _mean_over_findings(logits, labels) | _computed(dict(extra.items()), logits.double().sigmoid(), labels)

@@ -33,6 +33,7 @@ class Segmenter(RestorableModule):
         self.save_arguments(network={"size": self.network.size} if type(self.network) is LungFinder else None)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the log odds that each pixel of images (B, 1, H, W) belongs to the mask."""
         return self.network(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
