@@ -50,7 +50,7 @@ def without_stray_classes(
     result = dict(tables)
     for name, table in tables.items():
         targets = {class_key(target) for names in sets[name].map.values() for target in names}
-        if len(targets) < 2 or len(tables) < 2 or table.findings or sets[name].classes:
+        if len(targets) < 2 or len(tables) < 2 or not table.label_kind.are_classes or sets[name].classes:
             continue
         elsewhere = [label for other in tables.values() if other is not table for label in _labels(other)]
         known = targets | _named_in(common) | set(map(class_key, elsewhere))

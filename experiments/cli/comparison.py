@@ -8,7 +8,6 @@ from chestlab.experiments.reporting.formatting import (
     REPEATS_NOTE,
     THESE_SITES_NOTE,
     WITHIN_SITES,
-    WITHIN_SITES_NOTE,
     format_difference,
     format_figure,
     format_interval,
@@ -24,9 +23,9 @@ def print_comparison(comparison: Comparison) -> None:
     table.add_row("Split", *(one.results.split_description for one in runs))
     table.add_row("Data", *("synthetic" if one.results.synthetic else "real" for one in runs))
     table.add_row("Test set", *map(_test_size, runs))
-    table.add_row("Positive", *(one.results.positive or "none" for one in runs))
-    table.add_row("Rule", *(one.results.rule.replace("_", " ") for one in runs))
     view = PRESENTATIONS[first.results.kind]
+    for heading in view.settings(first.results):
+        table.add_row(heading, *(view.settings(one.results)[heading] for one in runs))
     for name in view.compared:
         cells = [f"{format_figure(name, getattr(one.test, name))} {format_interval(name, one.test)}" for one in runs]
         titles = [WITHIN_SITES if name == "auc" and one.leaves_sites_out else view.figures[name] for one in runs]
@@ -38,7 +37,7 @@ def print_comparison(comparison: Comparison) -> None:
         _print_difference(first, other, paired)
     say(f"\n{REPEATS_NOTE if first.repeats > 1 or first.predictions['fold'].nunique() > 2 else INTERVAL_NOTE}", "dim")
     if any(one.leaves_sites_out for one in runs):
-        say(f"{WITHIN_SITES_NOTE} So is a difference in AUC. {THESE_SITES_NOTE}", "dim")
+        say(f"{view.sites_note} {THESE_SITES_NOTE}".strip(), "dim")
 
 
 def _test_size(one: Compared) -> str:

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from chestlab.errors import ChestlabError
 from chestlab.experiments.evaluation.pooling import count_shared, headline_scores, pool_predictions, shared_predictions
-from chestlab.experiments.metrics.results import Difference, Results, Scores
+from chestlab.experiments.metrics.results import AnyResults, Difference
 from chestlab.experiments.metrics.site_differences import SiteDifferences, site_differences
 from chestlab.experiments.metrics.stored import predictions_in
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.store.folder import RunFolder
 
 
@@ -17,9 +19,9 @@ class Compared(NamedTuple):
     """A run, or a variant's repeats in a study."""
 
     path: Path
-    results: Results  # the first repeat's
+    results: AnyResults  # the first repeat's
     repeats: int
-    test: Scores  # over all repeats
+    test: Any  # over all repeats
     predictions: pd.DataFrame
 
     @property
@@ -43,6 +45,12 @@ class Comparison(NamedTuple):
 
 def compare_runs(paths: Sequence[Path]) -> Comparison:
     first, *others = runs = [_read(path) for path in paths]
+    for other in others:
+        if PRESENTATIONS[first.results.kind].compared != PRESENTATIONS[other.results.kind].compared:
+            raise ChestlabError(
+                f"{first.path} and {other.path} have no figures in common, as their targets are "
+                f"`{first.results.kind}` and `{other.results.kind}`."
+            )
     return Comparison(runs, [_pair(first, other) for other in others])
 
 

@@ -55,6 +55,7 @@ def save_model(
     model = Model.assemble(
         target_for(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
     )
+    model.target.check_trained(module, data.parts["train"])
     store = FeatureStore(Cluster(choose_device()))
     calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
     seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]

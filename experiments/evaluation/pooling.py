@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,6 @@ import pandas as pd
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.metrics.base_predictions import BasePredictions
-from chestlab.experiments.metrics.results import Scores
 from chestlab.experiments.metrics.stored import predictions_in, type_of_table
 from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.store.tables import read_csv
@@ -47,7 +47,7 @@ def sites_left_out(folder: RunFolder) -> dict[int, str]:
     return {one.fold: one.name.removeprefix(f"{column} ").removesuffix(" left out") for one in folds}
 
 
-def headline_scores(folder: RunFolder) -> Scores:
+def headline_scores(folder: RunFolder) -> Any:
     """The run's `test` block. With sites left out its AUC is the mean within them, even if a pooled one is stored."""
     results = folder.results()
     if results.left_out or not sites_left_out(folder):

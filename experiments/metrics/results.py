@@ -108,8 +108,8 @@ class Members(BaseModel):
     by_site: dict[str, int]
 
 
-class Results(BaseModel):
-    """docs/evaluation.md describes each field. One that does not apply is None."""
+class BaseResults(BaseModel):
+    """What the results of every kind of `Target` say besides their figures. A field that does not apply is None."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -126,8 +126,28 @@ class Results(BaseModel):
     positive: str | None
     level: str = "image"
     rule: str = "most_probable"
-    test: Scores
     left_out: str | None = None  # the column whose values were left out in turn; each AUC is then a mean over them
+    unfamiliar: float | None = None
+    attention: Attention | None = None
+    lesions: Lesions | None = None
+    members: dict[str, Members] | None = None  # by split
+    verdict: list[str] = []
+    notices: list[str]
+
+    def as_stored(self) -> dict[str, Any]:
+        content = {
+            key: value for key, value in self.model_dump(mode="json").items() if value is not None or key == "positive"
+        }
+        return content | {key: content["test"].pop(key) for key in ("groups", "intervals")}
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.as_stored())
+
+
+class Results(BaseResults):
+    """The results for classes or findings. docs/evaluation.md describes each field."""
+
+    test: Scores
     pooled: Scores | None = None  # `test` with the AUC over all those sites at once
     confusion: list[list[int]]
     calibration: Calibration
@@ -141,38 +161,34 @@ class Results(BaseModel):
     findings: dict[str, FindingScores] | None = None  # those that are common enough to score
     folds: list[Fold] | None = None
     before: Scores | None = None  # an adaptation
-    unfamiliar: float | None = None
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
-    attention: Attention | None = None
-    lesions: Lesions | None = None
-    members: dict[str, Members] | None = None  # by split
-    verdict: list[str] = []
-    notices: list[str]
 
     @property
     def kind(self) -> str:
         """That of the model's `Target`."""
         return "classes" if self.findings is None else "findings"
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        content = read_versioned_json(path)
-        if "masks" in content:
-            raise ChestlabError(f"{path} has the figures of a lung segmenter, and not of a classifier.")
-        try:
-            return cls(**content | {"test": content["test"] | {key: content[key] for key in ("groups", "intervals")}})
-        except (ValidationError, KeyError, TypeError) as error:
-            raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
-
-    def as_stored(self) -> dict[str, Any]:
-        content = {
-            key: value for key, value in self.model_dump(mode="json").items() if value is not None or key == "positive"
-        }
-        return content | {key: content["test"].pop(key) for key in ("groups", "intervals")}
-
-    def write(self, path: Path) -> None:
-        write_json(path, self.as_stored())
+    def as_fold(self, number: int, name: str) -> Fold:
+        """Return these results as one row of those of a run with folds."""
+        threshold = self.operating_point.threshold if self.operating_point else None
+        return Fold(fold=number, name=name, threshold=threshold, unfamiliar=self.unfamiliar, **self.test.model_dump())
 
 
 AnyResults = Results
+
+
+def read_results(path: Path) -> AnyResults:
+    """Read a metrics.json.
+
+    Raises:
+        ChestlabError: If it is damaged, or is that of a segmenter.
+    """
+    content = read_versioned_json(path)
+    if "masks" in content:
+        raise ChestlabError(f"{path} has the figures of a lung segmenter, and not of a classifier.")
+    try:
+        test = content["test"] | {key: content[key] for key in ("groups", "intervals")}
+        return Results(**content | {"test": test})
+    except (ValidationError, KeyError, TypeError) as error:
+        raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error

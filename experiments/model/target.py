@@ -57,6 +57,8 @@ class Target(ABC):
         kind: Its name in `model.json`, and that of its `LabelKind`.
         description: What a message calls such a model's answers.
         can_adapt: Whether `chestlab adapt` can refit such a model.
+        lightning_module: The class in `chestlab.lightning_modules` that trains its network. It is given by name,
+            so that predicting does not import Lightning.
         monitor: What makes one epoch, or one head, better than another.
     """
 
@@ -67,6 +69,7 @@ class Target(ABC):
     kind: ClassVar[str]
     description: ClassVar[str]
     can_adapt: ClassVar[bool] = False
+    lightning_module: ClassVar[str] = "Classifier"
     monitor: ClassVar[Monitor] = Monitor("val/balanced_accuracy", "max")
 
     @classmethod
@@ -106,9 +109,17 @@ class Target(ABC):
             penalty: λ of the penalised cross-entropy, where that applies.
         """
 
+    def module_options(self, train: ImageSet, balance: bool, penalty: float) -> dict[str, Any]:
+        """Return the arguments of `lightning_module` besides the network and its optimization. See `loss`."""
+        return {"loss": self.loss(train, balance, penalty)}
+
     def balancing_key(self, train: ImageSet) -> Any:
         """Return what `balance` adds to the key of a stage that learns from `train`: False if it changes nothing."""
         return False
+
+    def check_trained(self, module: nn.Module, train: ImageSet) -> None:
+        """Raise a ChestlabError if a module that a user trained gives outputs that `calibration` would misread."""
+        return
 
     def check_head(self, settings: HeadSettings) -> None:
         """Raise a ChestlabError if such a head could not be fitted or stored."""

@@ -66,6 +66,7 @@ class Presentation(ABC, Generic[R, P]):
         in_subgroups: The figures of a subgroup in the terminal. The first has its interval.
         in_forest: The figures of a forest plot, and of a difference at one site.
         forest_range: The ends of that plot's axes, or None to fit the figures.
+        sites_note: What changes in the figures when each site was left out in turn.
     """
 
     kind: ClassVar[str]
@@ -79,10 +80,15 @@ class Presentation(ABC, Generic[R, P]):
     in_subgroups: ClassVar[tuple[str, ...]]
     in_forest: ClassVar[tuple[str, ...]]
     forest_range: ClassVar[tuple[float, float] | None] = None
+    sites_note: ClassVar[str] = ""
 
     def headings(self, results: R) -> dict[str, str]:
         """Return `figures`, with the headings that they have for this whole test set."""
         return self.figures
+
+    def settings(self, results: R) -> dict[str, str]:
+        """Return what decides how a run's figures are to be read, by heading, for `compare`."""
+        return {}
 
     @abstractmethod
     def note(self, results: R) -> str:

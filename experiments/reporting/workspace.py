@@ -8,8 +8,10 @@ from typing import Any
 import wandb
 
 from chestlab.errors import ChestlabError
-from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import holds_segmenter
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
+from chestlab.experiments.reporting.presentations.classes import ClassPresentation
 from chestlab.experiments.reporting.tracking import stage_key
 from chestlab.experiments.reporting.tracking_results import subgroup_tables
 from chestlab.experiments.store.folder import HISTORY, RunFolder, find_runs
@@ -20,8 +22,6 @@ try:
     import wandb_workspaces.workspaces as views
 except ModuleNotFoundError as missing:
     raise ChestlabError(f"A workspace needs {missing.name}: pip install '.[workspace]'") from None
-
-_HEADLINE = ("balanced_accuracy", "auc")
 
 
 def save_workspace(runs: Sequence[Path], destination: str, name: str) -> str:
@@ -39,7 +39,9 @@ def save_workspace(runs: Sequence[Path], destination: str, name: str) -> str:
 
 def build_workspace(runs: Sequence[RunFolder], entity: str, project: str, name: str) -> Any:
     """It has the stages and subgroups that `runs` have, so a user's own stages and metrics get their panels too."""
-    curves = _curves_of(runs)
+    curves, results = _curves_of(runs), _results_of(runs)
+    kinds = [PRESENTATIONS[kind] for kind in dict.fromkeys(one.kind for one in results) or [ClassPresentation.kind]]
+    tables = sorted({table for one in results for table in subgroup_tables(one)})
     sections = {
         "Test figures": [
             panels.BarPlot(
@@ -47,9 +49,9 @@ def build_workspace(runs: Sequence[RunFolder], entity: str, project: str, name: 
                 metrics=[panels.SummaryMetric(key) for key in _with_interval(figure)],
                 aggregate=False,
             )
-            for figure in METRICS
+            for figure in dict.fromkeys(name for one in kinds for name in one.compared)
         ],
-        "Sites and folds": [panels.WeavePanelSummaryTable(table_name=table) for table in _tables_of(runs)],
+        "Sites and folds": [panels.WeavePanelSummaryTable(table_name=table) for table in tables],
         **{
             stage: [_curve(stage, figure) for figure in figures if figure not in PACE_FIGURES]
             for stage, figures in curves.items()
@@ -58,7 +60,8 @@ def build_workspace(runs: Sequence[RunFolder], entity: str, project: str, name: 
             _curve(stage, figure) for figure in PACE_FIGURES for stage, figures in curves.items() if figure in figures
         ],
     }
-    columns = [f"summary:{key}" for figure in _HEADLINE for key in _with_interval(figure)]
+    headline = dict.fromkeys(name for one in kinds for name in one.in_subgroups[:2])
+    columns = [f"summary:{key}" for figure in headline for key in _with_interval(figure)]
     return views.Workspace(
         entity=entity,
         project=project,
@@ -90,6 +93,5 @@ def _curves_of(runs: Sequence[RunFolder]) -> dict[str, list[str]]:
     return curves
 
 
-def _tables_of(runs: Sequence[RunFolder]) -> list[str]:
-    classifiers = (run for run in runs if run.is_finished and not holds_segmenter(run.path))
-    return sorted({table for run in classifiers for table in subgroup_tables(run.results())})
+def _results_of(runs: Sequence[RunFolder]) -> list[AnyResults]:
+    return [run.results() for run in runs if run.is_finished and not holds_segmenter(run.path)]

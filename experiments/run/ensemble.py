@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from chestlab.datamodules.attributes import column_of
 from chestlab.experiments.evaluation.scoring import Outputs, add_guard, limit_opacity, run_model, settle_decision
 from chestlab.experiments.metrics.base_predictions import BasePredictions
-from chestlab.experiments.metrics.results import Fold
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
 from chestlab.experiments.stages.context import Context
@@ -54,12 +54,5 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     return Scored(model, val, outputs, pairs, members, facts)
 
 
-def _fold(number: int, folder: RunFolder, plan: Plan) -> Fold:
-    results = folder.results()
-    return Fold(
-        fold=number,
-        name=plan.data.split.scheme or f"fold {number}",
-        threshold=results.operating_point.threshold if results.operating_point else None,
-        unfamiliar=results.unfamiliar,
-        **results.test.model_dump(),
-    )
+def _fold(number: int, folder: RunFolder, plan: Plan) -> Any:
+    return folder.results().as_fold(number, plan.data.split.scheme or f"fold {number}")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -20,7 +19,6 @@ from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.store.folder import WEIGHTS
 from chestlab.experiments.training.callbacks import DieOnSigterm
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
-from chestlab.lightning_modules.losses import findings_cross_entropy
 from chestlab.lightning_modules.networks.transfer import save_weights
 from chestlab.lightning_modules.scan_pooler import ScanFeatures, ScanPooler
 from chestlab.terminal import say
@@ -58,7 +56,7 @@ class PoolingStage(Stage):
 def _fit(network: Any, features: dict[str, tuple[Tensor, ...]], step: Step, folder: Path) -> float:
     """Train the network's pooling and output layer on the CPU of one process. Returns the best validation loss."""
     labels = {part: labels_of(scans, step.classes) for part, scans in step.parts.items()}
-    loss = F.cross_entropy if labels["train"].ndim == 1 else findings_cross_entropy
+    loss = step.target.loss(step.parts["train"])
     module = ScanPooler(network.pooling, network.output[-1], torch.cat(features["train"]), loss)
 
     def loader(part: str, batches: list[np.ndarray]) -> DataLoader[ScanFeatures]:

@@ -3,13 +3,15 @@
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pytorch_lightning import LightningModule
 
+from chestlab import lightning_modules
 from chestlab.experiments.config.overriding import override
 from chestlab.experiments.stages.planning import NodePlanner, Planner
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.stages.training import TrainingStage
 from chestlab.experiments.training.keeping import Keep, Keeper
-from chestlab.lightning_modules import Classifier, Network, Optimization
+from chestlab.lightning_modules import Network, Optimization
 
 _STEPS_BETWEEN_VALIDATIONS, _FEWEST_VALIDATIONS = 15, 16
 
@@ -18,11 +20,11 @@ class SupervisedStage(TrainingStage):
     penalty: NonNegativeFloat = Field(default=0, description="λ of the penalised cross-entropy; 0 is the plain one")
     keep: Keep = Field(
         default="best",
-        description="The weights of the best epoch by validation balanced accuracy, of the last, or the average over "
-        "the second half of the epochs",
+        description="The weights of the best epoch by validation balanced accuracy or error, of the last, or the "
+        "average over the second half of the epochs",
     )
     early_stopping: PositiveInt | None = Field(
-        default=None, description="Stop after this many epochs without a better validation balanced accuracy"
+        default=None, description="Stop after this many epochs without a better validation balanced accuracy or error"
     )
     validate_every: PositiveInt | None = Field(
         default=None, description="Epochs between validations; by default 1, unless they are many and very short"
@@ -49,14 +51,14 @@ class SupervisedStage(TrainingStage):
         chooses_less = apart > 1 and (self.keep == "best" or bool(self.max_time))
         return super().key_parts(step, precision) | ({"validated_every": apart} if chooses_less else {})
 
-    def keeper(self) -> Keeper:
-        return Keeper(self.keep, self.epochs, self.early_stopping)
+    def keeper(self, step: Step) -> Keeper:
+        return Keeper(self.keep, self.epochs, self.early_stopping, *step.target.monitor)
 
-    def module(self, step: Step, network: Network, optimization: Optimization) -> Classifier:
+    def module(self, step: Step, network: Network, optimization: Optimization) -> LightningModule:
         if step.config.hardware.compile:
             network.compile()
-        loss = step.target.loss(step.parts["train"], step.config.balance, self.penalty)
-        return Classifier(network, optimization, loss)
+        options = step.target.module_options(step.parts["train"], step.config.balance, self.penalty)
+        return getattr(lightning_modules, step.target.lightning_module)(network, optimization, **options)
 
 
 class PretrainStage(SupervisedStage):

@@ -73,7 +73,7 @@ class FittingStage(Stage):
         """On the leader, before the trained network is saved. Returns facts for done.json."""
         return {}
 
-    def keeper(self) -> Keeper:
+    def keeper(self, step: Step) -> Keeper:
         return Keeper("last", self.epochs)
 
     def epochs_between_validations(self, step: Step) -> int:
@@ -103,7 +103,7 @@ class FittingStage(Stage):
         )
 
         network, data = self.network_to_train(step, context), self.data(step, context)
-        keeper, checkpoints = self.keeper(), Checkpoints(cluster)
+        keeper, checkpoints = self.keeper(step), Checkpoints(cluster)
         record = EpochRecord(folder, checkpoints)
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
         if (apart := self.epochs_between_validations(step)) > 1:

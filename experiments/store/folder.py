@@ -16,7 +16,7 @@ from chestlab import __version__
 from chestlab.datamodules.sets import places_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.documents import read_document
-from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.results import AnyResults, read_results
 from chestlab.experiments.store.tables import read_csv
 from chestlab.ownership import LOCK, locked
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
@@ -58,10 +58,10 @@ class RunFolder:
             raise ChestlabError(f"{self.path} is not a run folder: it has no run.json.")
         return read_versioned_json(self / "run.json")
 
-    def results(self) -> Results:
+    def results(self) -> AnyResults:
         if not (self / "metrics.json").is_file():
             raise ChestlabError(f"{self.path} holds no finished run: it has no metrics.json.")
-        return Results.read(self / "metrics.json")
+        return read_results(self / "metrics.json")
 
     @contextmanager
     def claim(self, identity: dict[str, Any], wandb_id: str | None, check: Callable[[], None]) -> Iterator[None]:

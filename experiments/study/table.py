@@ -15,7 +15,6 @@ from chestlab.experiments.reporting.formatting import (
     INTERVAL_NOTE,
     REPEATS_NOTE,
     THESE_SITES_NOTE,
-    WITHIN_SITES_NOTE,
     format_difference,
     format_figure,
     format_site_difference,
@@ -57,7 +56,7 @@ def report_study(
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
     if any(sites_left_out(folder) for _, folder in runs):
-        caption += f" {WITHIN_SITES_NOTE}"
+        caption += f" {view.sites_note}".rstrip()
     tables = [_show_means(means, caption, _headings(view))]
     if contrasts:
         tables.append(_show_differences(paired, means["runs"].max() > 1, view))

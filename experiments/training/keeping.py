@@ -19,14 +19,16 @@ _MONITOR = "val/balanced_accuracy"
 class Keeper:
     """An `average` falls back on the best epoch where training stops before its second half."""
 
-    def __init__(self, keep: Keep, epochs: int, patience: int | None = None) -> None:
+    def __init__(
+        self, keep: Keep, epochs: int, patience: int | None = None, monitor: str = _MONITOR, mode: str = "max"
+    ) -> None:
         self._first_averaged = epochs // 2 + 1 if keep == "average" else None
-        self._best = KeepBest(until=self._first_averaged)
+        self._best = KeepBest(self._first_averaged, monitor, mode)
         self.callbacks: list[Callback] = [] if keep == "last" else [self._best]
         if self._first_averaged:
             self.callbacks.append(KeepAverage(self._first_averaged))
         if patience:
-            self.callbacks.append(EarlyStopping(_MONITOR, patience=patience, mode="max", check_on_train_epoch_end=True))
+            self.callbacks.append(EarlyStopping(monitor, patience=patience, mode=mode, check_on_train_epoch_end=True))
 
     def facts(self, last_epoch: int) -> dict[str, Any]:
         best = self._best.best.get("epoch")
@@ -36,15 +38,16 @@ class Keeper:
 class KeepBest(Callback):
     """Ends training with the weights of the best validation epoch; of equals, the latest. From epoch `until`, not."""
 
-    def __init__(self, until: int | None = None) -> None:
-        self._until = until or math.inf
+    def __init__(self, until: int | None = None, monitor: str = _MONITOR, mode: str = "max") -> None:
+        self._until, self._monitor, self._sign = until or math.inf, monitor, 1 if mode == "max" else -1
         self.best: dict[str, Any] = {}
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._module = module
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        score, epoch = float(trainer.callback_metrics.get(_MONITOR, math.nan)), trainer.current_epoch + 1
+        score = self._sign * float(trainer.callback_metrics.get(self._monitor, math.nan))
+        epoch = trainer.current_epoch + 1
         if epoch >= self._until:
             self.best = {}
         elif score >= self.best.get("score", -math.inf):

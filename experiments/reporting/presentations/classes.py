@@ -30,6 +30,10 @@ class ClassPresentation(Presentation[Results, Predictions]):
     in_subgroups = ("balanced_accuracy", "auc", "recall", "specificity")
     in_forest = ("balanced_accuracy", "recall", "specificity", "auc")
     forest_range = (0, 1)
+    sites_note = f"{WITHIN_SITES_NOTE} So is a difference in AUC."
+
+    def settings(self, results: Results) -> dict[str, str]:
+        return {"Positive": results.positive or "none", "Rule": results.rule.replace("_", " ")}
 
     def headings(self, results: Results) -> dict[str, str]:
         return self.figures | {"auc": WITHIN_SITES} if results.left_out else self.figures
