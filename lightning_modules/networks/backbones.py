@@ -86,7 +86,7 @@ class Backbone(nn.Module):
         return self
 
     def use_statistics(self, statistics: Mapping[str, Any]) -> None:
-        """Normalise images by `statistics["mean"]` and `["std"]` from now on: one number each, or one for each colour."""
+        """Normalise images by the `mean` and `std` in `statistics`: one number each, or one for each colour."""
         for key in ("mean", "std"):
             values = torch.tensor(statistics[key], dtype=torch.float32).view(1, -1, 1, 1)
             if _takes_grey(self.trunk):
