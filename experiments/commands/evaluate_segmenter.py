@@ -31,7 +31,9 @@ def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) ->
     images = replace(images, table=replace(images.table, notices=notices_when_using(images.table, options.by)))
     output = evaluation_folder(out, run, data, images.table, options)
     images = those_with_masks(images, "auto", "A segmenter is scored against masks; `predict --masks` needs none.")
-    other = without_seen(images, find_groups(images), Seen.read(folder), "", options.only_split, options.other_patients)
+    other = without_seen(
+        images, find_groups(images), Seen.read(folder), False, options.only_split, options.other_patients
+    )
     for notice in other.notices:
         notify(notice)
     facts = {"split_description": "another set", "notices": other.notices}

@@ -67,18 +67,23 @@ def read_other_set(
     table: SampleTable, card: ModelCard, trained_on: Seen | None, only_split: str | None, other_patients: bool
 ) -> OtherSet:
     images = load_at_level(table, card.preprocessing, card.level)
-    return without_seen(images, find_groups(images), trained_on, card.split, only_split, other_patients)
+    return without_seen(images, find_groups(images), trained_on, card.random_split, only_split, other_patients)
 
 
 def without_seen(
-    images: ImageSet, groups: Groups, trained_on: Seen | None, split: str, only_split: str | None, other_patients: bool
+    images: ImageSet,
+    groups: Groups,
+    trained_on: Seen | None,
+    random_split: bool,
+    only_split: str | None,
+    other_patients: bool,
 ) -> OtherSet:
-    """`split` describes the model's own."""
+    """`random_split` says whether the model's own split was random."""
     table = images.table
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
         raise ChestlabError(f"{table.root} comes with no {only_split} split.")
-    pictures, patients = _was_trained_on(images, groups, trained_on, split, other_patients)
+    pictures, patients = _was_trained_on(images, groups, trained_on, random_split, other_patients)
     seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
     notices = table.notices + images.notices + groups.notices
     if seen.any():
@@ -146,13 +151,13 @@ def with_findings_of(table: SampleTable, findings: list[str], mapping: Mapping[s
 
 
 def _was_trained_on(
-    images: ImageSet, groups: Groups, seen: Seen | None, split: str, other_patients: bool
+    images: ImageSet, groups: Groups, seen: Seen | None, random_split: bool, other_patients: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which images the run knows by their pictures, and which by their patients' ids."""
     none = np.zeros(len(images), bool)
     if seen is None:
         return none, none
-    if split.startswith("random"):  # such a run has seen nearly every patient of its own set, and says so
+    if random_split:  # such a run has seen nearly every patient of its own set, and says so
         return seen.pictures_in(images, None), none
     return seen.pictures_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
 

@@ -53,7 +53,8 @@ class ModelCard(Settings):
     rule: Rule = "most_probable"  # which fills `predicted`
     tree: list[Any]
     preprocessing: Preprocessing
-    split: str
+    split: str  # in words
+    random_split: bool = False  # so it has seen nearly every patient of its own set
     synthetic: bool
     guards: int = Field(default=0, ge=0, le=1000)
     modalities: list[str] = []  # of the training files, if they all said

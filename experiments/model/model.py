@@ -78,6 +78,7 @@ class Model(nn.Module):
             tree=target.tree.to_list(),
             preprocessing=split.images.preprocessing,
             split=split.description,
+            random_split=split.kind == "random",
             synthetic=split.images.table.synthetic,
             lungs=[LungsCard(segmenter=view.finder.size, framing=view.framing) for view in distinct.values()],
             nodes=[node.card for node in nodes],

@@ -12,6 +12,7 @@ from chestlab.experiments.evaluation.pooling import read_predictions
 from chestlab.experiments.model.card import holds_segmenter, read_card
 from chestlab.experiments.model.segmenter import SegmenterModel
 from chestlab.experiments.store.folder import WEIGHTS, RunFolder
+from chestlab.experiments.store.migrations import has_hash_of_weights
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.ownership import LEDGER, foreign, make_way, remember
 from chestlab.storage import file_hash
@@ -68,7 +69,7 @@ def is_intact(folder: RunFolder, name: str) -> bool:
 
 def _model_is_whole(folder: RunFolder) -> bool:
     weights = folder / "model" / WEIGHTS
-    has_hash = read_card(weights.parent).format > 1 and (folder / LEDGER).is_file()
+    has_hash = has_hash_of_weights(read_card(weights.parent).format) and (folder / LEDGER).is_file()
     return _opens(weights) and not (has_hash and foreign([weights], folder.path))
 
 

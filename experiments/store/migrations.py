@@ -57,6 +57,8 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
         card["preprocessing"]["trim_margins"] = False
     if card.pop("are_findings", False):
         card["kind"] = "findings"
+    if isinstance(card.get("split"), str):
+        card.setdefault("random_split", card["split"].startswith("random"))
     for node in card.get("nodes", []) if card["format"] == 1 else []:
         for name in ("pretrained", "checkpoint"):
             node.get("network", {}).pop(name, None)
@@ -136,6 +138,16 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
             scans = load_at_level(table, reading.model_copy(update={"image_size": SMALL_SIZE}), "scan")
             return scans.where(scans.pictures(1)[0].rows["series"].isin(series))
     return None
+
+
+def has_hash_of_weights(model_format: int) -> bool:
+    """Format 1 kept no record of the files that it wrote."""
+    return model_format > 1
+
+
+def lists_its_patients(run: "RunFolder") -> bool:
+    """Format 1 wrote no trained_on.json, so `format_1_patients` stands in."""
+    return run.record()["format"] > 1
 
 
 def is_format_1_study(folder: Path) -> bool:

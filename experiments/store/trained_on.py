@@ -13,7 +13,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patients.sites import PatientId, are_among, patients_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.store.folder import RunFolder
-from chestlab.experiments.store.migrations import format_1_patients, scans_recorded_in_part
+from chestlab.experiments.store.migrations import format_1_patients, lists_its_patients, scans_recorded_in_part
 from chestlab.experiments.store.tables import read_csv
 from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_json
 
@@ -54,7 +54,7 @@ class Seen:
         if not cls.is_in(folder):
             raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
         thumbnails = _read_thumbnails(folder)
-        if not (folder / _IDS).is_file() and folder.record()["format"] == 1:
+        if not (folder / _IDS).is_file() and not lists_its_patients(folder):
             return cls(thumbnails, set(map(PatientId, format_1_patients(folder.path))), set())
         ids = read_versioned_json(folder / _IDS)
         patients = (
