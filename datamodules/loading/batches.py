@@ -90,7 +90,7 @@ class BatchDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.parts = parts
-        self.classes = list(classes)
+        self._classes = list(classes)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
         if augmentation and transform:
             raise ChestlabError("Give `augmentation` or `transform`, not both: a transform replaces the augmentation.")
@@ -98,6 +98,11 @@ class BatchDataModule(LightningDataModule):
         self.balance, self.balance_sites = balance, balance_sites
         self.seed = seed
         self.sampled_slices = sampled_slices
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each output that a network needs, in the order of the labels' numbers."""
+        return self._classes
 
     def train_dataloader(self) -> DataLoader[Batch]:
         check_batch_fits(len(self.parts["train"]), self.batch_size, self.trainer.world_size if self.trainer else 1)

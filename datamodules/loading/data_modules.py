@@ -1,15 +1,21 @@
 """LightningDataModules that start from a path."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, Self
+
+import torch
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.layouts import Columns, Selection
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import BatchDataModule, Transform
+from chestlab.datamodules.loading.lungs import LungCutter, before_cutting
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.samples import SPLITS, PatientIds
+from chestlab.datamodules.samples import SPLITS, PatientIds, SampleTable
 from chestlab.datamodules.scans import Level, load_at_level
 from chestlab.datamodules.sets import Data, find_sets, find_sets_to_train_on
 from chestlab.datamodules.skipped import Skipped
@@ -23,7 +29,8 @@ from chestlab.validation import validate
 class ImageDataModule(BatchDataModule):
     """Any labelled data that chestlab recognises: class folders, a manifest or a public set.
 
-    `table` and `classes` are known at once; `split` and `parts` after `setup`.
+    Creating it reads nothing. The files are listed when `table` or `classes` is first asked for, and `split` and
+    `parts` are known after `setup`.
 
     Args:
         path: A folder, a CSV or xlsx manifest, a sets.yaml, or a list of these.
@@ -41,6 +48,7 @@ class ImageDataModule(BatchDataModule):
         findings: Whether an image can have several labels. By default it is inferred.
         uncertain: What a finding counts as where its cell says that the reader was not sure.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
+        lungs: Cut each image to its lungs: the folder of a run with a segmenter, or a `chestlab.Lungs`.
         augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
         transform: In its place, a function of one training image, float (1, H, W) in [0, 1], such as torchvision's.
         balance: Show each class equally often in training, where their sizes differ.
@@ -70,6 +78,7 @@ class ImageDataModule(BatchDataModule):
         findings: bool | None = None,
         uncertain: Literal["unknown", "present", "absent"] = "unknown",
         level: Level = "image",
+        lungs: str | PathLike[str] | LungCutter | None = None,
         augmentation: Augmentation | None = None,
         transform: Transform | None = None,
         balance: bool = True,
@@ -88,17 +97,14 @@ class ImageDataModule(BatchDataModule):
             "findings": findings,
             "uncertain": uncertain,
         }
-        selection = validate(Selection, settings)
-        if self.labelled:
-            self.table = find_sets_to_train_on(path, selection)
-        else:
-            self.table = find_sets(path, selection, labelled=False)
-        if self.layout not in (None, self.table.layout):
-            raise ChestlabError(f"{path} is not {self.layout}, but {self.table.layout}. Use ImageDataModule for it.")
-        names = self.table.label_kind.outputs(sample.label for sample in self.table.samples) if self.labelled else []
+        self.path, self.selection = path, validate(Selection, settings)
+        # Looked up by name, as reading a run folder belongs to a layer that is built on this one.
+        self.lungs: LungCutter | None = (
+            resolve_name("chestlab:Lungs")(lungs) if isinstance(lungs, str | PathLike) else lungs
+        )
         super().__init__(
             {},
-            names,
+            [],
             batch_size=batch_size,
             augmentation=augmentation,
             transform=transform,
@@ -111,6 +117,7 @@ class ImageDataModule(BatchDataModule):
         self.split_settings = SplitSettings.model_validate(split or {})
         self.cache, self.level = cache, level
         self.split: Split | None = None
+        self.whole_parts: dict[str, ImageSet] = {}  # `parts` before they are cut to the lungs
         # Plain data, so that checkpoints load with `weights_only`. No path is among them, as a path can name a patient.
         plain = {"preprocessing": self.preprocessing.model_dump(), "split": self.split_settings.model_dump()}
         self.save_hyperparameters(
@@ -130,7 +137,29 @@ class ImageDataModule(BatchDataModule):
         module = cls.__new__(cls)
         BatchDataModule.__init__(module, parts, classes, **options)
         module.table, module.preprocessing, module.split = parts["train"].table, parts["train"].preprocessing, None
+        module.whole_parts, module.lungs = parts, None
         return module
+
+    @cached_property
+    def table(self) -> SampleTable:
+        """The files with their labels and patients. No image is decoded.
+
+        Raises:
+            ChestlabError: If the data is missing, cannot be understood, or is not the set that this class is for.
+        """
+        if self.labelled:
+            table = find_sets_to_train_on(self.path, self.selection)
+        else:
+            table = find_sets(self.path, self.selection, labelled=False)
+        if self.layout not in (None, table.layout):
+            raise ChestlabError(f"{self.path} is not {self.layout}, but {table.layout}. Use ImageDataModule for it.")
+        return table
+
+    @property
+    def classes(self) -> list[str]:
+        if self.labelled and not self._classes:
+            self._classes = self.table.label_kind.outputs(sample.label for sample in self.table.samples)
+        return self._classes
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -139,7 +168,7 @@ class ImageDataModule(BatchDataModule):
 
     def prepare_data(self) -> None:
         if not self.parts:
-            self._load()
+            self._as_served(self._load())
 
     def setup(self, stage: str | None = None) -> None:
         if self.parts:
@@ -147,12 +176,23 @@ class ImageDataModule(BatchDataModule):
         images = self._load()
         if self.labelled:
             self.split = make_split(images, self.split_settings, self.seed)
-        self.parts = {name: self.split.part(name) for name in SPLITS} if self.split else {"train": images}
+            images = self.split.images
+        self.whole_parts, self.parts = self._parts_of(images), self._parts_of(self._as_served(images))
         for notice in self.table.notices + images.notices + (self.split.notices if self.split else []):
             notify(notice)
 
     def _load(self) -> ImageSet:
-        return load_at_level(self.table, self.preprocessing, self.level, self.cache)
+        reading = before_cutting(self.preprocessing) if self.lungs else self.preprocessing
+        return load_at_level(self.table, reading, self.level, self.cache)
+
+    def _parts_of(self, images: ImageSet) -> dict[str, ImageSet]:
+        return (
+            {name: images.where(images.rows["split"] == name) for name in SPLITS} if self.split else {"train": images}
+        )
+
+    def _as_served(self, images: ImageSet) -> ImageSet:
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        return self.lungs.cut(images, self.preprocessing.image_size, device) if self.lungs else images
 
 
 class SarsCov2CTDataModule(ImageDataModule):

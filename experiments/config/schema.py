@@ -16,8 +16,8 @@ from pydantic_core import PydanticCustomError
 
 from chestlab.component import Component
 from chestlab.datamodules.layouts import Selection
+from chestlab.datamodules.loading.lungs import before_cutting
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.readers.picture import MAX_IMAGE_SIZE
 from chestlab.datamodules.scans import Level
 from chestlab.datamodules.splits.settings import MAX_FOLDS, SplitSettings
 from chestlab.experiments.config.nesting import flatten
@@ -28,7 +28,6 @@ from chestlab.lightning_modules.networks.sources import without_path
 from chestlab.settings import Listed, Settings
 
 OTHER_DATA = ("unlabeled", "pretrain", "masks")  # the keys of `data` that name further sets
-_LUNG_ZOOM, _LEAST_FOR_LUNGS = 1.5, 128
 
 Overrides = dict[str, Any]
 Names = Annotated[list[str], Listed]
@@ -231,8 +230,7 @@ class RunConfig(Settings):
         """The lungs are cut from a larger picture, so that the network's own has full detail."""
         if self.lungs == "off":
             return self.data.preprocessing
-        size = max(round(self.data.image_size * (1 if self.only_segments else _LUNG_ZOOM)), _LEAST_FOR_LUNGS)
-        return self.data.preprocessing.model_copy(update={"image_size": min(size, MAX_IMAGE_SIZE)})
+        return before_cutting(self.data.preprocessing, enlarge=not self.only_segments)
 
     @property
     def readable_data(self) -> set[str]:

@@ -7,14 +7,18 @@ from torch import Tensor
 from chestlab.datamodules.cache.decoding import THUMBNAIL_SIZE
 from chestlab.datamodules.cache.derived import Derived, derive_once
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.features import view_digest
 from chestlab.experiments.model.precision import full_float32
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.lightning_modules.networks.shrinking import shrink
 
 _VERSION = 1  # raise it when a view gives other pixels
+_TRIED = 64
+_MOST_IMPLAUSIBLE = 0.7  # many slices of a scan show no lungs
 
 
 def framed(view: LungView, images: ImageSet, cluster: Cluster) -> Derived:
@@ -35,3 +39,14 @@ def framed(view: LungView, images: ImageSet, cluster: Cluster) -> Derived:
 
 def _as_bytes(images: Tensor) -> np.ndarray:
     return (images[:, 0] * 255).round().byte().cpu().numpy()
+
+
+@torch.no_grad()
+def check_fits(finder: LungFinder, images: ImageSet) -> None:
+    """Refuse a segmenter that finds no lungs in most of a sample of `images`."""
+    some = as_input(images.pixels(np.random.default_rng(0).permutation(len(images))[:_TRIED]), torch.device("cpu"))
+    if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
+        raise ChestlabError(
+            f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.name} that it "
+            "tried. It must have learnt from the same kind, CT or X-ray, the same way up. Choose another --mask-data."
+        )

@@ -16,5 +16,5 @@ def stored_finder(run: Path) -> LungFinder:
         return SegmenterModel.load(run).finder
     folder = find_card(run).parent
     if not (views := read_card(folder).lungs):
-        raise ChestlabError(f"{run} was trained without --lungs, so it has no segmenter for --mask-data.")
+        raise ChestlabError(f"{run} was trained without --lungs, so it has no segmenter.")
     return LungFinder.from_weights(views[0].segmenter, read_weights(folder / WEIGHTS), "views.0.finder.")

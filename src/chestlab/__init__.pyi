@@ -11,3 +11,4 @@ from .experiments.commands.save_model import save_model as save_model
 from .experiments.predict.predictor import Predictor as Predictor
 
 __version__: str
+from .experiments.model.lungs import Lungs as Lungs

@@ -277,7 +277,7 @@ def test_a_set_that_is_not_here_is_answered_with_the_command(server, xray):
     ):
         assert "`chestlab data kermany`" in chestlab(*words).err, words
     with pytest.raises(ChestlabError, match="`chestlab data kermany`"):
-        ImageDataModule("kermany")
+        ImageDataModule("kermany").prepare_data()
     assert not server.requests
 
 
