@@ -12,6 +12,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.stored import predictions_in, type_of_table
 from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
+from chestlab.experiments.store.migrations import site_in_name
 from chestlab.experiments.store.tables import read_csv
 from chestlab.lightning_modules.class_tree import Node
 
@@ -43,8 +44,9 @@ def sites_left_out(folder: RunFolder) -> dict[int, str]:
     column = (folder / "run.json").is_file() and folder.record()["identity"]["settings"].get("leave_out")
     if not column:
         return {}
-    folds = folder.results().folds or []
-    return {one.fold: one.name.removeprefix(f"{column} ").removesuffix(" left out") for one in folds}
+    results = folder.results()
+    folds, sites = results.folds or [], results.sites_left_out
+    return {one.fold: sites[one.fold] if sites else site_in_name(one.name, column) for one in folds}
 
 
 def headline_scores(folder: RunFolder) -> Any:

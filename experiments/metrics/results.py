@@ -127,6 +127,7 @@ class BaseResults(BaseModel):
     level: str = "image"
     rule: str = "most_probable"
     left_out: str | None = None  # the column whose values were left out in turn; each AUC is then a mean over them
+    sites_left_out: list[str] | None = None  # those values, by fold
     unfamiliar: float | None = None
     attention: Attention | None = None
     lesions: Lesions | None = None

@@ -135,8 +135,10 @@ class Model(nn.Module):
 
     def with_other_modalities(self, marked: Tensor, stated: Iterable[str]) -> Tensor:
         """Return `marked` with the images added whose files state a modality that the model was not trained on."""
-        known = ["", *(self.card.modalities or _CHEST_MODALITIES)]
-        return marked | marked.new_tensor([one not in known for one in stated])
+        return marked | marked.new_tensor(list(map(self.is_other_modality, stated)))
+
+    def is_other_modality(self, stated: str) -> bool:
+        return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
 
     def conclude(self, encoding: Encoding, precise: bool = False) -> Answers:
         """Return an answer for each row. `precise` probabilities are float64, in which confident answers still rank."""

@@ -105,7 +105,7 @@ class Presentation(ABC, Generic[R, P]):
     def subgroups(self, results: R) -> dict[str, list[ResultRow]]:
         """Return a table for each way to divide the test set, by its title. Folds that are sites are listed once."""
         tables = {f"By {name}": list(starmap(ResultRow, each.items())) for name, each in (results.by or {}).items()}
-        folds = [ResultRow(one.name, one) for one in results.folds or [] if not one.name.endswith("left out")]
+        folds = [ResultRow(one.name, one) for one in results.folds or [] if not results.left_out]
         return tables | ({"By fold": folds} if folds else {})
 
     def tables(self, results: R) -> dict[str, dict[str, Any]]:

@@ -51,6 +51,7 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
         site = column_of(split.images, config.leave_out, "--leave-out").set_axis(split.images.rows["id"])
         left_out = site[outputs.predictions.column("id")].to_numpy(object)
         outputs = replace(outputs, predictions=outputs.predictions.but(left_out=left_out))
+        facts["sites_left_out"] = [site[test.rows["id"].iloc[0]] for _, test in pairs]
     return Scored(model, val, outputs, pairs, members, facts)
 
 

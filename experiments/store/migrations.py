@@ -140,6 +140,11 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
     return None
 
 
+def site_in_name(fold_name: str, column: str) -> str:
+    """Before format 4, a fold's name alone said which site it left out."""
+    return fold_name.removeprefix(f"{column} ").removesuffix(" left out")
+
+
 def has_hash_of_weights(model_format: int) -> bool:
     """Format 1 kept no record of the files that it wrote."""
     return model_format > 1

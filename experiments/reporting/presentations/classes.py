@@ -125,7 +125,8 @@ class ClassPresentation(Presentation[Results, Predictions]):
 
     def _at_threshold(self, results: Results) -> str:
         point = results.operating_point
-        is_pooled = results.before or (results.folds and not results.split_description.startswith("given"))
+        # Folds that share a test set are scored as one ensemble, at its one threshold.
+        is_pooled = results.before or (results.folds and results.folds[0].n < results.test.n)
         where = "each fold's threshold" if is_pooled or not point else f"p ≥ {point.threshold:.3g}"
         return f"{results.positive} at {where}"
 
