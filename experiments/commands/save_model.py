@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import reduce
+from operator import or_
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
@@ -13,6 +16,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.scoring import calibrate
 from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.lungs import Lungs
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.model.targets import target_for
@@ -35,6 +39,7 @@ def save_model(
 
     The network is a `Network`, or a model from `timm.create_model(name, in_chans=1, num_classes=...)`.
     A copy is calibrated on `data`'s validation set. `evaluate` leaves out what `data` and `pretrained_on` trained on.
+    If `data` has `lungs`, the model holds that segmenter, and takes whole images.
     """
     folder = RunFolder(Path(out))
     if not folder.is_empty:
@@ -52,13 +57,19 @@ def save_model(
         raise ChestlabError(
             f"The network has {node.network.num_classes} outputs, but the data {len(data.classes)} classes."
         )
-    model = Model.assemble(
-        target_for(data.split.images, positive=positive), data.split, [node], "a Trainer of your own"
-    )
+    view = cast(Lungs, data.lungs).view(data.preprocessing.image_size) if data.lungs else None
+    target = target_for(data.split.images, positive=positive)
+    model = Model.assemble(target, data.split, [node], "a Trainer of your own", [view])
     model.target.check_trained(module, data.parts["train"])
     store = FeatureStore(Cluster(choose_device()))
-    calibrate(model, data.parts["train"], data.parts["val"], store, sensitivity, data.balance)
-    seen = [images for one in (data, *pretrained_on) for part, images in one.parts.items() if part != "test"]
-    Seen.of(seen, whole_volumes=data.split.kind != "random").write(folder)
+    calibrate(model, data.whole_parts["train"], data.whole_parts["val"], store, sensitivity, data.balance)
+    _seen_by([data, *pretrained_on], whole_volumes=data.split.kind != "random").write(folder)
     model.save(folder / "model")
     return folder.path
+
+
+def _seen_by(modules: Sequence[ImageDataModule], whole_volumes: bool) -> Seen:
+    """What they trained or validated on, and what their segmenters' runs did."""
+    parts = [images for one in modules for part, images in one.whole_parts.items() if part != "test"]
+    runs = [RunFolder(Path(cast(Lungs, one.lungs).run)) for one in modules if one.lungs]
+    return reduce(or_, map(Seen.read, filter(Seen.is_in, runs)), Seen.of(parts, whole_volumes))

@@ -10,7 +10,7 @@ from scipy.ndimage import binary_dilation
 
 import chestlab as api
 from chestlab import Predictor
-from chestlab.datamodules import read_image, trim_margins
+from chestlab.datamodules import ImageDataModule, read_image, trim_margins
 from chestlab.datamodules.cache.decoding import clear_cache
 from chestlab.datamodules.phantoms import write_scan_phantoms
 from chestlab.datamodules.snapshot import Snapshot
@@ -20,6 +20,9 @@ from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.stages.plan import make_plan
+from chestlab.experiments.store.folder import RunFolder
+from chestlab.experiments.store.trained_on import Seen
+from chestlab.lightning_modules import Classifier, Network
 from chestlab.lightning_modules.networks.transfer import read_weights
 from tests.experiments.running import (
     COMPLETE,
@@ -31,6 +34,7 @@ from tests.experiments.running import (
     succeed_in_process,
     wandb_records,
 )
+from tests.lightning_modules.training import plain_trainer, tiny
 from tests.support.chests import draw_xray, save, write_xrays
 from tests.support.files import write_pictures
 
@@ -114,6 +118,26 @@ def test_scores_predict_and_onnx_agree_and_need_no_masks(robust, films, tmp_path
     )
     np.testing.assert_allclose(probabilities[:, 0], scored["p_effusion"], atol=1e-4)
     assert unfamiliar.tolist() == table["unfamiliar"].tolist() == scored["unfamiliar"].tolist()
+
+
+def test_a_datamodule_serves_the_lungs_that_its_saved_model_cuts_from_whole_images(segmenter, bare_films, tmp_path):
+    data = ImageDataModule(bare_films, image_size=32, batch_size=8, lungs=segmenter)
+    plain_trainer(limit_train_batches=1).fit(module := Classifier(Network([tiny()], len(data.classes))), data)
+    served = next(iter(data.test_dataloader())).image / 255
+    (cropped := ImageDataModule(bare_films, image_size=32, batch_size=8, lungs=api.Lungs(segmenter, "crop"))).setup()
+    darkened = next(iter(cropped.test_dataloader())).image / 255 - served
+    assert darkened.min() == 0 < 0.2 < darkened.max()  # only what lies outside the lungs is blacked out
+
+    predictor = Predictor(api.save_model(module, data, tmp_path), "cpu")
+    features = predictor.embed(*(bare_films / path for path in data.parts["test"].rows["path"][:8])).vectors
+    np.testing.assert_allclose(features, module.network.eval().features(served).detach(), atol=0.01)
+    assert len(Seen.read(RunFolder(tmp_path)).thumbnails) > len(data.split.images)  # the segmenter's images too
+
+
+def test_a_datamodule_refuses_a_run_without_a_segmenter_and_an_unknown_mode(small_run, segmenter, films):
+    for lungs, message in [(small_run, "has no segmenter"), (api.Lungs(segmenter, "cut"), "'crop' or 'mask'")]:
+        with pytest.raises(api.ChestlabError, match=message):
+            ImageDataModule(films, image_size=32, lungs=lungs).setup()
 
 
 def test_an_implausible_mask_makes_an_image_unfamiliar(robust, films, tmp_path):

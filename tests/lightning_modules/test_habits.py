@@ -55,6 +55,12 @@ def test_a_transform_replaces_the_augmentation_of_each_training_image(ct):
     assert all(is_training == is_transformed for is_training, is_transformed in seen)
 
 
+def test_a_datamodule_reads_its_data_only_when_it_is_used(ct, tmp_path):
+    data = ImageDataModule(tmp_path / "later")
+    (tmp_path / "later").symlink_to(ct)
+    assert data.classes == ["covid", "non_covid"]
+
+
 def test_a_datamodule_comes_back_from_a_checkpoint_that_holds_no_path(ct, tmp_path):
     trainer = plain_trainer(limit_train_batches=1, limit_val_batches=0)
     trainer.fit(Classifier(Network([tiny()], 2)), data := small_batches(ct, batch_size=6))
