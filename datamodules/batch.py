@@ -1,10 +1,12 @@
-"""The one type that data modules and Lightning modules share."""
+"""The types that data modules and Lightning modules share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from chestlab.settings import Settings
 
 NO_LABEL = -1
 UNNUMBERED = -1  # the `sample` and `group` of images from a loader that does not number them
@@ -16,6 +18,35 @@ class Batch(NamedTuple):
     sample: Tensor  # (B,) positions in the dataset
     group: Tensor  # (B,) equal for one patient's pictures
     second_view: Tensor | None = None  # `image` under another augmentation, for contrastive learning
+    lesions: Tensor | None = None  # (B, 1, h, w) masks in [0, 1] for pretraining; NaN for an image that has none
+
+
+class Task(Settings):
+    """One thing that pretraining learns from one set: its classes, its findings, or a number."""
+
+    set: str
+    column: str | None = None  # of its manifest; None stands for its labels
+    kind: Literal["classes", "findings", "number"]
+    outputs: list[str]
+    weights: list[float] | None = None  # in the loss: of each class, or of each finding's presence
+    mean: float = 0  # these two standardise a number
+    deviation: float = 1
+
+    @property
+    def name(self) -> str:
+        """What logs and results call it."""
+        return self.set if self.column is None else f"{self.set}, {self.column}"
+
+    @property
+    def metric(self) -> Literal["auc", "mae"]:
+        """By which it is scored."""
+        return "mae" if self.kind == "number" else "auc"
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        """Turn a network's outputs (B, outputs) into probabilities, or into the number in its own unit."""
+        if self.kind == "number":
+            return outputs * self.deviation + self.mean
+        return outputs.softmax(dim=1) if self.kind == "classes" else outputs.sigmoid()
 
 
 AnyBatch = Batch | Sequence[Tensor] | Tensor

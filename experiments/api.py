@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from chestlab.experiments.config.schema import HardwareSettings
     from chestlab.experiments.distributed.cluster import Cluster
     from chestlab.experiments.metrics.base_predictions import BasePredictions
+    from chestlab.experiments.metrics.pretraining import PretrainingResults
     from chestlab.experiments.metrics.results import AnyResults
     from chestlab.experiments.metrics.segmentation import SegmenterResults
     from chestlab.experiments.model.target import Rule
@@ -53,6 +54,13 @@ class SegmenterResult(NamedTuple):
     predictions: "DataFrame"  # predictions.csv
 
 
+class PretrainingResult(NamedTuple):
+    """In place of a `RunResult`, where the run made a backbone. Give `path` to another run as `network.checkpoint`."""
+
+    path: Path
+    results: "PretrainingResults"
+
+
 def run(
     recipe: Location,
     *,
@@ -61,7 +69,7 @@ def run(
     mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
     **options: Any,
-) -> RunResult | SegmenterResult:
+) -> RunResult | SegmenterResult | PretrainingResult:
     """Train and score a recipe, or resume it.
 
     `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `lungs`, `mask_data`, `profile`, `split`,
@@ -75,14 +83,17 @@ def run(
     from chestlab.experiments.evaluation.pooling import stored_predictions
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
+    from chestlab.experiments.run.products import PRODUCTS
 
     overrides, file = _overrides(options, settings, mapping), Path(recipe)
     config = load_config(os.fspath(recipe), overrides)
     repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
 
-    def read(done: "Prepared") -> RunResult | SegmenterResult:
-        if config.only_segments:
+    def read(done: "Prepared") -> RunResult | SegmenterResult | PretrainingResult:
+        if config.product == "backbone":
+            return PretrainingResult(done.folder.path, PRODUCTS[config.product].results(done.folder))
+        if config.product == "segmenter":
             return SegmenterResult(done.folder.path, *read_scores(done.folder.path))
         predictions = stored_predictions(done.folder, done.plan.data.split.images, done.plan.target.tree)
         return RunResult(done.folder.path, done.folder.results(), predictions)

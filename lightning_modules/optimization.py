@@ -26,6 +26,9 @@ class Optimization(Settings):
     layer_decay: float | None = Field(
         default=None, gt=0, le=1, description="Each block of a backbone learns at this share of the next one's rate"
     )
+    backbone_share: float | None = Field(
+        default=None, gt=0, le=1, description="The backbones learn at this share of the rate of the layers after them"
+    )
 
     def scaled_to(self, total_batch: int) -> Self:
         """Return these settings for `total_batch` samples in each optimizer step.
@@ -38,12 +41,12 @@ class Optimization(Settings):
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         """Return what `configure_optimizers` must, for the trainable weights of `module`, which is in a Trainer."""
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        depths = layer_depths(module) if self.layer_decay else {}
+        depths = layer_depths(module) if self.layer_decay or self.backbone_share else {}
         groups = [
             {
                 "params": [p for p in trained if depths.get(p, 0) == depth and (p.ndim > 1) == decays],
                 "weight_decay": self.weight_decay * decays,
-                "lr": self.lr * (self.layer_decay or 1) ** depth,
+                "lr": self.lr * (self.layer_decay or 1) ** depth * ((self.backbone_share or 1) if depth else 1),
             }
             for depth in sorted({0, *depths.values()})
             for decays in (True, False)

@@ -31,7 +31,10 @@ class Augmentation(Settings):
     erase: Probability = Field(default=0, description="The chance of a grey box")
 
     def __call__(self, images: Tensor) -> Tensor:
-        images = self._move(images)
+        return self.alter_tone(self.move(images))
+
+    def alter_tone(self, images: Tensor) -> Tensor:
+        """Apply all that leaves each pixel in its place, from brightness to erased boxes."""
         if self.brightness or self.contrast:
             images = self._jitter(images)
         if self.gamma > 1:
@@ -47,8 +50,8 @@ class Augmentation(Settings):
             images = self._compress(images)
         return self._erase(images) if self.erase else images
 
-    def _move(self, images: Tensor) -> Tensor:
-        """Crop, flip and rotate in one resampling."""
+    def move(self, images: Tensor) -> Tensor:
+        """Crop, flip and rotate in one resampling. All channels move alike, so one of them may be a mask."""
         area = uniform(images, self.min_crop_area, 1)
         # The aspect ratio lies between 3:4 and 4:3, and is held back as far as the crop needs to fit.
         aspect = (uniform(images, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()

@@ -128,6 +128,10 @@ class BatchDataModule(LightningDataModule):
             return batch._replace(image=self._augmented(image), second_view=self._augmented(image))
         return batch._replace(image=self._augmented(image.flatten(0, -4)).unflatten(0, image.shape[:-3]))
 
+    def dataset(self, part: str) -> CachedDataset:
+        """Return the dataset of `train`, `val` or `test`."""
+        return CachedDataset(self.parts[part], self.classes, self.sampled_slices)
+
     def _augmented(self, images: torch.Tensor) -> torch.Tensor:
         if self.transform:  # one at a time, since torchvision's would draw once for a whole batch
             return torch.stack([self.transform(image) for image in images])
@@ -139,7 +143,7 @@ class BatchDataModule(LightningDataModule):
 
     def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
         dataset, training, trainer = (
-            CachedDataset(self.parts[part], self.classes, self.sampled_slices),
+            self.dataset(part),
             padded and part == "train",
             self.trainer,
         )

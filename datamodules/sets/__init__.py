@@ -2,7 +2,12 @@
 
 from chestlab.datamodules.sets.description import DataSet, read_sets_file
 from chestlab.datamodules.sets.locations import Data, as_paths, describe_sets, is_one_plain_set, places_of, root_of
-from chestlab.datamodules.sets.reading import find_sets, find_sets_to_audit, find_sets_to_train_on
+from chestlab.datamodules.sets.reading import (
+    find_sets,
+    find_sets_to_audit,
+    find_sets_to_pretrain_on,
+    find_sets_to_train_on,
+)
 
 __all__ = [
     "Data",
@@ -11,6 +16,7 @@ __all__ = [
     "describe_sets",
     "find_sets",
     "find_sets_to_audit",
+    "find_sets_to_pretrain_on",
     "find_sets_to_train_on",
     "is_one_plain_set",
     "places_of",

@@ -61,6 +61,32 @@ def find_sets_to_train_on(data: Data, selection: Selection) -> SampleTable:
     return table
 
 
+def find_sets_to_pretrain_on(labelled: Data | None, unlabelled: Data | None, selection: Selection) -> SampleTable:
+    """Like `find_sets`, but each set keeps its own labels, which need not fit those of the others.
+
+    Args:
+        labelled: Sets whose labels are read. A folder without class folders may be among them.
+        unlabelled: Sets whose labels, if they have any, are not read.
+        selection: As in `find_sets`. It does not choose among the images of `unlabelled`.
+
+    Returns:
+        A table whose `sets` say what each set's labels mean. An image without labels has the label "".
+    """
+    paths = [path for data in (labelled, unlabelled) if data for path in as_paths(data)]
+    sets, with_labels = describe_sets(paths), {one.path for one in describe_sets(labelled).values()} if labelled else ()
+
+    def read(one: DataSet) -> SampleTable:
+        if one.path not in with_labels:
+            return _unlabelled(one, selection.for_other_sets())
+        try:
+            return _labelled(one, selection)
+        except NoClassFoldersError:
+            return _unlabelled(one, selection)
+
+    joined = join_sets(sets, _labelled_sets(sets, selection, read), root_of(paths), selection)
+    return joined.as_classes()
+
+
 def find_sets_to_audit(data: Data, selection: Selection) -> SampleTable:
     """Like `find_sets`, but sets need no labels, and of several sets an image's rarest finding is its class."""
     if is_one_plain_set(data):

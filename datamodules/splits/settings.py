@@ -1,10 +1,10 @@
 """The settings of a split."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from chestlab.settings import Settings
+from chestlab.settings import Listed, Settings
 
 MAX_FOLDS = 100
 
@@ -41,6 +41,10 @@ class SplitSettings(Settings):
     test_seed: NonNegativeInt | None = Field(
         default=None,
         description="With `nested`: the seed of the test set to leave unused; by default the split's, and 0 in a study",
+    )
+    probe_sites: Annotated[list[str], Listed] | None = Field(
+        default=None,
+        description="For pretraining: the sites that only its probe sees; by default a small one, if any",
     )
 
     @model_validator(mode="after")

@@ -162,7 +162,7 @@ def _weights(config: RunConfig, if_missing: Status) -> Iterator[Finding]:
         names += [value] if key.endswith(".backbone") else value if key.endswith(".backbones") else []
     published = (name for name in names if isinstance(name, str) and not users_class(name) and not local_folder(name))
     wanted = dict.fromkeys(
-        name.removeprefix(RANET) for name in published if network.pretrained and not config.only_segments
+        name.removeprefix(RANET) for name in published if network.pretrained and config.product != "segmenter"
     )
     yield from (_published(name, if_missing) for name in wanted if name not in TINY)
     if not wanted and not config.checkpoints:

@@ -8,6 +8,7 @@ import yaml
 
 from chestlab.datamodules.downloads.store import locate as locate_data
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import settings_from_checkpoint
 from chestlab.experiments.config.backbone_defaults import backbone_defaults
 from chestlab.experiments.config.documents import is_shipped, locate, read_document
 from chestlab.experiments.config.nesting import merge
@@ -36,8 +37,13 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
 
     settings = merge(*shipped_layers, *own_layers)
     _refuse_dropping_unknown_stages(settings.get("stages"), overrides.get("stages"))
-    defaults = backbone_defaults(merge(settings, overrides))
-    checked = validate(RunConfig, merge(*shipped_layers, defaults, *own_layers, overrides)).model_dump()
+    own = merge(*own_layers, overrides)
+    taken_over = settings_from_checkpoint(merge(settings, overrides), own)
+    defaults = merge(backbone_defaults(merge(settings, taken_over, own)), taken_over)
+    config = validate(RunConfig, merge(*shipped_layers, defaults, *own_layers, overrides))
+    checked = config.model_dump()
+    if any(stage.leaves_network for stage in config.stages.values()):  # it would no longer fit the trained features
+        checked["network"]["lesion_output"] = False
     checked["data"] |= {key: _with_downloads(checked["data"][key]) for key in ("path", *OTHER_DATA)}
     return RunConfig.model_validate(_absolute(checked))
 

@@ -29,6 +29,7 @@ from chestlab.settings import Listed, Settings
 
 OTHER_DATA = ("unlabeled", "pretrain", "masks")  # the keys of `data` that name further sets
 
+ProductName = Literal["classifier", "segmenter", "backbone"]
 Overrides = dict[str, Any]
 Names = Annotated[list[str], Listed]
 
@@ -203,7 +204,17 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _ends_in_a_model(self) -> Self:
-        if self.only_segments:
+        if self.product == "backbone":
+            if self.folds or self.leave_out or self.split.folds or self.split.leave_out or self.split.draw:
+                raise ValueError(
+                    "pretraining makes one backbone, and has no folds. --split.probe_sites holds out sites"
+                )
+            if len(self.network.backbones) > 1 or self.data.pretrain:
+                raise ValueError("pretraining takes one backbone, and all its sets as --data or --unlabeled")
+            return self
+        if self.split.probe_sites is not None:
+            raise ValueError("split.probe_sites is for pretraining. --leave-out site tests a model at each site")
+        if self.product == "segmenter":
             if self.folds or self.leave_out or self.data.masks:
                 raise ValueError("a segmenter alone takes no --folds, --leave-out or --mask-data")
             return self
@@ -222,15 +233,19 @@ class RunConfig(Settings):
         return self
 
     @property
-    def only_segments(self) -> bool:
-        return self.lungs != "off" and len(self.stages) == 1
+    def product(self) -> ProductName:
+        """What the run makes. Unless a stage decides, that is a pretrained backbone or a segmenter alone."""
+        stages = self.stages.values()
+        if any(stage.pretrains for stage in stages) and not any(stage.decides for stage in stages):
+            return "backbone"
+        return "segmenter" if self.lungs != "off" and len(stages) == 1 else "classifier"
 
     @property
     def preprocessing(self) -> Preprocessing:
         """The lungs are cut from a larger picture, so that the network's own has full detail."""
         if self.lungs == "off":
             return self.data.preprocessing
-        return before_cutting(self.data.preprocessing, enlarge=not self.only_segments)
+        return before_cutting(self.data.preprocessing, enlarge=self.product != "segmenter")
 
     @property
     def readable_data(self) -> set[str]:

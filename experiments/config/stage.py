@@ -26,6 +26,7 @@ class Stage(Settings):
     version: ClassVar[int] = 1  # raise it when the code gives other results, so that old ones are not reused
     order: ClassVar[int] = 0  # within a node of the tree; equals go in the recipe's order
     decides: ClassVar[bool] = False  # a model can end with it
+    pretrains: ClassVar[bool] = False  # a run can end with it, and then makes a backbone
     learns_labels: ClassVar[bool] = False
     uses_network: ClassVar[bool] = True  # the one of the run's settings
     frames_itself: ClassVar[bool] = False  # with `lungs`, it is given whole pictures all the same

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.samples import class_key
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.datamodules.splits.splitting import Split
-from chestlab.errors import ChestlabError, Concern
+from chestlab.errors import ChestlabError, Concern, some_of
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.model.card import has_card
 from chestlab.experiments.model.first_weights import weights_file
@@ -30,6 +32,7 @@ class Exposure(NamedTuple):
     source: str  # how a message names that run
     seen: np.ndarray  # it trained or chose on the image, or on its group
     trained: np.ndarray  # seen, and not known to have served for validation alone
+    pretrained_at: list[str] | None = None  # the sites that it trained on, if it made a backbone
 
 
 @dataclass(frozen=True)
@@ -40,20 +43,22 @@ class EarlierRun:
     source: str  # how a message names it
     seen: Seen
     rows: pd.DataFrame | None  # its splits.csv, if that tells what no stage trained on
+    pretrained_at: list[str] | None  # as in `Exposure`
 
     @classmethod
     def read(cls, folder: RunFolder, role: str) -> Self:
         has_split = (folder / "run.json").is_file() and not may_have_trained_on_validation(folder)
         stored = StoredRun.read(folder) if has_split else None
         source = f"{role} {folder.path.resolve().name}"
-        return cls(folder.path, source, Seen.read(folder), stored.rows if stored else None)
+        card = read_backbone_card(folder.path)
+        return cls(folder.path, source, Seen.read(folder), stored.rows if stored else None, card.sites if card else None)
 
     def exposure(self, images: ImageSet, groups: np.ndarray | None) -> Exposure:
         """`groups` names each row's group. Without them, as in a random split, each image stands alone."""
         seen = self.seen.pictures_in(images, groups)
         if groups is not None:
             seen = seen | self.seen.patients_in(images, groups)
-        return Exposure(self.source, seen, seen & ~self._only_validated(images.rows, groups))
+        return Exposure(self.source, seen, seen & ~self._only_validated(images.rows, groups), self.pretrained_at)
 
     def _only_validated(self, rows: pd.DataFrame, groups: np.ndarray | None) -> np.ndarray:
         if self.rows is None:
@@ -157,7 +162,24 @@ def _notices(split: Split, exposure: Exposure, test_is_fixed: bool) -> list[str]
         notices.append(Concern(notice) if test_is_fixed else notice)
     if (exposure.trained & (sides == "val")).any():
         notices.append(f"Kept out of the validation set: the {level}s and patients that {exposure.source} trained on.")
-    return notices
+    return notices + _seen_sites(split, exposure)
+
+
+def _seen_sites(split: Split, exposure: Exposure) -> list[str]:
+    """A concern for a test site that pretraining knew, by its name or by some of its images."""
+    if exposure.pretrained_at is None:
+        return []
+    rows, known = split.images.rows, set(map(class_key, exposure.pretrained_at))
+    sites = rows["source"].replace("", "this set")
+    is_known = sites.isin(sites[exposure.trained]) | sites.map(class_key).isin(known)
+    if not (seen := sorted(set(sites[is_known & (rows["split"] == "test")]))):
+        return []
+    return [
+        Concern(
+            f"The backbone or the segmenter of {exposure.source} saw other images of {some_of(seen)}, so the figures "
+            "there do not show how the model does at a hospital that it never saw."
+        )
+    ]
 
 
 def _content(rows: pd.DataFrame) -> pd.Series:

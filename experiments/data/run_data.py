@@ -18,6 +18,7 @@ from chestlab.datamodules.splits.splitting import Split, divide_images, make_spl
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import DataSettings, RunConfig
 from chestlab.experiments.data.earlier_runs import EarlierRun, earlier_runs
+from chestlab.experiments.data.pretraining import load_pretraining_data
 from chestlab.experiments.data.split import load_split
 from chestlab.experiments.store.stored import StoredRun, split_fingerprint
 from chestlab.experiments.store.trained_on import Seen
@@ -35,6 +36,7 @@ class RunData:
     notices: list[str]
     snapshot: Snapshot  # from which all of this was read
     skipped: list[Skipped]  # of every set that the run reads
+    probe: ImageSet | None = None  # on which pretraining is watched
 
     def trained_on(self) -> Seen:
         """All that any stage trains or chooses on, or an earlier run did."""
@@ -48,9 +50,11 @@ def load_run_data(
     config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], snapshot: Snapshot
 ) -> RunData:
     data = config.data
+    if config.product == "backbone":
+        return _of_backbone(config, snapshot)
     if data.path is None:
         raise ChestlabError("No data was given. Add --data with a folder of images, a manifest or a sets.yaml.")
-    if config.only_segments:
+    if config.product == "segmenter":
         return _of_segmenter(data.path, config, snapshot)
     # Every path is looked at before any image is decoded.
     unlabeled_table = data.unlabeled and _other_set("--unlabeled", data.unlabeled, data, snapshot, labelled=False)
@@ -93,6 +97,17 @@ def _of_segmenter(path: Data, config: RunConfig, snapshot: Snapshot) -> RunData:
     return RunData(
         split, fingerprint, images.fingerprint(), None, None, [], [], notices, snapshot, list(images.skipped)
     )
+
+
+def _of_backbone(config: RunConfig, snapshot: Snapshot) -> RunData:
+    notices: list[str] = []
+    earlier = earlier_runs(config, notices, snapshot)
+    split, unlabeled, probe = load_pretraining_data(config, snapshot)
+    images = split.images
+    columns = [column for stage in config.stages.values() for column in getattr(stage, "columns", [])]
+    notices += notices_when_using(images.table, columns) + images.notices + split.notices
+    fingerprints = split_fingerprint(images.rows), images.fingerprint("label", "patient")
+    return RunData(split, *fingerprints, unlabeled, None, [], earlier, notices, snapshot, list(images.skipped), probe)
 
 
 def _other_set(option: str, path: Data, data: DataSettings, snapshot: Snapshot, labelled: bool) -> SampleTable:

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.model.target import Rule, Target
 from chestlab.experiments.model.targets import TARGETS
 from chestlab.experiments.store.folder import WEIGHTS
@@ -93,6 +94,10 @@ def holds_segmenter(path: Path) -> bool:
 def read_card(folder: Path) -> ModelCard:
     if holds_segmenter(folder):
         raise ChestlabError(f"{folder} holds a lung segmenter, and no classifier. A run takes it as --mask-data.")
+    if read_backbone_card(folder):
+        raise ChestlabError(
+            f"{folder} holds a pretrained backbone, and no classifier. A run takes it as --network.checkpoint."
+        )
     return validate(ModelCard, current_card(read_versioned_json(folder / CARD)), CARD)
 
 

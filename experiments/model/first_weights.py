@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.model.card import CARD, read_card
 from chestlab.experiments.store.folder import WEIGHTS
@@ -31,6 +32,8 @@ def first_network(
     A `legacy` network is built as `migrations.has_legacy_networks` describes.
     """
     checkpoints = settings.checkpoints
+    if settings.lesion_output and not (checkpoints[0] and _marks_lesions(checkpoints[0])):
+        raise ChestlabError("network.lesion_output needs a checkpoint that was pretrained with lesion masks.")
     published = [place for place in fresh if settings.pretrained and not checkpoints[place]]
     network = settings.build(image_size, len(classes), published, timm_vit_only=legacy)
     for place in fresh:
@@ -91,6 +94,10 @@ def normalisation_key(settings: NetworkSettings) -> list[Any]:
     return parts
 
 
+def _marks_lesions(checkpoint: Path) -> bool:
+    return any(key.endswith("backbones.0.lesion_output.weight") for key in read_checkpoint(weights_file(checkpoint)))
+
+
 def _own_statistics(backbone: str, checkpoint: Path) -> dict[str, Any]:
     """The `mean` and `std` that go with a checkpoint. Empty where timm's name or ImageNet's must serve."""
     statistics = _statistics_beside(checkpoint)
@@ -129,7 +136,7 @@ def _statistics_in(folder: Path) -> dict[str, Any]:
 def _same_decision(checkpoint: Path, classes: list[str]) -> dict[str, Tensor]:
     """If `checkpoint` is a model with a node that chooses between these classes: the weights of that node's network."""
     file = weights_file(checkpoint)
-    if not file.with_name(CARD).is_file():
+    if not file.with_name(CARD).is_file() or read_backbone_card(file.parent):
         return {}
     choices = [node.choices for node in read_card(file.parent).target.tree.decisions]
     if classes not in choices:

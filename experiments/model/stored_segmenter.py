@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.model.card import find_card, holds_segmenter, read_card
 from chestlab.experiments.model.segmenter import SegmenterModel
 from chestlab.experiments.store.folder import WEIGHTS
@@ -15,6 +16,10 @@ def stored_finder(run: Path) -> LungFinder:
     if holds_segmenter(run):
         return SegmenterModel.load(run).finder
     folder = find_card(run).parent
-    if not (views := read_card(folder).lungs):
+    if backbone := read_backbone_card(folder):
+        size, prefix = backbone.segmenter_size, "finder."
+    else:
+        size, prefix = next((view.segmenter for view in read_card(folder).lungs), None), "views.0.finder."
+    if size is None:
         raise ChestlabError(f"{run} was trained without --lungs, so it has no segmenter.")
-    return LungFinder.from_weights(views[0].segmenter, read_weights(folder / WEIGHTS), "views.0.finder.")
+    return LungFinder.from_weights(size, read_weights(folder / WEIGHTS), prefix)

@@ -11,6 +11,7 @@ from PIL import Image
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.evaluation.pooling import headline_scores, read_with_sites
 from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.pretraining import PretrainingResults
 from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.metrics.segmentation import SegmenterResults
 from chestlab.experiments.metrics.stored import predictions_in
@@ -42,7 +43,8 @@ _MOST_PICTURES = 64
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
-    (_log_segmenter if plan.config.only_segments else _log_classifier)(run, plan, folder)
+    log = {"classifier": _log_classifier, "segmenter": _log_segmenter, "backbone": _log_backbone}[plan.config.product]
+    log(run, plan, folder)
     if "models" in plan.config.wandb.upload:
         _log_artifacts(run, plan, folder)
 
@@ -52,6 +54,14 @@ def _log_segmenter(run: Any, plan: Plan, folder: RunFolder) -> None:
     low, high = results.test.intervals["dice"] or (np.nan, np.nan)
     figures = {"dice": results.test.dice, "dice_low": low, "dice_high": high, "n": results.test.n}
     run.log({f"test/{name}": value for name, value in figures.items()} | {"unfamiliar": results.unfamiliar})
+
+
+def _log_backbone(run: Any, plan: Plan, folder: RunFolder) -> None:
+    results = PretrainingResults.read(folder / "metrics.json")
+    figures = {f"test/{name.replace('.', '_')}/{score.metric}": score.value for name, score in results.test.items()}
+    for name, probe in results.probe.items():
+        figures |= {f"probe/{name}_auc": probe.after, f"probe/{name}_gain": probe.after - probe.before}
+    run.log({name: value for name, value in figures.items() if value is not None})
 
 
 def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:

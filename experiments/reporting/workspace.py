@@ -8,6 +8,7 @@ from typing import Any
 import wandb
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import holds_segmenter
 from chestlab.experiments.reporting.presentations import PRESENTATIONS
@@ -94,4 +95,8 @@ def _curves_of(runs: Sequence[RunFolder]) -> dict[str, list[str]]:
 
 
 def _results_of(runs: Sequence[RunFolder]) -> list[AnyResults]:
-    return [run.results() for run in runs if run.is_finished and not holds_segmenter(run.path)]
+    return [
+        run.results()
+        for run in runs
+        if run.is_finished and not (holds_segmenter(run.path) or read_backbone_card(run.path))
+    ]

@@ -54,9 +54,9 @@ def introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
     counts = split.images.rows["split"].value_counts()
     if not is_fold:
         say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
-        classes = ", ".join(split.images.classes)
+        classes = table.name if plan.config.product == "backbone" else ", ".join(split.images.classes)
         say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
-        if not plan.config.only_segments:
+        if plan.config.product == "classifier":
             print_classes_by_site(split.images.rows, table.label_kind)
     if not plan.folds:
         sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))

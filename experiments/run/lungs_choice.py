@@ -13,6 +13,7 @@ from chestlab.datamodules.samples import SampleTable, class_key
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.data.pretraining import pretraining_table
 from chestlab.experiments.data.split import labelled_table
 
 _MASK_SET = "covid-qu-ex"
@@ -42,18 +43,21 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
         ChestlabError: If `mask` or `crop` is asked for and there is nothing to learn the lungs from.
     """
     data = config.data
-    if config.lungs == "off" or data.path is None:
+    if config.lungs == "off" or (data.path is None and config.product != "backbone"):
         return config
     if data.masks and not data.masks.exists():
         raise ChestlabError(f"--mask-data {data.masks} does not exist.{how_to_get(data.masks)}")
     if config.lungs == "auto" and ran_with == "off" and not data.masks:
         return _with(config, "off")
     wanted = "mask" if config.lungs == "auto" else config.lungs
-    if data.masks or config.only_segments:
+    if data.masks or config.product == "segmenter":
         return _with(config, wanted)
     modality: Modality = getattr(next(iter(config.stages.values())), "modality", "auto")  # the segmenter comes first
     try:
-        table = labelled_table(data.path, config, snapshot)
+        is_pretraining = data.path is None or config.product == "backbone"
+        table = (
+            pretraining_table(config, snapshot) if is_pretraining else labelled_table(data.path or [], config, snapshot)
+        )
     except ChestlabError:
         if ran_with is None:
             raise

@@ -7,8 +7,10 @@ from pathlib import Path
 import safetensors
 
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.backbone_card import read_backbone_card
 from chestlab.experiments.evaluation.mask_scoring import read_scores
 from chestlab.experiments.evaluation.pooling import read_predictions
+from chestlab.experiments.metrics.pretraining import PretrainingResults
 from chestlab.experiments.model.card import holds_segmenter, read_card
 from chestlab.experiments.model.segmenter import SegmenterModel
 from chestlab.experiments.store.folder import WEIGHTS, RunFolder
@@ -45,6 +47,12 @@ def lacking_results(folder: RunFolder) -> list[str]:
             SegmenterModel.load(folder.path) and not foreign(result_files(folder, ["model"]), folder.path)
         )
         checks["predictions"] = checks["metrics"] = lambda: read_scores(folder.path)
+    elif _passes(lambda: read_backbone_card(folder.path)):
+        checks["model"] = lambda: (
+            _opens(folder / "model" / WEIGHTS) and not foreign(result_files(folder, ["model"]), folder.path)
+        )
+        checks["predictions"] = (folder / "predictions.csv").is_file
+        checks["metrics"] = lambda: PretrainingResults.read(folder / "metrics.json")
     return [result for result, check in checks.items() if not _passes(check)]
 
 

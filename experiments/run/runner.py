@@ -13,16 +13,13 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.distributed.cluster import Cluster, join_cluster
 from chestlab.experiments.distributed.workers import Workers, open_workers
-from chestlab.experiments.evaluation.mask_scoring import read_scores
 from chestlab.experiments.model.features import FeatureStore
-from chestlab.experiments.reporting.summary import print_results
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.beginning import check_ranks_agree, introduce, write_inputs
 from chestlab.experiments.run.ensemble import finish_folds
-from chestlab.experiments.run.finish import finish
-from chestlab.experiments.run.finish_segmenter import finish_segmenter
 from chestlab.experiments.run.identity import identity_of
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare
+from chestlab.experiments.run.products import PRODUCTS
 from chestlab.experiments.run.repair import lacking_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.steps import run_step
@@ -152,7 +149,7 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, wo
             if folds:
                 finish_folds(plan, [one.folder for one in folds], context, lacking)
             else:
-                (finish_segmenter if plan.config.only_segments else finish)(plan, context, lacking)
+                PRODUCTS[plan.config.product].finish(plan, context, lacking)
         cluster.on_leader(tracker.log_results)
         cluster.on_leader(lambda: [wait() for wait in context.under_way])
 
@@ -165,9 +162,8 @@ def _settle(context: Context) -> None:
 
 
 def _conclude(prepared: Prepared) -> None:
-    print_results(
-        read_scores(prepared.folder.path)[0] if prepared.plan.config.only_segments else prepared.folder.results()
-    )
+    product = PRODUCTS[prepared.plan.config.product]
+    product.show(product.results(prepared.folder))
     say(f"Report: {prepared.folder / 'report.html'}")
 
 

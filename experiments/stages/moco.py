@@ -26,6 +26,8 @@ class MoCoStage(TrainingStage, MoCoSettings):
     optimizer: ContrastiveOptimization = ContrastiveOptimization()
     augment: ContrastiveAugmentation = ContrastiveAugmentation()
 
+    pretrains = True
+
     @property
     def reads(self) -> set[str]:
         return {"unlabeled"} if self.images == "unlabeled" else set()

@@ -65,15 +65,22 @@ def make_plan(
             "balance_sites needs two sites or more. Sites come from a manifest's `site` column, or from several sets."
         )
     target = (
-        _OF_PIXELS if config.only_segments else target_for(data.split.images, config.tree, config.evaluation.positive)
+        _OF_PIXELS
+        if config.product != "classifier"
+        else target_for(data.split.images, config.tree, config.evaluation.positive)
     )
     target.check_rule(config.evaluation.rule)
     planner = Planner(config, data, target, precision, own.done if own else {}, has_legacy_networks(own))
     last_steps = {}
     for name, stage in config.stages.items():
         stage.plan_once(name, planner)
-    if config.only_segments:
-        return Plan(config, data, target, planner.steps, {"lungs": planner.steps[0]})
+    if config.product == "backbone" and not any(step.stage.pretrains for step in planner.steps):
+        raise ChestlabError(
+            f"Nothing can be learnt from {data.split.images.table.name}: no set has labels of two classes, and no MoCo "
+            "stage has images. To learn without labels, give the images as --unlabeled to the recipe `pretrain`."
+        )
+    if config.product != "classifier":
+        return Plan(config, data, target, planner.steps, {config.product: planner.steps[-1]})
     for node in target.tree.decisions:
         chain = NodePlanner(planner, node)
         for name, stage in sorted(config.stages.items(), key=lambda item: item[1].order):

@@ -56,7 +56,7 @@ class Planner:
         step = Step(
             name, stage, self.config, self.precision, network, parts, classes, starts, source, done, self._lungs
         )
-        self.steps.append(replace(step, legacy=self.legacy))
+        self.steps.append(replace(step, legacy=self.legacy, probe=self.data.probe))
         return self.steps[-1]
 
 

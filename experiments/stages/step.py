@@ -42,6 +42,7 @@ class Step:
     done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
     lungs: Lungs | None = None  # through which it sees its `parts`, once it runs
     legacy: bool = False  # of a run that `migrations.has_legacy_networks`
+    probe: ImageSet | None = None  # whole images, which are only watched, and so are not in the key
 
     @property
     def inputs(self) -> list["Step"]:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from copy import deepcopy
 from datetime import timedelta
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
@@ -18,9 +20,11 @@ from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
 from chestlab.experiments.stages.step import Step
+from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import starting_network
 from chestlab.experiments.store.folder import CHECKPOINT, WEIGHTS
 from chestlab.experiments.training.callbacks import (
@@ -32,6 +36,7 @@ from chestlab.experiments.training.callbacks import (
 )
 from chestlab.experiments.training.checkpoints import Checkpoints, can_resume
 from chestlab.experiments.training.keeping import Keeper
+from chestlab.experiments.training.probe import SiteProbe
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization
 from chestlab.lightning_modules.networks.transfer import save_weights
@@ -73,6 +78,10 @@ class FittingStage(Stage):
         """On the leader, before the trained network is saved. Returns facts for done.json."""
         return {}
 
+    def watchers(self, step: Step, network: Any, context: Context) -> list[Callback]:
+        """Return callbacks that log further figures of the network while it trains."""
+        return []
+
     def keeper(self, step: Step) -> Keeper:
         return Keeper("last", self.epochs)
 
@@ -112,7 +121,7 @@ class FittingStage(Stage):
             trainer = create_trainer(
                 cluster,
                 folder,
-                callbacks=[*callbacks, *self._own_callbacks(step), record],
+                callbacks=[*callbacks, *self.watchers(step, network, context), *self._own_callbacks(step), record],
                 loggers=context.tracker.loggers(step.name),
                 checkpoints=checkpoints,
                 max_epochs=self.epochs,
@@ -163,6 +172,17 @@ class TrainingStage(FittingStage):
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
         return starting_network(step, context, with_output=self.learns_labels)
+
+    def watchers(self, step: Step, network: Network, context: Context) -> list[Callback]:
+        if (images := step.probe) is None:
+            return []
+        view, pooling = view_of(step, context), step.config.network.model_dump(include={"spread", "ignore_black"})
+
+        def features() -> np.ndarray:
+            frozen = Network(deepcopy(list(network.backbones)), 0, **pooling)  # type: ignore[arg-type]
+            return FeatureStore(context.cluster).features(frozen, False, images, view)
+
+        return [SiteProbe(images.rows, features)]
 
     def data(self, step: Step, context: Context) -> LightningDataModule:
         return (ImageDataModule if step.parts["train"].classes else LunaDataModule).from_parts(

@@ -101,9 +101,9 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
         for variant in chosen:
             labels = {"wandb": {"group": path.stem}}, base, {"wandb": {"name": f"{variant}, {repeat}"}}
             config = load_config(recipe, merge(*labels, nest(study.variants[variant] or {}), randomness))
-            if config.only_segments:
+            if config.product != "classifier":
                 raise ChestlabError(
-                    f"A study compares classifiers, and its variant '{variant}' trains a segmenter alone."
+                    f"A study compares classifiers, and its variant '{variant}' trains a {config.product} alone."
                 )
             if config.split.nested and config.seed and config.split.seed is None and config.split.test_seed is None:
                 # Every repeat must leave out one test set: that of a final run with the default seed.

@@ -55,6 +55,7 @@ class Backbone(nn.Module):
         self.blocks_path = _blocks_path(self.trunk) if uses_blocks else None  # within the trunk
         if self.blocks_path:
             self._drop_later_blocks(self.blocks_path, name)
+        self.lesion_output: nn.Conv2d | None = None
         self.use_statistics(resolve_model_data_config(self.trunk))
         try:
             self.num_features = self._trace(image_size)
@@ -84,6 +85,12 @@ class Backbone(nn.Module):
                 ):
                     layer.eval()
         return self
+
+    def add_lesion_output(self) -> None:
+        """Add `lesion_output`, which gives the log odds of a lesion at each place of the feature map."""
+        self.lesion_output = nn.Conv2d(self.num_features, 1, kernel_size=1)
+        for parameter in self.lesion_output.parameters():
+            nn.init.zeros_(parameter)
 
     def use_statistics(self, statistics: Mapping[str, Any]) -> None:
         """Normalise images by the `mean` and `std` in `statistics`: one number each, or one for each colour."""

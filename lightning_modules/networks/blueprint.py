@@ -36,6 +36,9 @@ class Shape(Settings):
     ignore_black: bool = Field(
         default=False, description="Pool features only where the image is not black: with `lungs: mask`, in the lungs"
     )
+    lesion_output: bool = Field(
+        default=False, description="The first backbone marks lesions. A checkpoint that has learnt this turns it on"
+    )
     squeeze_excite: bool = Field(default=False, description="An SE block after each backbone")
     hidden: Annotated[list[Annotated[int, Field(gt=0, le=16_384)]], Listed] = Field(
         default=[], max_length=8, description="Widths of layers before the output, up to 16384 each"
@@ -66,6 +69,8 @@ class Shape(Settings):
             create_backbone(source, pretrained=position in pretrained, timm_vit_only=timm_vit_only, **shared)
             for position, source in enumerate(self.backbones)
         ]
+        if self.lesion_output:
+            backbones[0].add_lesion_output()
         names = ("spread", "ignore_black", "squeeze_excite", "hidden", "dropout", "frozen", "head", "pooling")
         return Network(backbones, num_classes, **{name: getattr(self, name) for name in names})
 
@@ -100,6 +105,7 @@ class Blueprint(Shape):
         )
         # So a network that is used whole stays whole, even if a later timm can give its blocks.
         options["timm_vit_only"] = all(one.is_timm_vit for one in backbones if one.reads_blocks)
+        options["lesion_output"] = first.lesion_output is not None
         return cls(**options, backbones=sources, view=first.view, blocks=first.blocks, image_size=first.image_size)
 
     def network(self) -> Network:

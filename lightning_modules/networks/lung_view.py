@@ -51,6 +51,10 @@ class LungView(nn.Module):
             framed = framed * F.grid_sample(_with_rim(lungs), grid, align_corners=False)
         return framed, log_odds
 
+    def cut(self, masks: Tensor, log_odds: Tensor) -> Tensor:
+        """Return the part of whole `masks` (B, C, H, W) that lies in the box of the lungs with these `log_odds`."""
+        return F.grid_sample(masks, _grid(*_box(_sharpened(log_odds)), self.framing.size), align_corners=False)
+
     def put_back(self, maps: Tensor, log_odds: Tensor, size: int) -> Tensor:
         """Move maps of the framed images, such as Grad-CAM's, to their position in the whole images.
 

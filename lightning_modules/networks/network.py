@@ -92,17 +92,31 @@ class Network(nn.Module):
         """Return each backbone's feature map (B, C, h, w) of images (B, 1, H, W)."""
         return [backbone(images) for backbone in self.backbones]
 
-    def embed(self, maps: Sequence[Tensor], images: Tensor) -> Tensor:
-        """Return the features (B, `num_features`), from the `feature_maps` of `images`."""
+    def embed(self, maps: Sequence[Tensor], images: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Return the features (B, `num_features`), from the `feature_maps` of `images`.
+
+        `kept` (B, 1, h, w) is 0 at places that were not computed, if there are any.
+        """
         attended = [attend(one) for attend, one in zip(self.attention, maps, strict=True)]
         weights = [
-            _visible_shares(images, cast(Backbone, backbone), one.shape[-1]) if self.options["ignore_black"] else None
+            self.pooling_weights(images, cast(Backbone, backbone), one.shape[-1], kept)
+            if self.options["ignore_black"] or kept is not None
+            else None
             for backbone, one in zip(self.backbones, maps, strict=True)
         ]
         pooled = list(map(_mean, attended, weights))
         if self.options["spread"]:
             pooled += map(_spread, attended, weights)
         return self.hidden(torch.cat(pooled, dim=1))
+
+    def pooling_weights(self, images: Tensor, backbone: Backbone, side: int, kept: Tensor | None = None) -> Tensor:
+        """Return how much each place of a backbone's feature map counts: (B, 1, side, side), with a mean of 1."""
+        shares = visible_shares(images, backbone, side) + 1e-6  # so that a wholly black image is pooled evenly
+        if not self.options["ignore_black"]:
+            shares = torch.ones_like(shares)
+        if kept is not None:
+            shares = shares * kept
+        return shares / shares.mean(dim=(2, 3), keepdim=True)
 
     def features(self, images: Tensor, mirror: bool = False) -> Tensor:
         """Return the features (B, `num_features`) of images; with `mirror`, averaged with their mirror images'."""
@@ -117,11 +131,10 @@ class Network(nn.Module):
         return self.output(self.pooling(self.features(images.flatten(0, 1)).unflatten(0, images.shape[:2])))
 
 
-def _visible_shares(images: Tensor, backbone: Backbone, side: int) -> Tensor:
-    """Weights (B, 1, side, side) with a mean of 1, by how much of each place in a feature map is not black."""
+def visible_shares(images: Tensor, backbone: Backbone, side: int) -> Tensor:
+    """Return (B, 1, side, side): how much of each place in the backbone's feature map is not black in `images`."""
     visible = backbone.view.without_margin((images.float() / _NEARLY_BLACK).clamp(max=1))
-    shares = shrink(visible, side).float() + 1e-6  # so that a wholly black image is pooled evenly
-    return shares / shares.mean(dim=(2, 3), keepdim=True)
+    return shrink(visible, side).float()
 
 
 def _mean(maps: Tensor, weights: Tensor | None) -> Tensor:

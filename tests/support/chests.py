@@ -33,3 +33,21 @@ def write_xrays(root, count=30, first_seed=0, masks=True):
         for folder, values in files.items():
             save(root / label / folder / f"{seed}.png", values)
     return root
+
+
+def write_sets_with_own_labels(root):
+    """Return a sets.yaml of three sets whose labels have nothing in common, and a folder of images without labels."""
+    write_xrays(root / "east", 20)
+    rows = ["file,findings,Years,Projection"]
+    for number in range(40):
+        findings = ["No Finding", "Fluid", "No Finding", "Fluid|Scar"][number % 4]
+        save(root / f"ward/{number}.png", draw_xray(1000 + number, number % 2 == 1)[0])
+        rows.append(f"{number}.png,{findings},{20 + number if number else ''},{'AP' if number < 20 else 'PA'}")
+    (root / "ward/list.csv").write_text("\n".join(rows))
+    for number in range(24):
+        save(
+            root / f"west/{['clear', 'shadow'][number % 2]}/{number}.png", draw_xray(2000 + number, number % 2 == 1)[0]
+        )
+        save(root / f"loose/{number}.png", draw_xray(3000 + number)[0])
+    (root / "sets.yaml").write_text("sets: {east: east, ward: ward/list.csv, west: west}")
+    return root / "sets.yaml", root / "loose"

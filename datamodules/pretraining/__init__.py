@@ -1,0 +1,1 @@
+"""The data of pretraining: several sets that each keep their own labels."""
