@@ -47,7 +47,10 @@ class Split:
         )
         if self.kind == "random":
             return f"random split (the papers' protocol; a patient can be on both sides){purpose}"
-        return f"{'given' if self.given else 'grouped'} split, keeping together {self.kept_together}{purpose}"
+        together: str = self.kept_together
+        if together == "duplicates only" and (self.images.rows["patient"] != "").any():
+            together = "duplicates, and patients where they are known"
+        return f"{'given' if self.given else 'grouped'} split, keeping together {together}{purpose}"
 
     def part(self, *names: str) -> ImageSet:
         return self.images.where(self.images.rows["split"].isin(names))

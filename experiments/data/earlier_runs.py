@@ -51,7 +51,9 @@ class EarlierRun:
         stored = StoredRun.read(folder) if has_split else None
         source = f"{role} {folder.path.resolve().name}"
         card = read_backbone_card(folder.path)
-        return cls(folder.path, source, Seen.read(folder), stored.rows if stored else None, card.sites if card else None)
+        return cls(
+            folder.path, source, Seen.read(folder), stored.rows if stored else None, card.sites if card else None
+        )
 
     def exposure(self, images: ImageSet, groups: np.ndarray | None) -> Exposure:
         """`groups` names each row's group. Without them, as in a random split, each image stands alone."""
