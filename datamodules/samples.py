@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from chestlab.datamodules.label_kinds import ClassLabels, FindingLabels, LabelKind
+from chestlab.datamodules.label_kinds import ClassLabels, FindingLabels, LabelKind, NumberLabels
 from chestlab.datamodules.skipped import Skipped
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class SampleTable:
     # Like `attributes`, but with every cell, for the files that have several rows which differ in that column.
     repeated_cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)  # if a label can list several
+    number: str = ""  # what the labels measure, if they are numbers
     site_headings: tuple[str, ...] = ()
     unused_columns: tuple[str, ...] = ()  # the headings that a notice calls so
     patient_ids: PatientIds = "auto"
@@ -84,11 +85,13 @@ class SampleTable:
     @property
     def label_kind(self) -> LabelKind:
         """What its labels stand for."""
+        if self.number:
+            return NumberLabels(self.number)
         return FindingLabels(self.findings) if self.findings else ClassLabels()
 
     def as_classes(self) -> "SampleTable":
         """Return the table that takes its labels for classes, whatever they stood for."""
-        return replace(self, findings=[])
+        return replace(self, findings=[], number="")
 
     @property
     def synthetic(self) -> bool:

@@ -25,7 +25,35 @@ _MOST_SCORED = 2000  # rows, shared among the classes; enough to choose one pena
 _BLOCK = 2048  # rows
 
 
-class ELMClassifier(ClassifierMixin, BaseEstimator):
+class RandomLayer:
+    """The hidden layer that the classifiers and the regressors share."""
+
+    n_hidden: int
+    activation: str
+    random_state: Any
+
+    def _check_layer(self) -> None:
+        check_scalar(self.n_hidden, "n_hidden", Integral, min_val=1)
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}.")
+
+    def _fit_hidden_layer(self, features: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        """Draw the layer, and return its output for `features` in their own precision."""
+        random, dtype, n_features = check_random_state(self.random_state), features.dtype, features.shape[1]
+        mean, scale = _mean_and_scale(features, copies)
+        # Unit variance before the activation, whatever the number of features, keeps it out of saturation.
+        self.hidden_weights_ = random.standard_normal((n_features, self.n_hidden)) / (n_features**0.5 * scale[:, None])
+        bias = random.uniform(-1, 1, self.n_hidden)
+        self.hidden_bias_ = bias - mean @ self.hidden_weights_
+        weights, bias = self.hidden_weights_.astype(dtype), bias.astype(dtype)
+        hidden = np.empty((len(features), self.n_hidden), dtype)
+        for start in range(0, len(features), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            hidden[rows] = ACTIVATIONS[self.activation]((features[rows] - mean) @ weights + bias)
+        return hidden
+
+
+class ELMClassifier(RandomLayer, ClassifierMixin, BaseEstimator):
     """A random hidden layer, then an output layer without bias that is solved in closed form.
 
     Inputs are standardised internally. Probabilities are a softmax whose temperature is fitted on leave-one-out
@@ -69,7 +97,7 @@ class ELMClassifier(ClassifierMixin, BaseEstimator):
         self._check_parameters()
         features, labels = validate_data(self, X, y, dtype=[np.float64, np.float32])
         check_classification_targets(labels)
-        copies = _checked_weights(sample_weight, labels)
+        copies = checked_weights(sample_weight, labels)
         if not copies.all():
             features, labels, copies = features[copies > 0], labels[copies > 0], copies[copies > 0]
         self.classes_, target = np.unique(labels, return_inverse=True)
@@ -105,26 +133,9 @@ class ELMClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best]
 
     def _check_parameters(self) -> None:
-        check_scalar(self.n_hidden, "n_hidden", Integral, min_val=1)
+        self._check_layer()
         if self.alpha != "auto":
             check_scalar(self.alpha, "alpha", Real, min_val=0, include_boundaries="neither")
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}.")
-
-    def _fit_hidden_layer(self, features: np.ndarray, copies: np.ndarray) -> np.ndarray:
-        """Draw the layer, and return its output for `features` in their own precision."""
-        random, dtype, n_features = check_random_state(self.random_state), features.dtype, features.shape[1]
-        mean, scale = _mean_and_scale(features, copies)
-        # Unit variance before the activation, whatever the number of features, keeps it out of saturation.
-        self.hidden_weights_ = random.standard_normal((n_features, self.n_hidden)) / (n_features**0.5 * scale[:, None])
-        bias = random.uniform(-1, 1, self.n_hidden)
-        self.hidden_bias_ = bias - mean @ self.hidden_weights_
-        weights, bias = self.hidden_weights_.astype(dtype), bias.astype(dtype)
-        hidden = np.empty((len(features), self.n_hidden), dtype)
-        for start in range(0, len(features), _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            hidden[rows] = ACTIVATIONS[self.activation]((features[rows] - mean) @ weights + bias)
-        return hidden
 
     def _logits(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
@@ -139,7 +150,8 @@ class SNNClassifier(ELMClassifier):
     _has_output_bias = True
 
 
-def _checked_weights(sample_weight: ArrayLike | None, labels: np.ndarray) -> np.ndarray:
+def checked_weights(sample_weight: ArrayLike | None, labels: np.ndarray) -> np.ndarray:
+    """Return a weight for each label, or raise a ValueError if `sample_weight` does not give one."""
     if sample_weight is None:
         return np.ones(len(labels))
     weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")

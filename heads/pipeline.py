@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.linalg import block_diag
+from sklearn.base import ClassifierMixin
 from sklearn.decomposition import PCA, FastICA
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -14,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from chestlab.component import Component
 from chestlab.errors import ChestlabError
 from chestlab.heads.elm import ACTIVATIONS, ELMClassifier, SNNClassifier
+from chestlab.heads.regression import ELMRegressor, RidgeRegressor, SNNRegressor
 from chestlab.heads.relieff import ReliefFSelector
 from chestlab.settings import Settings
 
@@ -31,7 +33,12 @@ class HeadSettings(Settings):
     )
     hidden: PositiveInt = Field(default=1000, le=30_000, description="Random units of the ELM or SNN")
     activation: Literal["tanh", "sigmoid", "relu"] = Field(default="tanh", description="Of those units")
-    alpha: PositiveFloat | Literal["auto"] = Field(default="auto", description="The ridge penalty, or `auto`")
+    alpha: PositiveFloat | Literal["auto"] = Field(
+        default="auto", description="The ridge penalty for classes, or `auto`"
+    )
+    number_alpha: PositiveFloat | None = Field(
+        default=None, description="The ridge penalty for a number; by default chosen on held-out training patients"
+    )
     class_weight: Literal["balanced"] | None = Field(default=None, description="`balanced` weighs each class equally")
 
 
@@ -53,12 +60,7 @@ class FeatureScaler(StandardScaler):
 
 
 def build_head(settings: HeadSettings, seed: int) -> Pipeline:
-    reducers = {
-        "none": [],
-        "pca": [PCA(settings.components, random_state=seed)],
-        "ica": [FastICA(settings.components, max_iter=1000, random_state=seed)],
-        "relieff": [ReliefFSelector(settings.components, random_state=seed)],
-    }[settings.reducer]
+    """Return the unfitted head for classes."""
     if isinstance(settings.classifier, Component):
         classifier = settings.classifier.build(random_state=seed)
     elif settings.classifier == "linear":
@@ -72,16 +74,43 @@ def build_head(settings: HeadSettings, seed: int) -> Pipeline:
             class_weight=settings.class_weight,
             random_state=seed,
         )
+    return _pipeline(settings, classifier, seed, continuous=False)
+
+
+def build_regression_head(settings: HeadSettings, seed: int) -> Pipeline:
+    """Return the unfitted head for a number. Its `linear` estimator is ridge regression."""
+    alpha = settings.number_alpha or "auto"
+    if isinstance(settings.classifier, Component):
+        regressor = settings.classifier.build(random_state=seed)
+    elif settings.classifier == "linear":
+        regressor = RidgeRegressor(alpha=alpha)
+    else:
+        regressor = {"elm": ELMRegressor, "snn": SNNRegressor}[settings.classifier](
+            settings.hidden, activation=settings.activation, alpha=alpha, random_state=seed
+        )
+    return _pipeline(settings, regressor, seed, continuous=True)
+
+
+def _pipeline(settings: HeadSettings, estimator: Any, seed: int, continuous: bool) -> Pipeline:
+    reducers = {
+        "none": [],
+        "pca": [PCA(settings.components, random_state=seed)],
+        "ica": [FastICA(settings.components, max_iter=1000, random_state=seed)],
+        "relieff": [ReliefFSelector(settings.components, continuous=continuous, random_state=seed)],
+    }[settings.reducer]
     # A reducer gets the features as they are: standardising first would blow nearly dead units up into outliers.
-    return make_pipeline(*reducers, StandardScaler() if reducers else FeatureScaler(), classifier)
+    return make_pipeline(*reducers, StandardScaler() if reducers else FeatureScaler(), estimator)
 
 
-def as_layers(head: Pipeline) -> list[Layer]:
-    """Layers from features to logits that equal the fitted `head` and hold none of its training rows."""
+def as_layers(head: Pipeline, are_log_odds: bool = True) -> list[Layer]:
+    """Layers from features to outputs that equal the fitted `head` and hold none of its training rows.
+
+    With `are_log_odds`, a single output becomes the logits of two classes.
+    """
     transform, classifier = head[:-1].transform, head[-1]
     offset = transform(np.zeros((1, head.n_features_in_)))[0]
     reduction = Layer(transform(np.eye(head.n_features_in_)) - offset, offset)
-    first, *rest = _classifier_layers(classifier)
+    first, *rest = _classifier_layers(classifier) if are_log_odds else _estimator_layers(classifier)
     if reduction.weights.shape[1] < reduction.weights.shape[0]:
         return [reduction, first, *rest]
     return [Layer(reduction.weights @ first.weights, offset @ first.weights + first.bias, first.activation), *rest]
@@ -119,7 +148,31 @@ def check_storable(settings: HeadSettings, num_classes: int) -> None:
         raise _not_storable(estimator)
 
 
+def check_storable_regressor(settings: HeadSettings) -> None:
+    """Try a user's estimator on made-up numbers, and raise a ChestlabError unless its layers predict as it does."""
+    if not isinstance(settings.classifier, Component):
+        return
+    estimator, features = settings.classifier.build(random_state=0), np.random.default_rng(0).normal(size=(80, 8))
+    if not hasattr(estimator, "fit") or isinstance(estimator, ClassifierMixin):
+        raise ChestlabError(
+            f"{settings.classifier.class_path} cannot predict a number. Use a regressor, such as Ridge."
+        )
+    with warnings.catch_warnings(action="ignore"):  # about these features, not the user's
+        expected = estimator.fit(features, features[:, 0]).predict(features)
+    for layer in _estimator_layers(estimator):
+        features = _ACTIVATIONS[layer.activation](features @ layer.weights + layer.bias)
+    if not np.allclose(features.ravel(), expected, atol=1e-4):
+        raise _not_storable(estimator)
+
+
 def _classifier_layers(classifier: Any) -> list[Layer]:
+    layers = _estimator_layers(classifier)
+    if len(layers[-1].bias) == 1:  # with two classes, scikit-learn keeps only the log odds
+        layers[-1] = Layer(layers[-1].weights * [-0.5, 0.5], layers[-1].bias * [-0.5, 0.5])
+    return layers
+
+
+def _estimator_layers(classifier: Any) -> list[Layer]:
     if hasattr(classifier, "layers"):
         layers = [Layer(*layer) for layer in classifier.layers()]
     elif isinstance(classifier, ELMClassifier):
@@ -135,14 +188,12 @@ def _classifier_layers(classifier: Any) -> list[Layer]:
         raise _not_storable(classifier)
     if any(layer.activation not in _ACTIVATIONS for layer in layers):
         raise _not_storable(classifier)
-    if len(layers[-1].bias) == 1:  # with two classes, scikit-learn keeps only the log odds
-        layers[-1] = Layer(layers[-1].weights * [-0.5, 0.5], layers[-1].bias * [-0.5, 0.5])
     return layers
 
 
 def _not_storable(estimator: Any) -> ChestlabError:
     return ChestlabError(
         f"{type(estimator).__name__} cannot be a head, because a stored model holds layers and no pickled code. "
-        "Use a linear estimator or an MLPClassifier, or give yours a method `layers()` that returns "
+        "Use a linear estimator or scikit-learn's MLP, or give yours a method `layers()` that returns "
         f"(weights, bias, activation) for each layer, with activations among {', '.join(_ACTIVATIONS)}."
     )

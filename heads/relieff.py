@@ -19,6 +19,7 @@ class ReliefFSelector(SelectorMixin, BaseEstimator):
         n_features_to_select: How many features to keep.
         n_neighbors: How many neighbours of each class a sample is compared with.
         max_samples: The most rows that are used, drawn at random, because ReliefF builds an n x n matrix.
+        continuous: Whether `y` holds numbers, and not classes.
         random_state: The seed of that draw.
 
     Attributes:
@@ -31,11 +32,13 @@ class ReliefFSelector(SelectorMixin, BaseEstimator):
         *,
         n_neighbors: int = 10,
         max_samples: int = 2000,
+        continuous: bool = False,
         random_state: int | None = None,
     ) -> None:
         self.n_features_to_select = n_features_to_select
         self.n_neighbors = n_neighbors
         self.max_samples = max_samples
+        self.continuous = continuous
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
@@ -49,13 +52,16 @@ class ReliefFSelector(SelectorMixin, BaseEstimator):
         features, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         rows = check_random_state(self.random_state).permutation(len(labels))[: self.max_samples]
         classes, target = np.unique(labels[rows], return_inverse=True)
+        label_type = "binary" if len(classes) == 2 else "multiclass"  # skrebate would take 11 classes as continuous
+        if self.continuous:
+            label_type, target = "continuous", labels[rows].astype(np.float64)
         varies = np.ptp(features[rows], axis=0) > 0
         self.scores_ = np.full(features.shape[1], -np.inf)
         if varies.any():
             relief = ReliefF(
                 n_neighbors=self.n_neighbors,
                 categorical_threshold=1,
-                label_type="binary" if len(classes) == 2 else "multiclass",  # it would take 11 classes as continuous
+                label_type=label_type,
             )
             self.scores_[varies] = relief.fit(features[rows][:, varies], target).feature_importances_
         return self

@@ -9,5 +9,6 @@ from .networks import create_backbone as create_backbone
 from .networks.tuning import Tuning as Tuning
 from .networks.tuning import tuned as tuned
 from .optimization import Optimization as Optimization
+from .regressor import Regressor as Regressor
 from .scan_pooler import ScanPooler as ScanPooler
 from .segmenter import Segmenter as Segmenter

@@ -64,7 +64,7 @@ def build_tree(description: Any, classes: Sequence[str]) -> Node:
     Raises:
         ChestlabError: If a name occurs twice, a class is missing from the tree, or a part of the tree has no samples.
     """
-    if description is None:
+    if description is None or len(classes) == 1:  # one output, as of a number, leaves nothing to arrange
         return Node(ROOT, tuple(map(Node, classes)))
     top = _children(ROOT, description)
     tree = Node(ROOT, top[0].children if len(top) == 1 and top[0].children else top)  # the root may be written out

@@ -153,6 +153,8 @@ class MoCo(RestorableModule):
 
     def _log_knn_accuracy(self, part: str) -> None:
         features, label, group = self._outputs.collect()
+        if label.is_floating_point() and label.ndim == 1:  # of a number, they vote on whether it is above the median
+            label = (label > label.median()).long()
         if label.ndim == 2:  # of several findings, the neighbours vote on whether there is any
             label = (label == 1).any(dim=1).long()
         # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.

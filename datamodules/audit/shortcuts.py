@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import balanced_accuracy_score, pairwise_distances_argmin
 
 from chestlab.datamodules.image_set import ImageSet
@@ -51,7 +51,10 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
 
 
 def site(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """The class that has the largest share of its images at that source."""
+    """The class that has the largest share of its images at that source, or the median of its numbers."""
+    if train.table.label_kind.are_numbers:
+        values = train.rows["label"].astype(float)
+        return test.rows["source"].map(values.groupby(train.rows["source"]).median()).fillna(values.median()).to_numpy()
     shares = pd.crosstab(train.rows["source"], train.rows["label"], normalize="columns")
     return test.rows["source"].map(shares.idxmax(axis=1)).fillna(shares.columns[0]).to_numpy(str)
 
@@ -97,6 +100,9 @@ def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> f
 
 
 def _ask_forest(train: ImageSet, known: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    if train.table.label_kind.are_numbers:
+        regressor = RandomForestRegressor(50, min_samples_leaf=3, max_features="sqrt", random_state=0)
+        return regressor.fit(known, train.rows["label"].to_numpy(float)).predict(asked)
     # Numbers, not names: scikit-learn's class weights fail on a name such as "0".
     names, numbers = np.unique(train.rows["label"].to_numpy(str), return_inverse=True)
     forest = RandomForestClassifier(50, min_samples_leaf=3, class_weight="balanced", random_state=0)
@@ -108,5 +114,7 @@ def _centred(pixels: np.ndarray) -> np.ndarray:
 
 
 def _at_most(images: ImageSet, per_class: int) -> ImageSet:
-    shuffled = images.rows.sample(frac=1, random_state=0)
+    shuffled = (images.with_one_label() if images.table.label_kind.are_numbers else images).rows.sample(
+        frac=1, random_state=0
+    )
     return images.where(shuffled.groupby("label").cumcount().sort_index() < per_class)

@@ -13,6 +13,7 @@ from chestlab.datamodules.layouts.files import list_images, why_packed
 from chestlab.datamodules.layouts.label_files import check_class_folders
 from chestlab.datamodules.layouts.label_map import LabelMap, with_mapped_labels
 from chestlab.datamodules.layouts.manifest import read_manifest
+from chestlab.datamodules.layouts.numbers import with_number_labels
 from chestlab.datamodules.layouts.patients import NO_PATTERN, with_patients_by_pattern
 from chestlab.datamodules.layouts.public_sets import as_nlm_tuberculosis, as_radiography, as_sarscov2_ct, read_covid_ct
 from chestlab.datamodules.layouts.selection import Selection, choose_classes
@@ -57,6 +58,8 @@ def find_samples(
     table = (_read_folder if path.is_dir() else _read_file)(path, selection, labelled)
     if labelled and selection.map and path.is_dir():  # a manifest's rows are mapped as they are read
         table = with_mapped_labels(table, selection.map, selection.findings)
+    if labelled and selection.target == "number" and path.is_dir():
+        table = with_number_labels(table)
     table = replace(table, patient_ids=selection.patient_ids)
     if patient_pattern and patient_pattern.casefold() != NO_PATTERN:
         table = with_patients_by_pattern(table, patient_pattern)

@@ -12,6 +12,7 @@ from chestlab.datamodules.layouts.labels import labelled_rows, matching_classes,
 from chestlab.datamodules.layouts.lists import with_listed_splits
 from chestlab.datamodules.layouts.majority import name_readers, rows_of_majority
 from chestlab.datamodules.layouts.nested_ids import wider_ids
+from chestlab.datamodules.layouts.numbers import name_of_number, refuse_numbers_as_classes, rows_with_numbers
 from chestlab.datamodules.layouts.patient_folders import Branch
 from chestlab.datamodules.layouts.patients import Place, count_patients, infer_patients
 from chestlab.datamodules.layouts.row_files import Files, RowFinder, refuse_bad_rows, samples_of, skipped_rows
@@ -36,22 +37,30 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         refuse_bad_rows(manifest, entries)
         raise ChestlabError(f"{manifest} lists no {'labelled ' if labelled else ''}images.")
     notices = list(entries.notices)
-    name_classes(entries.rows)
+    number = name_of_number(entries) if labelled and selection.target == "number" else ""
+    if not number:
+        name_classes(entries.rows)
     _train_on_the_unmarked(entries.rows, notices)
     rows = filter_rows(manifest, entries, selection.where, notices)
     finder, used = RowFinder(manifest, entries), list(map(heading_key, selection.where))
     if not selection.columns.path:
         used += finder.narrow_to_studies()
     if labelled and selection.majority:
-        used += name_readers(entries, rows, notices)
+        used += name_readers(entries, rows, [] if number else notices)
     findings: list[str] = []
     written: list[str] = []
-    if labelled and selection.map:
+    if number:
+        if selection.map:
+            written = sorted({row.label for row in entries.rows} - {""})
+            new = LabelMap(selection.map).apply([row.label for row in rows], [], as_findings=False)
+            rows, notices = _relabelled(rows, new), notices + new.notices
+        rows = rows_with_numbers(manifest, entries, rows, notices)
+    elif labelled and selection.map:
         rows, findings, written = _mapped_rows(manifest, entries, rows, selection, notices)
     elif labelled and has_several_findings(entries, rows, selection):
         rows, findings = rows_with_findings(manifest, entries, rows, selection, notices)
     elif labelled:
-        rows = labelled_rows(manifest, entries, rows, selection.classes, notices, selection.skip_bad)
+        rows = _rows_with_classes(manifest, entries, rows, selection, notices)
     rows = rows_of_majority(entries, rows)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
         for row in [*rows, *entries.rows]:
@@ -69,7 +78,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     if not selection.columns.patient:
         samples = _with_wider_ids(samples, by_case, notices)
     if selection.patient_pattern is None:
-        samples = _with_patients_from_paths(samples, by_case, notices)
+        samples = _with_patients_from_paths(samples, by_case, bool(number), notices)
     if shared := finder.ids_of_shared_files():
         wider = {patient_key(old.patient): new.patient for old, new in zip(as_listed, samples, strict=True)}
         shared = [[wider.get(patient_key(one), one) for one in ids] for ids in shared]
@@ -92,12 +101,21 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
             for name, column in cells.items()
         },
         findings=findings,
+        number=number,
         site_headings=sites,
         unused_columns=tuple(unused),
         labels_before_map=written,
         skipped=skipped,
         skippable=skippable,
     )
+
+
+def _rows_with_classes(
+    manifest: Path, entries: Entries, rows: list[Entry], selection: Selection, notices: list[str]
+) -> list[Entry]:
+    if not selection.target and not selection.classes:
+        refuse_numbers_as_classes(manifest, entries, rows)
+    return labelled_rows(manifest, entries, rows, selection.classes, notices, selection.skip_bad)
 
 
 def _mapped_rows(
@@ -118,7 +136,7 @@ def _mapped_rows(
     notices += new.notices
     rows = _relabelled(rows, new)
     if not new.findings:
-        rows = labelled_rows(manifest, entries, rows, selection.classes, notices, selection.skip_bad)
+        rows = _rows_with_classes(manifest, entries, rows, selection, notices)
     elif selection.classes:
         chosen = matching_classes(manifest, set(new.findings), selection.classes)
         new = LabelMap(keeping_only(chosen)).apply([row.label for row in rows], new.findings, as_findings=True)
@@ -171,12 +189,17 @@ def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) ->
     return widened
 
 
-def _with_patients_from_paths(samples: list[Sample], by_case: bool, notices: list[str]) -> list[Sample]:
+def _with_patients_from_paths(
+    samples: list[Sample], by_case: bool, are_numbers: bool, notices: list[str]
+) -> list[Sample]:
     """Paths give the ids that the manifest lacks, and replace its cases where a patient has several."""
     if all(sample.patient for sample in samples) and not by_case:
         return samples
     inferred: list[str] = []
-    ids, scans = infer_patients([_place(sample) for sample in samples], inferred, within_classes=False)
+    # Ids are told from classes by being many more, which they are not beside a measurement with many values.
+    is_measured = are_numbers and not mostly(sample.label in sample.path.split("/") for sample in samples)
+    places = [_place(sample._replace(label="") if is_measured else sample) for sample in samples]
+    ids, scans = infer_patients(places, inferred, within_classes=False)
     samples = [one if one.patient else one._replace(scan_id=scan) for one, scan in zip(samples, scans, strict=True)]
     pairs = list(zip(samples, ids, strict=True))
     known = {(found, patient_key(sample.patient)) for sample, found in pairs if sample.patient}

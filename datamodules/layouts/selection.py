@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from chestlab.datamodules.layouts.columns import Columns
 from chestlab.datamodules.layouts.labels import matching_classes
@@ -46,6 +46,10 @@ class Selection(Settings):
         default="auto",
         description="Whether sites share their patient ids. `auto` stops where the data does not show it",
     )
+    target: Literal["number", "classes"] | None = Field(
+        default=None,
+        description="`number` predicts the label as a number, such as an age. `classes` takes many numbers as classes",
+    )
     findings: bool | None = Field(default=None, description="An image can have several labels; else inferred")
     uncertain: Literal["unknown", "present", "absent"] = Field(
         default="unknown", description="What a finding's -1 counts as. An unknown one is left out of loss and figures"
@@ -57,6 +61,14 @@ class Selection(Settings):
     skip_bad: bool = Field(
         default=False, description="Leave out the rows and files that cannot be used, and list them in `skipped.csv`"
     )
+
+    @model_validator(mode="after")
+    def _asks_for_one_target(self) -> Self:
+        if self.target and self.findings:
+            raise ValueError(f"target {self.target} and findings cannot be combined")
+        if self.target == "number" and self.classes:
+            raise ValueError("a number has no classes to choose. To leave out a value, use --map VALUE=")
+        return self
 
     def for_other_sets(self) -> "Selection":
         """The settings that also hold for a command's further sets, such as its unlabelled one."""

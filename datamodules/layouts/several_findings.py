@@ -23,8 +23,8 @@ _POLICIES = {
 
 
 def has_several_findings(entries: Entries, rows: list[Entry], selection: Selection) -> bool:
-    if selection.findings is not None:
-        return selection.findings
+    if selection.findings is not None or selection.target:
+        return bool(selection.findings)
     if any(roles.findings for roles in entries.roles.values()):
         return True
     known, wanted = {class_key(row.label) for row in entries.rows}, selection.classes

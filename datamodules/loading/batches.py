@@ -56,7 +56,8 @@ class CachedDataset(Dataset[Batch]):
 
 def labels_of(images: ImageSet, classes: Sequence[str]) -> torch.Tensor:
     """As in `Batch.label`."""
-    return torch.tensor(images.table.label_kind.encode(images.rows["label"], classes))
+    labels = torch.tensor(images.table.label_kind.encode(images.rows["label"], classes))
+    return labels.float() if labels.is_floating_point() else labels
 
 
 def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:

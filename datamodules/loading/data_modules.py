@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.label_kinds import LabelScale
 from chestlab.datamodules.layouts import Columns, Selection
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import BatchDataModule, Transform
@@ -45,6 +46,7 @@ class ImageDataModule(BatchDataModule):
         patient_pattern: A regular expression for the patient id in a path.
         patient_ids: `per_site` if each site numbers its own patients, and `shared` if an id is one person everywhere.
         skip_bad: Leave out the rows and files that cannot be used. `skipped` lists them.
+        target: `number` if each label is a number to predict, for a `Regressor`.
         findings: Whether an image can have several labels. By default it is inferred.
         uncertain: What a finding counts as where its cell says that the reader was not sure.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
@@ -75,6 +77,7 @@ class ImageDataModule(BatchDataModule):
         patient_pattern: str | None = None,
         patient_ids: PatientIds = "auto",
         skip_bad: bool = False,
+        target: Literal["number", "classes"] | None = None,
         findings: bool | None = None,
         uncertain: Literal["unknown", "present", "absent"] = "unknown",
         level: Level = "image",
@@ -94,6 +97,7 @@ class ImageDataModule(BatchDataModule):
             "patient_pattern": patient_pattern or None,
             "patient_ids": patient_ids,
             "skip_bad": skip_bad,
+            "target": target,
             "findings": findings,
             "uncertain": uncertain,
         }
@@ -165,6 +169,18 @@ class ImageDataModule(BatchDataModule):
     def skipped(self) -> list[Skipped]:
         """What `skip_bad` left out, each with its reason. Unreadable files are among them after `setup`."""
         return (self.parts["train"] if self.parts else self.table).skipped
+
+    @property
+    def label_scale(self) -> LabelScale:
+        """The mean and the standard deviation of the training labels, for a `Regressor`. This calls `setup`.
+
+        Raises:
+            ChestlabError: If the labels are not numbers.
+        """
+        self.setup()
+        if not self.table.label_kind.are_numbers:
+            raise ChestlabError('Only numbers have a scale. Build the DataModule with target="number".')
+        return LabelScale.of(self.parts["train"].rows["label"].to_numpy(float))
 
     def prepare_data(self) -> None:
         if not self.parts:

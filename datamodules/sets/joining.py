@@ -46,6 +46,7 @@ def join_sets(
         numbered_by_patient=any(part.table.numbered_by_patient for part in parts),
         attributes={SET_COLUMN: set_of} | {name: cells for name, cells in columns.items() if name != SET_COLUMN},
         findings=parts[0].table.findings,
+        number=parts[0].table.number,
         site_headings=tuple(dict.fromkeys(name for part in parts for name in part.table.site_headings)),
         patient_ids=common.patient_ids,
         sets=tuple(parts),

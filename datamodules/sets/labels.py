@@ -9,6 +9,7 @@ from itertools import combinations
 from chestlab.datamodules.class_meanings import sounds_healthy
 from chestlab.datamodules.findings import as_label, parts_of
 from chestlab.datamodules.layouts import Selection
+from chestlab.datamodules.layouts.numbers import with_number_labels
 from chestlab.datamodules.samples import SampleTable, class_key, class_names
 from chestlab.datamodules.sets.description import DataSet
 from chestlab.errors import ChestlabError, some_of
@@ -18,14 +19,21 @@ _AS_CLASSES = "To turn findings into classes, map them, as in --map 'No Finding=
 
 
 def with_common_labels(tables: Mapping[str, SampleTable], as_findings: bool | None) -> dict[str, SampleTable]:
-    """Give all sets classes, or all the same findings.
+    """Give all sets classes, all numbers, or all the same findings.
 
     If any set has findings, or with `as_findings`, each class but the healthy one becomes a finding. A finding that
     a set does not label is unknown for all of its images.
 
     Raises:
-        ChestlabError: If a set's classes do not name findings.
+        ChestlabError: If a set's classes do not name findings, or only some sets have numbers.
     """
+    if numbered := [name for name, table in tables.items() if table.number]:
+        if others := [name for name in tables if name not in numbered]:
+            raise ChestlabError(
+                f"The set {numbered[0]} has a number for each image, but {others[0]} does not. "
+                "Give every set `target: number`, or add --data.target number."
+            )
+        return {name: with_number_labels(table) for name, table in tables.items()}  # a map may have relabelled them
     with_findings = [name for name, table in tables.items() if table.findings]
     if not with_findings and not as_findings:
         return with_one_spelling(tables)

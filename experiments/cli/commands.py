@@ -120,7 +120,7 @@ def export(arguments: Namespace, words: list[str]) -> None:
     from chestlab.experiments.predict.export import export_onnx
 
     difference = export_onnx(arguments.run, arguments.out, arguments.trust, arguments.rule)
-    print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g} in probability.")
+    print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g}.")
 
 
 def cache(arguments: Namespace, words: list[str]) -> None:

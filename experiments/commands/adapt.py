@@ -22,7 +22,7 @@ from chestlab.experiments.evaluation.baselines import shortcuts_within
 from chestlab.experiments.evaluation.other_set import OtherSet, find_classes, meanings_of, read_other_set
 from chestlab.experiments.evaluation.refitting import FEWEST_GROUPS, refit_on_labels, refittable
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, screen_set
-from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import FeatureStore
@@ -56,7 +56,7 @@ class Adaptation:
 
 class AdaptResult(NamedTuple):
     path: Path
-    results: Results | None  # by cross-validation on the labels, if there were any; `before` is the old model's
+    results: AnyResults | None  # by cross-validation on the labels, if there were any; `before` is the old model's
     notices: list[str]
 
 

@@ -40,7 +40,7 @@ def find_classes(
     Returns:
         The table, and the entries of `mapping` that remain to be applied to it.
     """
-    selection = selection.model_copy(update={"findings": False})
+    selection = selection.model_copy(update={"findings": False, "target": "classes"})
     dropped = {label: names for label, names in mapping.items() if not names}
     try:
         return find_sets(data, selection), mapping

@@ -29,7 +29,9 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
             f"{folder / 'predictions.csv'} does not cover the test set in splits.csv, so one of them is damaged. "
             "The command that made them writes them again."
         )
-    kept = table[_COLUMNS].join(answers).assign(fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", ""))
+    kept = (
+        table[_COLUMNS].assign(**answers).assign(fold=table.get("fold", "-1"), unfamiliar=table.get("unfamiliar", ""))
+    )
     return kept.merge(splits[["id", "group", "path"]], on="id", how="left")
 
 

@@ -16,6 +16,7 @@ from chestlab.experiments.metrics.results import Difference
 from chestlab.lightning_modules.class_tree import Node
 
 _OWN_COLUMNS = {"id", "label", "predicted", "unfamiliar", "above_threshold", "fold", "path", "group", "patient", "scan"}
+_OWN_COLUMNS |= {"predicted_low", "predicted_high"}
 
 
 class BasePredictions(ABC):

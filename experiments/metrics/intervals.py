@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
+from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.classification import METRICS, figures
 from chestlab.experiments.metrics.least_margins import LeastMargins
 from chestlab.experiments.metrics.predictions import Predictions
@@ -56,7 +57,7 @@ def paired_difference(first: Predictions, second: Predictions) -> dict[str, Diff
         before, after = figures(first, weights), figures(second, weights)
         return {name: after[name] - before[name] for name in before}
 
-    trainings = _trainings(first)
+    trainings = trainings_of(first)
     by_repeat = differences(trainings.astype(float))
     share_groups = sum(len(set(first.group[rows])) for rows in trainings) > len(set(first.group))
     # Repeats on different patients vary with the patients too, so adding both margins would count those twice.
@@ -88,7 +89,7 @@ def margin_of_mean(values: np.ndarray, least_variance: float = 0) -> float:
     return float(student_quantile(len(values) - 1) * np.sqrt(max(values.var(ddof=1), least_variance) / len(values)))
 
 
-def _trainings(predictions: Predictions) -> np.ndarray:
+def trainings_of(predictions: BasePredictions) -> np.ndarray:
     """(trainings, n): which samples each predicted. Two folds say too little of how they vary."""
     if predictions.fold is None or len(folds := np.unique(predictions.fold)) < 3:
         return predictions.repeat_rows

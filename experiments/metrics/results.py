@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
 
 
 class Figures(BaseModel):
-    """Figures lie in [0, 1]. An undefined one is None, and so is its 95% interval."""
+    """An undefined figure is None, and so is its 95% interval. Those of classes and findings lie in [0, 1]."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -76,6 +76,29 @@ class FindingScores(Scores):
     present: int
     operating_point: OperatingPoint
     by: dict[str, dict[str, Scores]] | None = None
+
+
+class Errors(Figures):
+    """In the unit of the labels."""
+
+    mae: float
+    rmse: float
+
+
+class NumberScores(Errors):
+    n: int
+    groups: int
+    median_mae: float  # of always predicting the median of these labels
+    bias: float  # the mean of predicted minus true
+    r2: float | None
+    coverage: float  # the share of true values within the interval around their prediction
+    interval_width: float
+
+
+class NumberFold(NumberScores):
+    fold: int
+    name: str
+    unfamiliar: float | None
 
 
 class Calibration(Figures):
@@ -176,7 +199,24 @@ class Results(BaseResults):
         return Fold(fold=number, name=name, threshold=threshold, unfamiliar=self.unfamiliar, **self.test.model_dump())
 
 
-AnyResults = Results
+class NumberResults(BaseResults):
+    """The results for a number, whose name is in `classes`. docs/numbers.md describes each field."""
+
+    kind: ClassVar[str] = "number"
+
+    positive: None = None
+    test: NumberScores
+    by: dict[str, dict[str, NumberScores]] | None = None  # by column, and then by its value
+    folds: list[NumberFold] | None = None
+    val: NumberScores | None = None
+    shortcuts: dict[str, Errors] | None = None
+
+    def as_fold(self, number: int, name: str) -> NumberFold:
+        """Return these results as one row of those of a run with folds."""
+        return NumberFold(fold=number, name=name, unfamiliar=self.unfamiliar, **self.test.model_dump())
+
+
+AnyResults = Results | NumberResults
 
 
 def read_results(path: Path) -> AnyResults:
@@ -190,6 +230,6 @@ def read_results(path: Path) -> AnyResults:
         raise ChestlabError(f"{path} has the figures of a lung segmenter, and not of a classifier.")
     try:
         test = content["test"] | {key: content[key] for key in ("groups", "intervals")}
-        return Results(**content | {"test": test})
+        return (NumberResults if "mae" in test else Results)(**content | {"test": test})
     except (ValidationError, KeyError, TypeError) as error:
         raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error

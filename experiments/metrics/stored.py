@@ -4,11 +4,14 @@ import pandas as pd
 
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.finding_predictions import FindingPredictions
+from chestlab.experiments.metrics.number_predictions import NumberPredictions
 from chestlab.experiments.metrics.predictions import Predictions
 
 
 def type_of_table(table: pd.DataFrame) -> type[BasePredictions]:
     """Return the type that reads this predictions.csv, which its columns show."""
+    if "predicted_low" in table:
+        return NumberPredictions
     return FindingPredictions if table.columns.str.startswith("y_").any() else Predictions
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from chestlab.datamodules.readers import Preprocessing
 from chestlab.errors import ChestlabError
@@ -51,6 +51,7 @@ class ModelCard(Settings):
     level: Literal["image", "scan"] = "image"
     threshold: float | list[float] = 0.5  # on the positive class's probability, or on each finding's
     sensitivity: float | None = None  # that the threshold was chosen for
+    margin: NonNegativeFloat | None = None  # from a predicted number to each end of its interval
     rule: Rule = "most_probable"  # which fills `predicted`
     tree: list[Any]
     preprocessing: Preprocessing

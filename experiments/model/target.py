@@ -28,6 +28,8 @@ class Answers(NamedTuple):
     predicted: Tensor
     above_threshold: Tensor | None = None  # where a class is the positive one
     unfamiliar: Tensor | None = None
+    predicted_low: Tensor | None = None  # the ends of a number's interval
+    predicted_high: Tensor | None = None
 
 
 class Monitor(NamedTuple):
@@ -42,6 +44,7 @@ class DecisionSettings(Protocol):
 
     threshold: float | list[float]
     rule: Rule
+    margin: float | None
 
 
 @dataclass(frozen=True)

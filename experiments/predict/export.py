@@ -24,7 +24,7 @@ TOLERANCE = 1e-3
 
 
 def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = None) -> float:
-    """Write `out`, but only if onnxruntime agrees with PyTorch. Returns the largest difference in probability."""
+    """Write `out`, but only if onnxruntime agrees with PyTorch. Returns the largest difference in its first output."""
     if out.suffix.lower() != ".onnx":
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
     check_outside_data(out, RunFolder(run).data_places())
@@ -59,8 +59,9 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - model(images)[0].numpy()).max())
-    if not difference <= TOLERANCE:
+        expected = model(images)[0].numpy()
+    difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # a number can have any size
         raise ChestlabError(f"onnxruntime differs from PyTorch by {difference:.2g}, so {out} was not written.")
     write_file(out, content)
     remember(out)

@@ -20,7 +20,7 @@ from chestlab.experiments.reporting.presentation import Presentation, ResultRow
 from chestlab.experiments.reporting.rendering import data_url
 
 _MOST_IN_LEGEND = 4  # there are as many colours
-_GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
+GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "chestlab",
@@ -43,27 +43,27 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
         if not curves:
             continue
         is_named = len(curves) <= _MOST_IN_LEGEND
-        with _chart(charts, f"ROC for {name}", "1 - specificity", "Sensitivity") as axes:
-            axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
+        with chart(charts, f"ROC for {name}", "1 - specificity", "Sensitivity") as axes:
+            axes.plot([0, 1], [0, 1], **GUIDE)  # type: ignore[arg-type]
             for site, own in curves.items():
                 axes.plot(*roc_curve(own.label, own.probability[:, 1])[:2], label=site[:20] if is_named else None)
             point = binary.predicted[label == 0].mean(), binary.predicted[label == 1].mean()
             axes.plot(*point, "o", label="at the threshold" if at_threshold else "most probable class")
             axes.legend(loc="lower right")
-        with _chart(charts, f"Precision against sensitivity for {name}", "Sensitivity", "Precision") as axes:
+        with chart(charts, f"Precision against sensitivity for {name}", "Sensitivity", "Precision") as axes:
             for own in curves.values():
                 precision, recall, _ = precision_recall_curve(own.label, own.probability[:, 1])
-                axes.axhline(own.label.mean(), **_GUIDE)  # type: ignore[arg-type]
+                axes.axhline(own.label.mean(), **GUIDE)  # type: ignore[arg-type]
                 axes.step(recall, precision, where="post")
             axes.set_ylim(-0.05, 1.05)
     if not len((predictions := predictions.for_scoring()).label):
         return charts
-    with _chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
+    with chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
         outcomes = pd.DataFrame(
             {"confidence": predictions.confidence, "right": predictions.label == predictions.predicted}
         )
         bins = outcomes.groupby(confidence_bins(predictions.confidence))
-        axes.plot([0, 1], [0, 1], **_GUIDE)  # type: ignore[arg-type]
+        axes.plot([0, 1], [0, 1], **GUIDE)  # type: ignore[arg-type]
         axes.scatter(
             bins["confidence"].mean(), bins["right"].mean(), 8 + 250 * bins.size() / len(outcomes), clip_on=False
         )
@@ -76,7 +76,7 @@ def forest_plot(rows: Sequence[ResultRow], overall: Figures, view: Presentation)
         figure = Figure(figsize=(10, 0.7 + 0.24 * len(rows)), layout="constrained")
         for axes, name in zip(figure.subplots(1, len(view.in_forest), sharey=True), view.in_forest, strict=True):
             if (whole := getattr(overall, name)) is not None:
-                axes.axvline(whole, **_GUIDE)
+                axes.axvline(whole, **GUIDE)
             for place, (_, block) in enumerate(rows):
                 if interval := block.intervals.get(name):
                     axes.plot(interval, [place, place], color="#1d63b8")
@@ -92,10 +92,10 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
     scores = [
         column
         for column in history.columns
-        if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy", "dice"))
+        if column.endswith(("balanced_accuracy", "auc", "spread", "knn_accuracy", "dice", "mae"))
     ]
     for title, columns in [("loss", losses), ("scores", scores)]:
-        with _chart(charts, f"{stage}: {title}", "Epoch (shaded: kept)", "") as axes:
+        with chart(charts, f"{stage}: {title}", "Epoch (shaded: kept)", "") as axes:
             for column in columns:
                 known = history.dropna(subset=column)
                 axes.plot(known["epoch"], known[column], marker="." if len(known) < 30 else "", label=column)
@@ -106,7 +106,7 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
 
 
 @contextmanager
-def _chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+def chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
     """Yields axes to draw on, then adds the drawing to `charts` under its title."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.3, 2.6))

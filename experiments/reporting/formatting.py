@@ -1,6 +1,7 @@
 """Figures as text, for the terminal, the report and a study's tables alike."""
 
 from chestlab.experiments.metrics.classification import METRICS
+from chestlab.experiments.metrics.number_verdict import rounded
 from chestlab.experiments.metrics.results import Difference, Figures
 from chestlab.experiments.metrics.site_differences import has_too_few_sites
 
@@ -15,28 +16,34 @@ WITHIN_SITES_NOTE = (
 )
 THESE_SITES_NOTE = "An interval 'at these sites' covers the choice of patients there, and says nothing of a new site."
 
+_DECIMALS = ("auc", "average_precision", "ece", "brier", "dice", "dice_by_group", "r2")
+_IN_UNIT = ("mae", "median_mae", "rmse", "bias", "interval_width")
+
 
 def format_figure(name: str, value: float | None) -> str:
+    """Return a figure as a percentage, with three decimals or in the labels' unit, as suits its `name`."""
     if value is None:
         return "undefined"
-    return (
-        f"{value:.3f}"
-        if name in ("auc", "average_precision", "ece", "brier", "dice", "dice_by_group")
-        else f"{100 * value:.1f}%"
-    )
+    if name in _IN_UNIT:
+        return rounded(value)
+    return f"{value:.3f}" if name in _DECIMALS else f"{100 * value:.1f}%"
 
 
 def format_interval(name: str, block: Figures) -> str:
+    """Return the 95% interval of one of the block's figures, or nothing if it has none."""
     interval = block.intervals.get(name)
-    return "\u2013".join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
+    dash = " to " if name in ("bias", "r2") else "\u2013"  # these can be negative
+    return dash.join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
 
 
 def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
+    """Return a difference with its interval, and whether that makes it higher or lower."""
     if difference is None:
         return "undefined"
-    value, low, high = (
-        f"{x:+z.3f}" if name in ("auc", "average_precision") else f"{100 * x:+z.1f}" for x in difference
-    )
+    if name in _IN_UNIT:
+        value, low, high = (rounded(x, sign=True) for x in difference)
+    else:
+        value, low, high = (f"{x:+z.3f}" if name in _DECIMALS else f"{100 * x:+z.1f}" for x in difference)
     verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
     return f"{value} ({low} to {high}), {verdict}"
 

@@ -21,7 +21,7 @@ from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.config.schema import OTHER_DATA, Names, Overrides, RunConfig
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.distributed.workers import open_workers
-from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.run.preparation import Prepared, find_older_run, prepare
 from chestlab.experiments.run.runner import on_ranks, run_each
@@ -70,7 +70,7 @@ class Study:
 
 class StudyResult(NamedTuple):
     path: Path
-    runs: dict[str, list[Results]]  # each variant's repeats
+    runs: dict[str, list[AnyResults]]  # each variant's repeats
     means: pd.DataFrame  # results.csv
     differences: pd.DataFrame  # differences.csv
 
@@ -142,7 +142,7 @@ def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Se
 
 
 def read_study(study: Study, root: Path) -> StudyResult:
-    runs: dict[str, list[Results]] = {}
+    runs: dict[str, list[AnyResults]] = {}
     for trial in study.trials:
         runs.setdefault(trial.variant, []).append(RunFolder(root / trial.folder).results())
     tables = (read_csv(root / name) for name in ("results.csv", "differences.csv"))

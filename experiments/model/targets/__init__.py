@@ -6,8 +6,9 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.model.target import Target
 from chestlab.experiments.model.targets.classes import Classes
 from chestlab.experiments.model.targets.findings import Findings
+from chestlab.experiments.model.targets.number import Number
 
-TARGETS: dict[str, type[Target]] = {one.kind: one for one in (Classes, Findings)}
+TARGETS: dict[str, type[Target]] = {one.kind: one for one in (Classes, Findings, Number)}
 
 
 def target_for(images: ImageSet, tree: Any = None, positive: str | None = None) -> Target:
