@@ -54,25 +54,23 @@ class RandomLayer:
 
 
 class ELMClassifier(RandomLayer, ClassifierMixin, BaseEstimator):
-    """A random hidden layer, then an output layer without bias that is solved in closed form.
+    """An extreme learning machine: a random hidden layer, then an output layer without bias, solved in closed form.
 
     Inputs are standardised internally. Probabilities are a softmax whose temperature is fitted on leave-one-out
     predictions, so they do not inherit the optimism of the training fit. float32 features are fitted in float32, which
     is twice as fast.
 
-    Parameters
-    ----------
-    n_hidden : number of random hidden units.
-    activation : "tanh", "sigmoid" or "relu".
-    alpha : ridge penalty, or "auto" for the one with the least leave-one-out error.
-    class_weight : None, "balanced", or a mapping from class to weight.
-    random_state : seed of the hidden layer.
+    Args:
+        n_hidden: The number of random hidden units.
+        activation: "tanh", "sigmoid" or "relu".
+        alpha: The ridge penalty, or "auto" for the one with the least leave-one-out error.
+        class_weight: None, "balanced", or a mapping from class to weight.
+        random_state: The seed of the hidden layer.
 
-    Attributes
-    ----------
-    hidden_weights_, hidden_bias_ : the hidden layer, with the standardisation folded in.
-    output_weights_, output_bias_ : the output layer, with the temperature folded in.
-    alpha_ : the penalty used.
+    Attributes:
+        hidden_weights_: The hidden layer's weights. They and `hidden_bias_` include the standardisation.
+        output_weights_: The output layer's weights. They and `output_bias_` include the temperature.
+        alpha_: The penalty that was used.
     """
 
     _has_output_bias: ClassVar[bool] = False
@@ -93,7 +91,16 @@ class ELMClassifier(RandomLayer, ClassifierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the output layer. A sample weight of k counts as k copies of the sample."""
+        """Fit the output layer, and return this estimator.
+
+        Args:
+            X: Features (n, F).
+            y: Class labels (n,).
+            sample_weight: (n,). A weight of k counts as k repeats of the sample.
+
+        Raises:
+            ValueError: If a parameter or a weight is invalid, or if there are fewer than two classes.
+        """
         self._check_parameters()
         features, labels = validate_data(self, X, y, dtype=[np.float64, np.float32])
         check_classification_targets(labels)
@@ -121,14 +128,16 @@ class ELMClassifier(RandomLayer, ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """Logits (n, classes); with two classes, the log odds (n,) of the second."""
+        """Return the logits (n, classes) of features (n, F); with two classes, the log odds (n,) of the second."""
         logits = self._logits(X)
         return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return the probabilities (n, classes) of features (n, F), in the order of `classes_`."""
         return softmax(self._logits(X), axis=1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the most probable class label (n,) of features (n, F)."""
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
 

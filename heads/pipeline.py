@@ -24,6 +24,8 @@ _ACTIVATIONS: dict[str, Any] = {"identity": np.positive, **ACTIVATIONS}
 
 
 class HeadSettings(Settings):
+    """The settings of a classical head: a reducer of the features, and an estimator on what it leaves."""
+
     reducer: Literal["none", "pca", "ica", "relieff"] = Field(
         default="pca", description="Applied to the features first"
     )
@@ -43,7 +45,7 @@ class HeadSettings(Settings):
 
 
 class Layer(NamedTuple):
-    """`activation(x @ weights + bias)`."""
+    """A dense layer as arrays, which computes `activation(x @ weights + bias)`."""
 
     weights: np.ndarray
     bias: np.ndarray
@@ -51,16 +53,24 @@ class Layer(NamedTuple):
 
 
 class FeatureScaler(StandardScaler):
-    """A unit that hardly fired in training would be scaled up without bound, and then decide alone when it does."""
+    """A `StandardScaler` that divides by at least 1% of the features' mean standard deviation.
+
+    Otherwise a feature that hardly varied in training would be scaled up without bound, and could decide alone.
+    """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "FeatureScaler":
+        """Learn each feature's mean and scale from `X` (n, F), and return this scaler. `y` is ignored."""
         super().fit(X, y, sample_weight)
         self.scale_: np.ndarray = self.scale_.clip(min=0.01 * np.sqrt(self.var_).mean())
         return self
 
 
 def build_head(settings: HeadSettings, seed: int) -> Pipeline:
-    """Return the unfitted head for classes."""
+    """Return an unfitted Pipeline for classes: the reducer, a scaler and the estimator, each seeded by `seed`.
+
+    Raises:
+        ChestlabError: If the user's own estimator cannot be imported or built.
+    """
     if isinstance(settings.classifier, Component):
         classifier = settings.classifier.build(random_state=seed)
     elif settings.classifier == "linear":
@@ -103,9 +113,12 @@ def _pipeline(settings: HeadSettings, estimator: Any, seed: int, continuous: boo
 
 
 def as_layers(head: Pipeline, are_log_odds: bool = True) -> list[Layer]:
-    """Layers from features to outputs that equal the fitted `head` and hold none of its training rows.
+    """Return the fitted `head` as layers from features to outputs, which hold none of its training rows.
 
     With `are_log_odds`, a single output becomes the logits of two classes.
+
+    Raises:
+        ChestlabError: If its estimator cannot be written as layers.
     """
     transform, classifier = head[:-1].transform, head[-1]
     offset = transform(np.zeros((1, head.n_features_in_)))[0]
@@ -117,7 +130,14 @@ def as_layers(head: Pipeline, are_log_odds: bool = True) -> list[Layer]:
 
 
 def side_by_side(heads: list[list[Layer] | None]) -> list[Layer]:
-    """From a two-class head for each finding, one that gives each finding's log odds. None never finds its own."""
+    """Join a two-class head for each finding into one head that gives every finding's log odds.
+
+    Args:
+        heads: Each finding's layers, all of one depth. A finding with None gets a constant, very low score.
+
+    Raises:
+        ChestlabError: If all are None.
+    """
     if (pattern := next(filter(None, heads), None)) is None:
         raise ChestlabError("No finding has two training images with it and two without.")
     *inner, last = (layer._replace(weights=0 * layer.weights) for layer in pattern)
@@ -132,7 +152,11 @@ def side_by_side(heads: list[list[Layer] | None]) -> list[Layer]:
 
 
 def check_storable(settings: HeadSettings, num_classes: int) -> None:
-    """Try a user's estimator on made-up features: its layers must decide as it does."""
+    """Fit the user's own estimator, if `settings` has one, on made-up features of `num_classes` classes.
+
+    Raises:
+        ChestlabError: If it has no `fit`, or if it cannot be written as layers that predict as it does.
+    """
     if not isinstance(settings.classifier, Component):
         return
     random, labels = np.random.default_rng(0), np.arange(40 * num_classes) % num_classes
