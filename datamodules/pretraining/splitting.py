@@ -78,6 +78,8 @@ def healthy_or_ill(images: ImageSet) -> pd.Series:
         own = sorted(set(labels[is_own]) - {""})
         if table.findings:
             new = {label: HEALTHY if label == NO_FINDING else ILL if parts_of(label)[0] else "" for label in own}
+        elif table.number:
+            new = dict.fromkeys(own, "")
         else:
             healthy = [label for label in own if sounds_healthy(label, own)]
             if len(healthy) > 1:  # such as `normal` beside `non_covid`, which is another disease

@@ -34,14 +34,15 @@ def find_tasks(train: ImageSet, columns: Sequence[str] = (), balance: bool = Tru
         own = train.where(train.set_names == one.name)
         if one.table.findings:
             tasks += _findings_task(own, one.name, one.table.findings, balance)
+        elif one.table.number:
+            tasks += _number_task(own.rows["label"].astype(float), one.name, None, one.table.number)
         else:
             tasks += _classes_task(own.rows["label"], one.name, None, balance)
         for column in columns:
             cells = column_of(own, column, "stages.multitask.columns")
             numbers = pd.to_numeric(cells, errors="coerce")
             if numbers.nunique() > 2 and numbers.notna().sum() >= 0.9 * (cells != "").sum():
-                scale = {"mean": numbers.mean(), "deviation": numbers.std()}
-                tasks.append(Task(set=one.name, column=column, kind="number", outputs=[column], **scale))
+                tasks += _number_task(numbers, one.name, column, column)
             else:
                 tasks += _classes_task(cells, one.name, column, balance)
     return tasks
@@ -72,6 +73,14 @@ def _classes_task(cells: pd.Series, set_name: str, column: str | None, balance: 
     if len(counts) > 1:
         weights = (counts.mean() / counts).clip(upper=_MOST_ODDS).tolist() if balance else None
         yield Task(set=set_name, column=column, kind="classes", outputs=list(counts.index), weights=weights)
+
+
+def _number_task(numbers: pd.Series, set_name: str, column: str | None, name: str) -> Iterator[Task]:
+    """Nothing, if the number is always the same."""
+    if numbers.nunique() > 1:
+        yield Task(
+            set=set_name, column=column, kind="number", outputs=[name], mean=numbers.mean(), deviation=numbers.std()
+        )
 
 
 def _findings_task(images: ImageSet, set_name: str, findings: list[str], balance: bool) -> Iterator[Task]:

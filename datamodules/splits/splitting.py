@@ -1,5 +1,6 @@
 """Dividing pictures into training, validation and test sets."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -94,6 +95,10 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
         raise ChestlabError(
             f"{images.table.name} has only one class, {some_of(images.classes)}. Training needs at least two."
         )
+    if images.table.label_kind.are_numbers and images.rows["label"].nunique() < 2:
+        raise ChestlabError(
+            f"Every image of {images.table.name} has the same {images.classes[0]}, so there is nothing to learn."
+        )
     return divide_images(images, settings, seed, groups)
 
 
@@ -166,4 +171,6 @@ def _check_every_class_is_everywhere(rows: pd.DataFrame, unit: str, protocol: Sp
                     f"because its {len(members)} images form only {members[unit].nunique()} independent "
                     f"groups (patients, folders within the class, or duplicates). Each side needs at least one."
                 )
+            if re.fullmatch(r"The class [-+]?[\d.,]+", label):
+                cause += " If the labels are measurements, add --data.target number."
             raise ChestlabError(f"{label} has no {' or '.join(missing)} images {cause}")

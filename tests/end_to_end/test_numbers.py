@@ -80,6 +80,15 @@ def test_what_does_not_apply_is_refused_by_name(run, films, tmp_path):
     assert "has no rule" in command("export", run[0], "--out", tmp_path / "m.onnx", "--rule", "threshold").err
 
 
+@pytest.mark.parametrize(
+    ("values", "options", "words"),
+    [([7] * 150, NUMBER, "has the same Density"), ([-15] + [0] * 149, NUMBER[:2], "add --data.target number")],
+)
+def test_labels_that_cannot_be_learnt_are_explained(films, tmp_path, values, options, words):
+    pd.read_csv(films).assign(Density=values)[:20].to_csv(tmp_path / "list.csv", index=False)
+    assert words in command(*smoke("probe", tmp_path / "list.csv", tmp_path / "run", *options)).err
+
+
 def test_another_set_is_scored_without_the_setting(run, films, tmp_path):
     scored = chestlab.evaluate(run[0], films, out=tmp_path, settings={"data.columns.label": "Density"})
     assert scored.results.test.mae == pytest.approx(read_json(run[0] / "metrics.json")["test"]["mae"], rel=1e-4)
@@ -109,7 +118,7 @@ def test_an_ensemble_of_folds_has_its_own_interval_in_predict_and_onnx(films, tm
 @pytest.mark.slow
 def test_a_study_compares_finetuning_with_each_site_left_out(films, tmp_path):
     settings = {"data.columns.label": "Density", "data.target": "number", "leave_out": "Clinic"}
-    variants = {"short": {"stages.finetune.epochs": 1}, "long": {"stages.finetune.epochs": 8}}
+    variants = {"short": {"stages.finetune.epochs": 1}, "long": {"stages.finetune.epochs": 5}}
     (tmp_path / "s.yaml").write_text(json.dumps({"recipe": "finetune", "settings": settings, "variants": variants}))
     printed = succeed("study", tmp_path / "s.yaml", "--profile", "smoke", "--data", films, "--out", tmp_path / "study")
     assert "With each Clinic left out, its error is" in printed
