@@ -70,8 +70,10 @@ def rows_with_numbers(manifest: Path, entries: Entries, rows: list[Entry], notic
     if not all("label" in roles.of for roles in entries.roles.values()):
         raise ChestlabError(f"Name the column of {manifest} that holds the number, with --data.columns.label HEADING.")
     name, numbered, blank, text = name_of_number(entries), [], list[Entry](), list[Entry]()
+    # One cell such as `2,5` shows that the column's commas are decimal ones, which settles `1,250` too.
+    has_decimal_commas = any("," in label and parse_number(label) is not None for label in {row.label for row in rows})
     for row in rows:
-        if (value := parse_number(row.label)) is not None:
+        if (value := parse_number(row.label.replace(",", ".") if has_decimal_commas else row.label)) is not None:
             numbered.append((row, value))
         else:
             (blank if is_blank(row.label) or is_placeholder(row.label) else text).append(row)

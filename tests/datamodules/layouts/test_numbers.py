@@ -42,6 +42,12 @@ def test_numbers_get_one_spelling_and_blanks_are_left_out(tmp_path):
     assert "Left out 3 of the manifest's rows, which have no Score: lines 5, 6, 7." in table.notices
 
 
+def test_other_cells_settle_what_a_comma_means(tmp_path):
+    assert labels(find_samples(manifest(tmp_path, ["1,250", "0,5"]), **NUMBER)) == ["1.25", "0.5"]
+    with pytest.raises(ChestlabError, match=r"could be 1250 or 1\.250"):
+        find_samples(manifest(tmp_path, ["1,250", "980", "990"]), **NUMBER)
+
+
 def test_text_is_refused_by_its_line_unless_it_is_mapped_or_skipped(tmp_path):
     path = manifest(tmp_path, ["1", "2", "90+", "3"])
     with pytest.raises(ChestlabError, match=r"line 4: Score is '90\+', which is not a number"):
