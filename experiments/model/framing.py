@@ -48,5 +48,6 @@ def check_fits(finder: LungFinder, images: ImageSet) -> None:
     if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
         raise ChestlabError(
             f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.name} that it "
-            "tried. It must have learnt from the same kind, CT or X-ray, the same way up. Choose another --mask-data."
+            "tried. It must have learnt from the same kind, CT or X-ray, the same way up. "
+            "Choose another --mask-data, or other `lungs` for a DataModule."
         )
