@@ -30,7 +30,7 @@ lint: $(READY)
 	PYTHONPATH=src $(BIN)/lint-imports
 
 settings: $(READY)
-	$(BIN)/python -m chestlab.experiments.commands.settings_page > docs/settings.md
+	$(BIN)/python -m chestlab.experiments.commands.settings_page > docs/reference/settings.md
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.bench $(if $(BENCH_DATA),--data "$(BENCH_DATA)") $(BENCH_OPTIONS)

@@ -1,4 +1,4 @@
-# Four public sets of frontal X-rays to pretrain on, each with its own labels. See docs/pretraining.md.
+# Four public sets of frontal X-rays to pretrain on, each with its own labels. See docs/guides/pretraining.md.
 # Paths start at this file, so copy it into the folder that holds the sets:
 #
 #   chestlab run pretrain --data pretrain.yaml --out runs/pretrain

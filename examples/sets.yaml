@@ -1,4 +1,4 @@
-# Ill against healthy, on frontal X-rays from four public sets. See docs/sets.md.
+# Ill against healthy, on frontal X-rays from four public sets. See docs/guides/sets.md.
 # Paths start at this file, so copy it into the folder that holds the four sets:
 #
 #   chestlab audit sets.yaml

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/guides" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_the_python_page():
 
 
 def test_the_page_of_settings_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == settings_page(), "Run `make settings`."
+    assert (ROOT / "docs/reference/settings.md").read_text() == settings_page(), "Run `make settings`."
 
 
 def test_links_between_pages_lead_somewhere():
@@ -83,7 +83,7 @@ def test_links_between_pages_lead_somewhere():
         headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"

@@ -26,7 +26,7 @@ class ProbeScore(BaseModel):
 
 
 class PretrainingResults(BaseModel):
-    """The metrics.json of a pretraining run. docs/pretraining.md describes it."""
+    """The metrics.json of a pretraining run. docs/reference/files.md describes it."""
 
     model_config = ConfigDict(frozen=True)
 

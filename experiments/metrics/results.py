@@ -169,7 +169,7 @@ class BaseResults(BaseModel):
 
 
 class Results(BaseResults):
-    """The results for classes or findings. docs/evaluation.md describes each field."""
+    """The results for classes or findings. docs/reference/files.md describes each field."""
 
     test: Scores
     pooled: Scores | None = None  # `test` with the AUC over all those sites at once
@@ -200,7 +200,7 @@ class Results(BaseResults):
 
 
 class NumberResults(BaseResults):
-    """The results for a number, whose name is in `classes`. docs/numbers.md describes each field."""
+    """The results for a number, whose name is in `classes`. docs/reference/files.md describes each field."""
 
     kind: ClassVar[str] = "number"
 

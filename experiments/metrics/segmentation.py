@@ -30,7 +30,7 @@ class Overlap(Figures):
 
 
 class SegmenterResults(BaseModel):
-    """The metrics.json of a segmenter's run or evaluation. docs/lungs.md describes it."""
+    """The metrics.json of a segmenter's run or evaluation. docs/reference/files.md describes it."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -1,4 +1,4 @@
-# A network finetuned from its pretrained weights. Choose it with --network.backbones NAME; see docs/weights.md.
+# A network finetuned from its pretrained weights. Choose it with --network.backbones NAME; see docs/guides/backbones.md.
 stages:
   pretrain: {kind: pretrain}  # runs only with --pretrain-data
   finetune: {kind: classifier}

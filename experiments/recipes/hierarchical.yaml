@@ -1,5 +1,5 @@
 # Normal against pneumonia, then COVID against other pneumonia; each decided by ResNet-50 and DenseNet-201 together.
-# docs/results.md says why it differs from the paper; the study `hierarchical-tuning` compares the choices.
+# docs/evidence/papers.md says why it differs from the paper; the study `hierarchical-tuning` compares the choices.
 extends: hierarchical-paper
 split: {kind: grouped, draw: null}
 balance: true

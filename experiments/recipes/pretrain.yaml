@@ -1,4 +1,4 @@
-# A backbone for chest images, from many sets that each keep their own labels. See docs/pretraining.md.
+# A backbone for chest images, from many sets that each keep their own labels. See docs/guides/pretraining.md.
 # Any recipe takes the result as --network.checkpoint. It sees images as `robust` does: the lungs alone.
 lungs: auto
 data: {image_size: 336}

@@ -1,6 +1,6 @@
 # For new patients and hospitals: logistic regression on what a frozen DINOv2 makes of the lungs alone.
 # CT needs no masks. X-rays without masks or --mask-data are used whole.
-# docs/robust.md says how each choice was made.
+# docs/evidence/robust.md says how each choice was made.
 lungs: auto
 data: {image_size: 168}
 network:

@@ -1,5 +1,5 @@
 # TSRNet (Sun et al. 2022) for new patients: MoCo, then RANet finetuned, then PCA and an ELM on its features.
-# docs/results.md says why it differs from the paper; the study `tsrnet-tuning` compares the choices.
+# docs/evidence/papers.md says why it differs from the paper; the study `tsrnet-tuning` compares the choices.
 extends: tsrnet-paper
 split: {kind: grouped}
 balance: true
