@@ -1,4 +1,4 @@
-"""Files -> samples -> splits -> batches."""
+"""Finding and decoding image files, splitting them by patient, and loading them in batches."""
 
 import lazy_loader
 

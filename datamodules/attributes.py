@@ -1,4 +1,4 @@
-"""A picture's site and a manifest's other columns: finding one by name, and sorting its values into subgroups."""
+"""An image's site and a manifest's other columns: finding a column by name, and sorting its values into subgroups."""
 
 from itertools import pairwise
 
@@ -18,7 +18,10 @@ _MOST_CODES = 8  # a column with more different numbers is taken for a measureme
 
 
 def attributes_of(images: ImageSet) -> pd.DataFrame:
-    """The site, if any is known, and the manifest's other columns. A row for each picture; unknown is empty."""
+    """Return a row for each of `images` with its site, if any is known, and the manifest's other columns.
+
+    An unknown value is an empty string.
+    """
     files = images.rows["file"]
     others = {name: files.map(cells).fillna("") for name, cells in images.table.attributes.items()}
     site = {SITE: _one_spelling(images.rows["source"])} if (images.rows["source"] != "").any() else {}
@@ -26,7 +29,16 @@ def attributes_of(images: ImageSet) -> pd.DataFrame:
 
 
 def column_of(images: ImageSet, name: str, option: str) -> pd.Series:
-    """The column that the user calls `name`, with one spelling for each value."""
+    """Return one attribute of each image, with one spelling for each value.
+
+    Args:
+        images: The set.
+        name: The column's heading as the user typed it.
+        option: The option that named it, for the message.
+
+    Raises:
+        ChestlabError: If the data has no such column.
+    """
     table = attributes_of(images)
     known = {heading_key(heading): heading for heading in table}
     if SITE in table:
@@ -38,7 +50,14 @@ def column_of(images: ImageSet, name: str, option: str) -> pd.Series:
 
 
 def subgroups_of(images: ImageSet, names: list[str]) -> dict[str, pd.Categorical]:
-    """By site, where there are several, and by each of `names`. The categories are in the order to show them in."""
+    """Divide `images` into subgroups by each column in `names`, and by site if there are several sites.
+
+    Returns:
+        Each image's subgroup, by column. The categories are in the order in which to show them.
+
+    Raises:
+        ChestlabError: If the data has no column of one of the names.
+    """
     columns = {name: column_of(images, name, "--evaluation.by") for name in names}
     sites = _one_spelling(images.rows["source"])
     if SITE not in map(heading_key, names) and sites.nunique() > 1:
@@ -49,7 +68,7 @@ def subgroups_of(images: ImageSet, names: list[str]) -> dict[str, pd.Categorical
 
 
 def subgroups(cells: pd.Series) -> pd.Categorical:
-    """Measurements in bands with round edges, and anything else by name."""
+    """Return the subgroup of each of `cells`: a range with round edges for measurements, and otherwise the value."""
     numbers = cells.map({cell: _number(cell) for cell in cells.unique()}).astype(float)
     if numbers.nunique() <= _MOST_CODES or numbers.count() < 0.9 * (cells != "").sum():
         return _named(cells)

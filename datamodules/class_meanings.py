@@ -1,4 +1,4 @@
-"""Which class is the positive one, where the names settle it."""
+"""Telling from the names of the classes which one is positive and which are healthy."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,19 @@ _POSITIVE = re.compile(r"pos|positive|present|true|yes|abnormal|\+|.+[ _-](pos|p
 
 
 def positive_class(classes: Sequence[str], chosen: str | None = None) -> str | None:
-    """The chosen class; else `covid`; else the only one that is not healthy, or is called positive. Else None."""
+    """Return the name of the positive class.
+
+    Args:
+        classes: The names of all classes.
+        chosen: The user's choice, if there is one.
+
+    Returns:
+        The first of these that exists: `chosen`, `covid`, the only class that does not sound healthy, and the only
+        class with a name like `positive`. Otherwise None.
+
+    Raises:
+        ChestlabError: If `chosen` is not among the classes.
+    """
     if chosen is not None and chosen not in classes:
         raise ChestlabError(
             f"The positive class '{chosen}' is not among {', '.join(classes)}.{did_you_mean(chosen, classes)}"
@@ -27,5 +39,6 @@ def positive_class(classes: Sequence[str], chosen: str | None = None) -> str | N
 
 
 def sounds_healthy(name: str, classes: Sequence[str]) -> bool:
+    """Return whether `name` is a word for healthy, such as `normal`, or negates another of `classes`."""
     negations = {prefix + other.casefold() for other in classes for prefix in ("no", "non", "not")}
     return name.casefold() in negations or _HEALTHY.fullmatch(name.casefold()) is not None

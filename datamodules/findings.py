@@ -1,4 +1,4 @@
-"""Several findings for one picture. Its label lists them as `Effusion|Mass`, and one that is not known as `Mass?`."""
+"""Labels that list several findings, such as `Effusion|Mass`. A finding whose status is unknown is `Mass?`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,17 +11,18 @@ _FEWEST_IN_STRATUM = 10
 
 
 def as_label(present: Iterable[str], unknown: Iterable[str] = ()) -> str:
+    """Return the label that lists the `present` and the `unknown` findings, or `No Finding` if there are none."""
     return "|".join([*sorted(present), *(f"{name}?" for name in sorted(unknown))]) or NO_FINDING
 
 
 def parts_of(label: str) -> tuple[list[str], list[str]]:
-    """The findings that a label lists as present, and those that it lists as unknown."""
+    """Return the findings that `label` lists as present, and those that it lists as unknown."""
     names = [] if label == NO_FINDING else label.split("|")
     return [name for name in names if not name.endswith("?")], [name[:-1] for name in names if name.endswith("?")]
 
 
 def truth_of(labels: pd.Series, findings: Sequence[str]) -> np.ndarray:
-    """(pictures, findings): 1, 0 or UNKNOWN."""
+    """Encode `labels` as an array (images, findings) of 1 for present, 0 for absent, and `UNKNOWN`."""
     numbers, different = pd.factorize(labels)
     listed = [set(label.split("|")) for label in different]
     rows = [[1 if name in names else UNKNOWN if f"{name}?" in names else 0 for name in findings] for names in listed]
@@ -29,7 +30,10 @@ def truth_of(labels: pd.Series, findings: Sequence[str]) -> np.ndarray:
 
 
 def rarest_findings(labels: pd.Series, findings: Sequence[str]) -> pd.Series:
-    """One label for each picture to balance a split by: its rarest finding of those that enough pictures have."""
+    """Return for each of `labels` the rarest of its `findings`, by which a split can be stratified.
+
+    A finding that would make a stratum of fewer than ten images is passed over.
+    """
     present, strata = truth_of(labels, findings) == 1, np.full(len(labels), NO_FINDING, object)
     for finding in np.argsort(present.sum(axis=0), kind="stable"):
         if (members := present[:, finding] & (strata == NO_FINDING)).sum() >= _FEWEST_IN_STRATUM:

@@ -145,4 +145,5 @@ class LabelScale(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
+        """Return the scale of the training `values`. If they are all equal, the spread is 1."""
         return cls(float(values.mean()), float(values.std()) or 1.0)

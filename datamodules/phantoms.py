@@ -1,4 +1,4 @@
-"""Drawn chests with lesions at known places, for the demo and the tests. They are not medical data."""
+"""Synthetic chest images with lesions at known places, for the demo and the tests. They are not medical data."""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +13,11 @@ from scipy.special import expit
 from chestlab.datamodules.samples import SYNTHETIC_MARKER
 
 LESIONS_FILE = "lesions.csv"
-_MARKER_TEXT = "These pictures were drawn by chestlab. They show no real patient.\n"
+_MARKER_TEXT = "These images were drawn by chestlab. They show no real patient.\n"
 
 
 class Lesion(NamedTuple):
-    """In fractions of the image's side, from its top left corner."""
+    """A round lesion. Its centre and radius are fractions of the image's width, from the top left corner."""
 
     x: float
     y: float
@@ -41,7 +41,7 @@ class _Chest:
         self.texture = self.noise(0.02)
 
     def move_on(self) -> None:
-        """Step to the next slice, which lies a little to one side, so that it is no copy of the last."""
+        """Step to the next slice, which is shifted a little so that it is not a duplicate of the last."""
         self._heading += 2.0
         step = 0.07 * np.array([np.cos(self._heading), np.sin(self._heading)])
         self.x, self.y, self._shift = self.x - step[0], self.y - step[1], self._shift + self._to_image @ step
@@ -103,14 +103,40 @@ def write_ct_phantoms(
     size: int = 96,
     seed: int = 0,
 ) -> Path:
-    """Write `class/patient/slice.png` for `patients` of each class, and the lesions' places."""
+    """Write synthetic CT slices as `class/patient/slice.png`, and their lesions' places as `lesions.csv`.
+
+    Args:
+        folder: Where to write. Images that already exist there are kept.
+        patients: How many patients each class has.
+        slices: How many slices each patient has.
+        classes: The names of the classes. Only `covid` has lesions.
+        size: The images' width and height in pixels.
+        seed: Another seed draws other patients.
+
+    Returns:
+        The folder.
+    """
     return _write(folder, _draw_all(_ct_slice, classes, patients, slices, size, seed))
 
 
 def write_scan_phantoms(
     folder: Path, *, patients: int = 60, slices: tuple[int, int] = (40, 80), size: int = 64, seed: int = 0
 ) -> Path:
-    """Write `class/patient.nii.gz` in Hounsfield units. A COVID scan's lesions span a tenth of its slices."""
+    """Write synthetic CT volumes in Hounsfield units as `class/patient.nii.gz`.
+
+    The classes are `covid` and `non_covid`. A COVID scan's lesions span a tenth of its slices, which `lesions.csv`
+    lists.
+
+    Args:
+        folder: Where to write.
+        patients: How many patients each class has.
+        slices: The range from which each scan's number of slices is drawn, without its upper end.
+        size: The slices' width and height in pixels.
+        seed: Another seed draws other patients.
+
+    Returns:
+        The folder.
+    """
     import SimpleITK
 
     random, rows = np.random.default_rng(seed), []
@@ -122,7 +148,8 @@ def write_scan_phantoms(
         hounsfield = (volume + random.normal(0, 0.01, volume.shape) - 0.5) * 1500 - 600  # as the lung window shows it
         (folder / label).mkdir(parents=True, exist_ok=True)
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(hounsfield.astype(np.int16)), folder / path)
-        rows += [[path, first, first + span - 1]] * (label == "covid")
+        if label == "covid":
+            rows.append([path, first, first + span - 1])
     (folder / SYNTHETIC_MARKER).write_text(_MARKER_TEXT)
     with (folder / LESIONS_FILE).open("w", newline="") as file:
         csv.writer(file).writerows([["path", "first_slice", "last_slice"], *rows])
@@ -137,7 +164,10 @@ def write_xray_phantoms(
     size: int = 96,
     seed: int = 0,
 ) -> Path:
-    """Like `write_ct_phantoms`, with one picture per patient."""
+    """Write one synthetic X-ray for each patient, and return `folder`.
+
+    The arguments and the layout are those of `write_ct_phantoms`. Every class but `normal` has lesions.
+    """
     return _write(folder, _draw_all(_xray, classes, patients, 1, size, seed))
 
 
@@ -153,16 +183,16 @@ def _draw_all(
             yield f"{label}/{name}-{patient:03}/{number}.png", pixels + random.normal(0, 0.01, pixels.shape), lesions
 
 
-def _write(folder: Path, pictures: Iterator[tuple[str, np.ndarray, list[Lesion]]]) -> Path:
+def _write(folder: Path, images: Iterator[tuple[str, np.ndarray, list[Lesion]]]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / SYNTHETIC_MARKER).write_text(_MARKER_TEXT)
     with (folder / LESIONS_FILE).open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["path", *Lesion._fields])
-        for path, pixels, lesions in pictures:
+        for path, pixels, lesions in images:
             image = Image.fromarray(np.rint(pixels.clip(0, 1) * 255).astype(np.uint8))
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             if not (folder / path).exists():
-                image.save(folder / path, compress_level=0)  # or a file's size would give its class away
+                image.save(folder / path, compress_level=0)  # compressed, a file's size would reveal its class
             table.writerows([path, *np.round(lesion, 4)] for lesion in lesions)
     return folder

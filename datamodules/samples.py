@@ -40,20 +40,27 @@ PatientIds = Literal["auto", "shared", "per_site"]  # whether an id is one perso
 
 
 class Sample(NamedTuple):
-    """One file. An empty field is unknown."""
+    """One file and what is known of it. An empty field is unknown, and `source` is the site."""
 
     path: str  # relative to the table's root, with forward slashes
     label: str = ""
     patient: str = ""
     source: str = ""
     split: str = ""  # as given with the data
-    scan_id: str = ""  # the narrower id that `patient` was widened from, which still tells that patient's scans apart
-    issuer: str = ""  # who gave out the patient id, such as its set, if the id holds only there
+    scan_id: str = ""  # the narrower id that `patient` was derived from, which tells that patient's scans apart
+    issuer: str = ""  # who issued the patient id, such as its set, if the id is valid only there
     aliases: tuple[str, ...] = ()  # the patient's other ids, where one file is listed under several
 
 
 @dataclass(frozen=True)
 class SampleTable:
+    """The files of a data set and what is known of them, before any is decoded.
+
+    `root` is the folder at which the samples' paths start, `layout` names how the set was arranged, and `notices` tell
+    the user what was assumed in reading it. `numbered_by_patient` says that the set has no patient ids, but that each
+    patient's files are numbered consecutively.
+    """
+
     root: Path
     layout: str
     samples: list[Sample]
@@ -63,49 +70,52 @@ class SampleTable:
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)  # a manifest's other columns, by path
     # Like `attributes`, but with every cell, for the files that have several rows which differ in that column.
     repeated_cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)
-    findings: list[str] = field(default_factory=list)  # if a label can list several
+    findings: list[str] = field(default_factory=list)  # the names of the findings, if a label can list several
     number: str = ""  # what the labels measure, if they are numbers
     site_headings: tuple[str, ...] = ()
-    unused_columns: tuple[str, ...] = ()  # the headings that a notice calls so
+    unused_columns: tuple[str, ...] = ()  # the headings that a notice reports as unused
     patient_ids: PatientIds = "auto"
-    labels_before_map: list[str] = field(default_factory=list)  # all that a map could name, if one was applied
+    # The labels as they were before a label map, if one was applied.
+    labels_before_map: list[str] = field(default_factory=list)
     sets: tuple["JoinedSet", ...] = ()  # if it was joined from described sets
-    # With `skip_bad`: the rows that were left out, and by path the entry that a sample gets if its file is of no use.
+    # With `skip_bad`: the rows that were left out, and by path the entry to record if a file proves unusable.
     skipped: list[Skipped] = field(default_factory=list)
     skippable: dict[str, Skipped] = field(default_factory=dict)
-    # What a snapshot has fixed. While these are empty, the files count as they are whenever they are read.
+    # What a snapshot has recorded. While these are empty, files are taken as they are at the time of reading.
     digests: dict[str, str] = field(default_factory=dict)  # of each sample's content, by path
     sizes: dict[str, int] = field(default_factory=dict)  # in bytes, by path
-    masks: "dict[MaskKind, dict[str, Mask] | str]" = field(default_factory=dict)  # or why they cannot be used
+    # Each kind's masks by path, or the reason why they cannot be used.
+    masks: "dict[MaskKind, dict[str, Mask] | str]" = field(default_factory=dict)
 
     def file_size(self, path: str) -> int:
-        """A sample's size in bytes, as a snapshot fixed it or else as it is now."""
+        """Return the size in bytes of the sample at `path`, as a snapshot recorded it or else as it is now."""
         return self.sizes[path] if path in self.sizes else (self.root / path).stat().st_size
 
     @property
     def label_kind(self) -> LabelKind:
-        """What its labels stand for."""
+        """Whether the labels are classes, findings or numbers."""
         if self.number:
             return NumberLabels(self.number)
         return FindingLabels(self.findings) if self.findings else ClassLabels()
 
     def as_classes(self) -> "SampleTable":
-        """Return the table that takes its labels for classes, whatever they stood for."""
+        """Return a copy of the table that treats its labels as classes, even if they were findings or numbers."""
         return replace(self, findings=[], number="")
 
     @property
     def synthetic(self) -> bool:
+        """Whether any of the data are chestlab's phantoms."""
         if self.sets:
             return any(one.table.synthetic for one in self.sets)
         return (self.root / SYNTHETIC_MARKER).is_file()
 
     @property
     def name(self) -> str:
-        """What a message calls it."""
+        """The name of the data in messages: the names of its sets, or else its folder."""
         return " + ".join(one.name for one in self.sets) or str(self.root)
 
     def patient_ids_of(self, issuer: str) -> PatientIds:
-        """Whether the ids from this issuer hold at all of its sites."""
+        """Return the `patient_ids` setting that applies to the ids from `issuer`."""
         return next((one.table.patient_ids for one in self.sets if one.issuer == issuer), self.patient_ids)
 
 
@@ -117,34 +127,39 @@ class JoinedSet:
     location: Path  # its folder or manifest
     table: SampleTable  # as it was read alone
     prefix: str  # what the joined table puts before its paths
-    issuer: str  # of its patient ids; empty if they hold everywhere
+    issuer: str  # who issued its patient ids; empty if they are valid in every set
 
     def joined_path(self, own_path: str) -> str:
+        """Return the path in the joined table of the file that this set calls `own_path`."""
         return posixpath.join(self.prefix, own_path)
 
 
 def split_name(text: str) -> str:
-    """`train`, `val` or `test` for their usual spellings, such as `Training set`; otherwise empty."""
+    """Return `train`, `val` or `test` if `text` spells one, as `Training set` does, or else an empty string."""
     return _SPLIT_NAMES.get(re.sub(r"[\s_+/-]|(data|dataset|set|split|images)$", "", text.strip().casefold()), "")
 
 
 @lru_cache(maxsize=4096)
 def class_key(label: str) -> str:
-    """Equal for the spellings of one class. Signs, and whatever lies between two digits, tell classes apart."""
+    """Return a key that is equal for all spellings of `label`, such as `COVID-19` and `covid`.
+
+    Signs, and separators between two digits, are kept, because they tell classes apart.
+    """
     key = whole_number(unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".\0"))
     return _PUBLIC_SPELLINGS.get(re.sub(r"(?<=\w)[ _-]+(?=\w)", "", key)) or _WORD_GAP.sub("", key)
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
-    """Map each spelling to one class name: the public name if there is one, else the first spelling."""
+    """Map each of `labels` to one name for its class: the public sets' name if any, or else the first spelling."""
     first = {name: name for name in PUBLIC_CLASSES}
     return {label: first.setdefault(class_key(label), label) for label in sorted(set(labels))}
 
 
 def whole_number(text: str) -> str:
-    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", text)  # 1.0 is how a column with gaps comes back from pandas
+    """Return `text` without a trailing `.0` if it is a whole number, and otherwise unchanged."""
+    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", text)  # pandas writes 1 as 1.0 in a column that has gaps
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
-    """A sort key that puts 2 before 10."""
+    """Return a sort key for `path` that ignores case and puts 2 before 10."""
     return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", path))], path

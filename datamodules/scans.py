@@ -22,13 +22,25 @@ from chestlab.storage import fingerprint
 
 Level = Literal["auto", "image", "scan"]
 
-_FEWEST_SLICES = 4  # in a typical scan, for the set to count as scans unasked
+_FEWEST_SLICES = 4  # a typical scan must have this many for `auto` to choose the level `scan`
 _FILES_TRIED = 15
 
 
 def load_at_level(
     table: SampleTable, preprocessing: Preprocessing, level: Level, cache: Path | None = None
 ) -> ImageSet:
+    """Decode a table as single images or as whole scans.
+
+    Args:
+        table: The files and their labels.
+        preprocessing: How to turn each file into square 8-bit images.
+        level: What a row of the result is. `auto` chooses scans if the files are volumes or CT series, and each has one
+            label.
+        cache: The cache folder, or None for the default.
+
+    Raises:
+        ChestlabError: As `load_images` does, and at the level `scan` as `as_scans` does.
+    """
     if level == "image" or (level == "auto" and not _may_be_scans(table)):
         return load_images(table, preprocessing, cache)
     slices = load_images(table, with_all_slices(preprocessing), cache)
@@ -36,17 +48,22 @@ def load_at_level(
         return as_scans(slices)
     series = slices.rows.groupby("series")
     if (slices.rows["series"] != "").all() and series.size().median() >= _FEWEST_SLICES:
-        with suppress(ChestlabError):  # its slices have labels of their own
+        with suppress(ChestlabError):  # the slices have labels of their own, so they stay single images
             return as_scans(slices)
     return load_images(table, preprocessing, cache)
 
 
 def with_all_slices(preprocessing: Preprocessing) -> Preprocessing:
+    """Return `preprocessing` changed to take up to `MAX_SLICES` slices of each volume."""
     return preprocessing.model_copy(update={"slices_per_scan": MAX_SLICES})
 
 
 def as_scans(slices: ImageSet) -> ImageSet:
-    """A row for each scan, which otherwise is its middle slice's."""
+    """Group `slices` into a set with a row for each scan. A scan's fields are those of its middle slice.
+
+    Raises:
+        ChestlabError: If nothing says which images form a scan, or if the slices of one scan have different labels.
+    """
     rows, notices = slices.rows, list(slices.notices)
     if slices.table.numbered_by_patient:
         rows = rows.assign(patient=infer_patients(slices, notices))
@@ -56,10 +73,10 @@ def as_scans(slices: ImageSet) -> ImageSet:
     for table, own in slices.each_set():
         if is_loose[own].any() and folder[own].nunique() <= 3 * len(slices.where(own).classes):
             raise ChestlabError(
-                f"--level scan needs to know which pictures of {table.root} form a scan. Put each scan in a folder "
+                f"--level scan needs to know which images of {table.root} form a scan. Put each scan in a folder "
                 "of its own, or give patient ids with --data.columns.patient or --data.patient_pattern."
             )
-    # A volume is a scan of its own even beside a copy of it, or another of its series.
+    # A volume file is always a scan of its own, even if its folder holds a duplicate or another of its series.
     key = rows["file"].where(rows["slice"] >= 0, folder + "\0" + rows["series"].mask(rows["series"] == "", patient))
     scan = pd.factorize(key)[0]
     rows = rows.iloc[np.argsort(scan, kind="stable")].reset_index(drop=True)
@@ -83,8 +100,8 @@ def as_scans(slices: ImageSet) -> ImageSet:
 
 
 def _numbered(ids: pd.Series) -> pd.Series:
-    copy = ids.groupby(ids).cumcount()
-    return ids.mask(copy > 0, ids + "-" + (copy + 1).astype(str))
+    repeat = ids.groupby(ids).cumcount()
+    return ids.mask(repeat > 0, ids + "-" + (repeat + 1).astype(str))
 
 
 def _may_be_scans(table: SampleTable) -> bool:

@@ -24,7 +24,7 @@ def rejoined_series(series: Sequence[str], stacks: Sequence[str], positions: Seq
             lone[stack].append(row)
     joined = list(series)
     for stack, rows in lone.items():
-        slices = {(series[row] or row, positions[row]) for row in rows}  # a copy of a file counts once
+        slices = {(series[row] or row, positions[row]) for row in rows}  # duplicates of a file count once
         if len(slices) > 1 and len({position for _, position in slices}) > 0.9 * len(slices):
             for row in rows:
                 joined[row] = stack

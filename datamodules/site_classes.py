@@ -9,27 +9,27 @@ from chestlab.datamodules.label_kinds import LabelKind
 from chestlab.datamodules.samples import class_key, natural_order
 from chestlab.errors import some_of
 
-# Of the way from chance to a perfect score: 70% for two classes.
+# The site is reported if it alone gets this share of the way from chance to a perfect score: 70% for two classes.
 _TELLING = 0.4
 _FEWEST = 10  # images of each class, for a score to mean anything
 
 
 def sites_of(rows: pd.DataFrame) -> pd.Series:
-    """Each row's site, under one spelling. It is empty where it is unknown."""
+    """Return the site of each of `rows`, with one spelling for each site. An unknown site is an empty string."""
     return rows["source"].groupby(rows["source"].map(class_key)).transform("first")
 
 
 def classes_by_site(rows: pd.DataFrame, labels: LabelKind) -> pd.DataFrame:
-    """Count images, with a row for each site and a column for each class or finding.
+    """Count the images in `rows`, with a row for each site and a column for each class or finding.
 
-    The count of a finding that a site never labels is missing.
+    `labels` says how to read their labels. The count is NA for a finding that a site never labels.
     """
     counts = labels.indicators(rows["label"]).groupby(sites_of(rows)).sum(min_count=1)
     return counts.loc[sorted(counts.index, key=natural_order)].astype("Int64")
 
 
 def site_gives_away(rows: pd.DataFrame, labels: LabelKind) -> list[str]:
-    """Sentences that say so, if the site of these rows tells much about their classes or findings."""
+    """Return warnings if the site of `rows` predicts their labels, which are of the kind `labels`."""
     rows = rows[(rows["source"] != "") & (rows["label"] != "")]
     sites = sites_of(rows)
     if sites.nunique() < 2:
@@ -38,7 +38,7 @@ def site_gives_away(rows: pd.DataFrame, labels: LabelKind) -> list[str]:
         return _of_each_question(sites, labels.indicators(rows["label"]), labels.noun)
     counts = pd.crosstab(sites, rows["label"])
     own = {str(site): {str(name): n for name, n in row.items() if n} for site, row in counts.iterrows()}
-    sentences = classes_with_own_sources(list(counts.columns), own)
+    sentences = _classes_with_own_sources(list(counts.columns), own)
     if (score := _telling_score(counts)) is not None:
         sentences.insert(
             0,
@@ -48,8 +48,11 @@ def site_gives_away(rows: pd.DataFrame, labels: LabelKind) -> list[str]:
     return sentences
 
 
-def classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[str, int]]) -> list[str]:
-    """A sentence for each class that comes only from sites with no other. `sources` has each site's counts by class."""
+def _classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[str, int]]) -> list[str]:
+    """Return a warning for each of `classes` that comes only from sites which have no other class.
+
+    `sources` holds each site's image counts by class.
+    """
     sentences = []
     for name in classes if len(classes) > 1 else []:
         own = [counts for counts in sources.values() if name in counts]

@@ -23,7 +23,7 @@ class Skipped(NamedTuple):
 
 
 def skipped_notices(skipped: Sequence[Skipped], noun: str) -> list[str]:
-    """A notice that counts what was left out, if anything was. `noun` is `row` or `file`."""
+    """Return a notice that counts the `skipped`, or none if it is empty. `noun` is `row` or `file`."""
     if not skipped:
         return []
     count = f"1 {noun}" if len(skipped) == 1 else f"{len(skipped)} {noun}s"

@@ -22,8 +22,8 @@ T = TypeVar("T")
 class Snapshot:
     """Reads each thing once, and gives every fold and every run of a study the same answer.
 
-    It is pickled for workers without its pixels. A worker finds those in the cache by the files' hashes. If its cache
-    lacks them it decodes the files, and refuses any whose content is no longer what was hashed.
+    It is pickled for workers without its pixels. A worker finds those in the cache by the files' hashes. If they are
+    missing there, it decodes the files, and refuses any whose content is no longer what was hashed.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Snapshot:
         self._sizes: dict[Path, int] = {}
         self._facts: dict[str, Any] = {}
         self._images: dict[str, ImageSet] = {}
-        self._held: list[ImageSet] = []  # the cache evicts nothing that is open
+        self._held: list[ImageSet] = []  # kept open, because the cache never evicts what is in use
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_images": {}, "_held": []}
@@ -60,7 +60,13 @@ class Snapshot:
         return self._tables[key]
 
     def images(self, table: SampleTable, preprocessing: Preprocessing, level: Level, cache: Path | None) -> ImageSet:
-        """Decode a table that this snapshot gave, or open it from the cache."""
+        """Decode a `table` that this snapshot returned, or open it from the cache.
+
+        The other arguments are those of `load_at_level`.
+
+        Raises:
+            DataChangedError: If a file is no longer what it was when the table was hashed.
+        """
         name = next(key for key, one in self._tables.items() if one is table)
         key = fingerprint(["level", name, preprocessing.model_dump(), level, str(cache)])
         if key not in self._images:
@@ -74,16 +80,20 @@ class Snapshot:
         return self._images[key]
 
     def groups(self, images: ImageSet) -> Groups:
-        """The groups of a set, or of a part of one. Duplicates are searched for once."""
+        """Return the groups that a split of `images` must keep together. Duplicates are searched for only once."""
         return self.about(images, "groups", lambda: find_groups(images))
 
     def about(self, images: ImageSet, name: object, compute: Callable[[], T]) -> T:
-        """Like `once`, for a fact that follows from these very rows and how they were read."""
+        """Like `once`, for a result that depends on the rows of `images` and on their preprocessing."""
         table, rows = images.table, images.fingerprint(*Sample._fields)
         return self.once([name, str(table.root), table.patient_ids, rows, images.preprocessing.model_dump()], compute)
 
     def once(self, name: object, compute: Callable[[], T]) -> T:
-        """Keep any other fact about the data under `name`. It must be small enough to pickle, and stay unchanged."""
+        """Return the result of `compute`, which is called only the first time that `name` is asked for.
+
+        `name` is anything that JSON can hold. The result is pickled for workers, so it must be small, and callers must
+        not change it.
+        """
         key = fingerprint(name)
         if key not in self._facts:
             self._facts[key] = compute()

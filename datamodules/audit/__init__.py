@@ -1,1 +1,1 @@
-"""Checks of a data set, for before any GPU time is spent."""
+"""Checking a data set for duplicates, leaks and shortcuts before any training."""

@@ -18,6 +18,8 @@ from chestlab.storage import FORMAT
 
 @dataclass(frozen=True)
 class Audit:
+    """The result of an audit, with the row numbers that its report needs to show examples."""
+
     content: dict[str, Any]  # audit.json
     duplicate_rows: list[np.ndarray]  # the rows of each set in content["duplicates"]
     similar_rows: list[np.ndarray]  # likewise for content["similar"]
@@ -26,18 +28,27 @@ class Audit:
 
 
 def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
+    """Check a set for unreadable files, duplicates, leaks between splits, and shortcuts to its labels.
+
+    Args:
+        images: The set to check.
+        against: A second set in which to look for duplicates of its images.
+
+    Returns:
+        The figures, and the problems that they reveal.
+    """
     sets = duplicate_sets(images.thumbnails)
     groups = find_groups(images, sets)
     images = images.assign(group=groups.names)
     rows = images.rows
     paths, labels = rows["path"].to_numpy(), rows["label"].to_numpy()
 
-    copies = copies_within(sets, images.thumbnails, images.pixels, images.boxes)
-    duplicates = _members_of(copies, labels)
-    similar = [members for members in _members_of(sets, labels) if len(set(copies[members])) > 1]
+    duplicate_numbers = copies_within(sets, images.thumbnails, images.pixels, images.boxes)
+    duplicates = _members_of(duplicate_numbers, labels)
+    similar = [members for members in _members_of(sets, labels) if len(set(duplicate_numbers[members])) > 1]
     matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
     other_paths = against.rows["path"].to_numpy() if against else paths
-    overlaps = overlaps_of(images, copies, sets)
+    overlaps = overlaps_of(images, duplicate_numbers, sets)
     given = rows[rows["split"] != ""]
     crossing = given[given.groupby("group")["split"].transform("nunique") > 1]
     sizes = rows["width"].astype(str) + "x" + rows["height"].astype(str)
@@ -51,8 +62,8 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
             "images": len(rows),
             "groups": rows["group"].nunique(),
             "by_class": count(rows["label"]),
-            "by_split": count_by_class(rows, "split"),
-            "by_source": count_by_class(rows, "source"),
+            "by_split": _count_by_class(rows, "split"),
+            "by_source": _count_by_class(rows, "source"),
             "by_set": count(images.set_names) if images.table.sets else {},
         },
         "sizes": count(sizes),
@@ -70,8 +81,8 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
-    findings = list_findings(content, site_gives_away(rows, images.table.label_kind))
-    return Audit(content | {"findings": findings}, duplicates, similar, matches, overlaps)
+    problems = list_findings(content, site_gives_away(rows, images.table.label_kind))
+    return Audit(content | {"findings": problems}, duplicates, similar, matches, overlaps)
 
 
 def _disagree(labels: np.ndarray) -> bool:
@@ -80,7 +91,7 @@ def _disagree(labels: np.ndarray) -> bool:
 
 
 def _members_of(sets: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-    """The rows of each set that has several. Sets with different labels come first."""
+    """Return the rows of each set of duplicates that has several. Sets with conflicting labels come first."""
     repeated = np.flatnonzero(np.bincount(sets)[sets] > 1)
     found = [repeated[members] for members in pd.Series(repeated).groupby(sets[repeated]).indices.values()]
     return sorted(found, key=lambda members: (not _disagree(labels[members]), members[0]))
@@ -104,8 +115,10 @@ def _baselines(images: ImageSet) -> dict[str, Any]:
 
 
 def count(values: pd.Series) -> dict[str, int]:
+    """Return how often each of `values` occurs, leaving out empty strings."""
     return values[values != ""].value_counts().to_dict()
 
 
-def count_by_class(rows: pd.DataFrame, column: str) -> dict[str, dict[str, int]]:
+def _count_by_class(rows: pd.DataFrame, column: str) -> dict[str, dict[str, int]]:
+    """Count the labels in `rows` for each value of `column` that is not empty."""
     return {name: count(labels) for name, labels in rows[rows[column] != ""].groupby(column)["label"]}

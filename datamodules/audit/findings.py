@@ -1,4 +1,4 @@
-"""An audit's figures in plain words."""
+"""Describing in plain sentences the problems that an audit's figures reveal."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,12 @@ _LEAK_MARGIN = 0.10  # between a random and a grouped split
 
 
 def list_findings(audit: dict[str, Any], of_sites: list[str]) -> list[dict[str, str]]:
-    """`of_sites` says where the site gives the class away."""
+    """Return the problems of an audit, each as its `kind` and a `text` for the user.
+
+    Args:
+        audit: The content of audit.json.
+        of_sites: The warnings from `site_gives_away`, which are listed among them.
+    """
     found = [*_of_files(audit), *_of_sets(audit), *(("source", text) for text in of_sites), *_of_labels(audit)]
     return [{"kind": kind, "text": text} for kind, text in found]
 
@@ -33,14 +38,14 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if count := len(audit["given_split_leaks"]):
         yield (
             "given_split_leaks",
-            f"The given split puts a patient or picture on two sides in {_many(count, 'case')}. "
-            "A run keeps the test set whole and leaves the other copies unused.",
+            f"The given split puts a patient or an image in two splits in {_many(count, 'case')}. "
+            "A run keeps the test set whole and leaves their other images unused.",
         )
     if sets := audit["duplicates"]:
         yield (
             "duplicates",
-            f"{sum(map(len, sets))} images are exact or near copies, in {_many(len(sets), 'set')}. "
-            "A grouped split keeps each set on one side.",
+            f"{sum(map(len, sets))} images are exact or near duplicates, in {_many(len(sets), 'set')}. "
+            "A grouped split keeps each set in one split.",
         )
     if count := len(audit["shared_with_second_set"]):
         yield (
@@ -71,4 +76,4 @@ def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _many(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

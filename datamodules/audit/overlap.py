@@ -17,6 +17,7 @@ class Overlap(NamedTuple):
     rows: list[tuple[int, int]]  # each duplicate in the first set, with one of its duplicates in the second
 
     def as_json(self, paths: np.ndarray) -> dict[str, Any]:
+        """Return the entry for audit.json, in which row numbers are replaced by their `paths`."""
         counts = {"sets": list(self.sets), "duplicates": list(self.duplicates), "similar": list(self.similar)}
         return counts | {"paths": [[paths[first], paths[second]] for first, second in self.rows]}
 

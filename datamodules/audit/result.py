@@ -1,9 +1,11 @@
-"""audit.json as a type. Scores are balanced accuracies."""
+"""The content of audit.json as typed objects. Its scores are balanced accuracies."""
 
 from pydantic import BaseModel
 
 
 class Counts(BaseModel):
+    """How many images and groups a set has, and how its images divide by class, split, site and set."""
+
     images: int
     groups: int
     by_class: dict[str, int]
@@ -22,24 +24,30 @@ class SharedImages(BaseModel):
 
 
 class Leakage(BaseModel):
-    """What the nearest thumbnail scores on each kind of split."""
+    """The score of copying the nearest training thumbnail's label, on a random and on a grouped split."""
 
     random: float
     grouped: float
 
 
 class Shortcuts(BaseModel):
+    """The scores of guessing by chance, from the image border alone, and from file properties alone."""
+
     chance: float
     border: float
     file_properties: float
 
 
 class Finding(BaseModel):
+    """One problem that the audit found: a short name for its `kind`, and a `text` for the user."""
+
     kind: str
     text: str
 
 
 class AuditResult(BaseModel):
+    """What an audit found. The field `findings` lists its problems, and images are named by their paths."""
+
     layout: str
     synthetic: bool
     kept_together: str

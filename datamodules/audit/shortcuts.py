@@ -1,4 +1,7 @@
-"""Ways to guess a label without looking at the lungs. Each takes training and test pictures, and returns labels."""
+"""Baselines that guess a label without looking at the lungs.
+
+Each is fitted on the images `train`, and returns a label for each image of `test`.
+"""
 
 from collections.abc import Callable
 
@@ -13,21 +16,24 @@ from chestlab.datamodules.splits.assigning import deal
 Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
 
 _BORDER_PIXELS = 3
-_TRACE_OF_LUNG = 13  # of 255
+_TRACE_OF_LUNG = 13  # a mask value from this, of 255, counts as lung
 _FOLDS = 5
-_MOST_FITTED = 1500  # images a class
-_MOST_SCORED = 500  # images a class and fold
+_MOST_FITTED = 1500  # images per class
+_MOST_SCORED = 500  # images per class and fold
 
 
 def thumbnail_lookup(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """The label of the nearest training thumbnail. It cannot learn a disease, only recognise a patient or a source."""
+    """Return for each image of `test` the label of the nearest thumbnail in `train`.
+
+    This cannot learn a disease. It can only recognise a patient or a site.
+    """
     known, asked = (_centred(images.thumbnails.reshape(len(images), -1)) for images in (train, test))
     nearest = pairwise_distances_argmin(asked, known)
     return train.rows["label"].to_numpy(str)[nearest]
 
 
 def border(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """A random forest on the outer three pixels of the 32x32 thumbnail."""
+    """Predict `test` with a random forest fitted on the outer three pixels of `train`'s 32x32 thumbnails."""
     train = _at_most(train, _MOST_FITTED)
     frame = np.ones(train.cached_thumbnails.shape[1:], bool)
     frame[_BORDER_PIXELS:-_BORDER_PIXELS, _BORDER_PIXELS:-_BORDER_PIXELS] = False
@@ -35,7 +41,7 @@ def border(train: ImageSet, test: ImageSet) -> np.ndarray:
 
 
 def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """A random forest on width, height, file size, format and colour mode."""
+    """Predict `test` with a random forest fitted on `train`'s width, height, file size, format and colour mode."""
     train = _at_most(train, _MOST_FITTED)
     rows = pd.concat([train.rows, test.rows], ignore_index=True)
     sizes = np.array([train.table.file_size(file) for file in rows["file"]])
@@ -51,7 +57,11 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
 
 
 def site(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """The class that has the largest share of its images at that source, or the median of its numbers."""
+    """Predict `test` from its site alone.
+
+    The guess is the class that has the largest share of its `train` images at that site, or the site's median if the
+    labels are numbers.
+    """
     if train.table.label_kind.are_numbers:
         values = train.rows["label"].astype(float)
         return test.rows["source"].map(values.groupby(train.rows["source"]).median()).fillna(values.median()).to_numpy()
@@ -60,15 +70,19 @@ def site(train: ImageSet, test: ImageSet) -> np.ndarray:
 
 
 def with_lung_masks(masks_of: Callable[[ImageSet], np.ndarray]) -> dict[str, Baseline]:
-    """Random forests on the thumbnail with its lungs blanked, and on the mask. `masks_of` has a thumbnail's size."""
+    """Return two baselines by name: random forests on the thumbnail with its lungs blanked, and on the lung mask.
+
+    Args:
+        masks_of: Returns the lung masks of a set, as uint8 (n, 32, 32).
+    """
 
     def outside(images: ImageSet) -> np.ndarray:
         return images.thumbnails * (masks_of(images) < _TRACE_OF_LUNG)
 
-    def forest_on(pictures_of: Callable[[ImageSet], np.ndarray]) -> Baseline:
+    def forest_on(images_of: Callable[[ImageSet], np.ndarray]) -> Baseline:
         def guess(train: ImageSet, test: ImageSet) -> np.ndarray:
             train = _at_most(train, _MOST_FITTED)
-            return _ask_forest(train, *(pictures_of(one).reshape(len(one), -1) for one in (train, test)))
+            return _ask_forest(train, *(images_of(one).reshape(len(one), -1) for one in (train, test)))
 
         return guess
 
@@ -83,14 +97,17 @@ BASELINES: dict[str, Baseline] = {
 
 
 def make_folds(images: ImageSet, units: pd.Series) -> np.ndarray | None:
-    """None where a class has too few `units` to be in every fold."""
+    """Return a fold number for each of `images`, keeping those with the same value of `units` together.
+
+    The result is None if there is only one class, or if a class has too few units to be in every fold.
+    """
     if len(images.classes) < 2 or units.groupby(images.rows["label"]).nunique().min() < _FOLDS:
         return None
     return deal(units, images.rows["label"], [1.0] * _FOLDS, np.random.default_rng(0))
 
 
 def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> float:
-    """Balanced accuracy over all folds, so that chance is one over the number of classes."""
+    """Return the balanced accuracy of `baseline` on `images`, holding out each of their `folds` in turn."""
     labels, guesses = [], []
     for fold in np.unique(folds):
         test = _at_most(images.where(folds == fold), _MOST_SCORED)

@@ -51,24 +51,29 @@ Rows = np.ndarray | JoinedRows
 
 @dataclass(frozen=True)
 class Decoded:
-    """A file is known here by its position in the list of files."""
+    """The decoded images of a list of files. A file is identified by its position in that list."""
 
     digests: list[str]  # of each file's content
-    pictures: pd.DataFrame  # a row per picture, in the files' order; `cache_row` indexes the two arrays
+    pictures: pd.DataFrame  # a row per image, in the files' order; `cache_row` indexes the two arrays
     pixels: Rows  # uint8 (rows, size, size)
     thumbnails: Rows  # uint8 (rows, 32, 32), of the whole file, whatever the preprocessing
     unreadable: dict[int, str]
-    notes: dict[int, list[str]]  # for `Notes`
+    notes: dict[int, list[str]]  # what the reader said of each file, for `Notes`
     preprocessing: Preprocessing  # with the grey scale that was inferred
     scale_notices: list[str]
 
 
 def cache_folder(chosen: Path | None = None) -> Path:
+    """Return the `chosen` folder, or else `CHESTLAB_CACHE`, or else the user's cache folder."""
     return chosen or Path(os.environ.get("CHESTLAB_CACHE") or user_cache_path("chestlab"))
 
 
 def hash_files(files: Sequence[Path], cache: Path) -> list[str]:
-    """The digest of each file's content, or an empty one if it cannot be opened."""
+    """Return the digest of each of `files`, or an empty string for one that cannot be opened.
+
+    Raises:
+        ChestlabError: If the folder `cache`, which keeps the hashes of large files, cannot be written.
+    """
     if not files:
         return []
     with _explaining_faults(cache):
@@ -78,10 +83,19 @@ def hash_files(files: Sequence[Path], cache: Path) -> list[str]:
 def decode_once(
     files: Sequence[Path], preprocessing: Preprocessing, cache: Path, fixed: list[str] | None = None
 ) -> Decoded:
-    """Decode the files that the cache lacks. Of processes that share a disk and a set, one does it.
+    """Decode the files that are missing from the cache, and open all of them from there.
 
-    `fixed` has the files' digests, if they were hashed earlier. A file that the cache holds is then not opened, and
-    any other raises a `DataChangedError` if its content has changed.
+    If several processes share the cache and ask for the same files, only one decodes them.
+
+    Args:
+        files: The files to read.
+        preprocessing: How to turn each into square 8-bit images.
+        cache: The cache folder.
+        fixed: The files' digests, if they were hashed earlier. A file that the cache holds is then not opened.
+
+    Raises:
+        ChestlabError: If the cache cannot be written.
+        DataChangedError: If a file that has to be decoded no longer matches its digest in `fixed`.
     """
     digests = fixed or hash_files(files, cache)
     hashed = [HashedFile(file, digest, cache) for file, digest in zip(files, digests, strict=True)]
@@ -95,7 +109,14 @@ def decode_once(
 
 @contextmanager
 def writing_in_turn(cache: Path, work: object) -> Iterator[None]:
-    """This only saves doing `work` twice: packs are safe without the lock, so its file need not stay."""
+    """Make other processes wait within this block if they would write the same `work` to `cache`.
+
+    `work` is anything that JSON can hold. The lock only avoids doing it twice. Packs are safe without it, so the lock
+    file can be deleted afterwards.
+
+    Raises:
+        ChestlabError: If the cache cannot be written.
+    """
     lock = cache / f"chestlab-{fingerprint(work)}.lock"
     with _explaining_faults(cache), FileLock(lock):
         try:
@@ -106,11 +127,14 @@ def writing_in_turn(cache: Path, work: object) -> Iterator[None]:
 
 
 def joined_packs(places: Sequence[Place], size: int) -> tuple[Rows, Rows, dict[Pack, int]]:
-    """The pixels and the thumbnails of the packs that hold `places`, and at which row each pack starts."""
+    """Return the pixels and thumbnails of the packs that hold `places`, and the row at which each pack starts.
+
+    `size` is the images' width and height.
+    """
     packs = list(dict.fromkeys(place.pack for place in places))
     for pack in packs:
         with suppress(OSError):
-            os.utime(pack.folder)  # eviction goes by this
+            os.utime(pack.folder)  # eviction removes the least recently used packs first
     starts = dict(zip(packs, accumulate((len(pack.pixels) for pack in packs), initial=0), strict=False))
     pixels, thumbnails = [pack.pixels for pack in packs], [pack.thumbnails for pack in packs]
     return _joined(pixels, size), _joined(thumbnails, THUMBNAIL_SIZE), starts
@@ -128,17 +152,19 @@ def _explaining_faults(cache: Path) -> Iterator[None]:
         ) from error
 
 
-def _fill(shelf: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> Decoded:
-    """A new file may change the set's grey scale. Then those that were read with another are decoded again."""
-    failures: dict[int, str] = {}  # never stored, since a failure may be a passing one
+def _fill(cached: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> Decoded:
+    """Decode until nothing is missing. A new file can change the set's grey scale, so some may need decoding again."""
+    failures: dict[int, str] = {}  # not cached, because a failure may be temporary
     digests = [file.digest for file in files]
 
     def read(number: int, preprocessing: Preprocessing) -> Stored | str:
         result = _decode(files[number].path, digests[number], preprocessing)
-        return _CHANGED if files[number].has_changed() else result  # or its pixels would go under the old digest
+        # The pixels of a changed file must not be cached under its old digest.
+        return _CHANGED if files[number].has_changed() else result
 
     def decoded(numbers: list[int], preprocessing: Preprocessing) -> Iterator[Stored]:
-        threads = 2 if any(is_volume(files[number].path) for number in numbers) else 8  # each holds one whole volume
+        # Each thread holds a whole volume in memory.
+        threads = 2 if any(is_volume(files[number].path) for number in numbers) else 8
         results = _in_threads(lambda number: read(number, preprocessing), numbers, "Decoding images", threads)
         for number, result in zip(numbers, results, strict=True):
             if isinstance(result, str):
@@ -147,37 +173,38 @@ def _fill(shelf: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> De
                 yield result
 
     while True:
-        preprocessing, notices = infer_scale(map(shelf.evidence.get, digests), given)
-        places = [shelf.find(digest, preprocessing) for digest in digests]
-        lacking = [number for number, place in enumerate(places) if place is None]
-        alone = {"", *(digests[number] for number in failures)}  # a copy under another name may yet be readable
-        one_of_each = {n if digests[n] in alone else digests[n]: n for n in lacking if n not in failures}
+        preprocessing, notices = infer_scale(map(cached.evidence.get, digests), given)
+        places = [cached.find(digest, preprocessing) for digest in digests]
+        missing = [number for number, place in enumerate(places) if place is None]
+        alone = {"", *(digests[number] for number in failures)}  # a duplicate under another name may still be readable
+        # Identical files are decoded only once.
+        one_of_each = {n if digests[n] in alone else digests[n]: n for n in missing if n not in failures}
         if not one_of_each:
-            unreadable = {number: failures[number] for number in lacking}
+            unreadable = {number: failures[number] for number in missing}
             return _assemble(digests, places, unreadable, preprocessing, notices)
-        shelf.store(decoded(list(one_of_each.values()), preprocessing))
+        cached.store(decoded(list(one_of_each.values()), preprocessing))
 
 
 def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | str:
-    """A string says why the file is unreadable."""
+    """Return what to cache for a file, or the reason why it is unreadable."""
     try:
-        pictures = read_pictures(file, preprocessing)
+        images = read_pictures(file, preprocessing)
     except LeftOutError as error:
         return Entry(digest, "", None, [error.note], []), np.empty(0, np.uint8), np.empty(0, np.uint8)
     except UnreadableError as error:
         return error.reason
     if not digest:
         return _CHANGED
-    evidence, notes = pictures[0].evidence, pictures[0].notes
-    pixels, boxes = zip(*(picture.for_model(preprocessing) for picture in pictures), strict=True)
+    evidence, notes = images[0].evidence, images[0].notes
+    pixels, boxes = zip(*(image.for_model(preprocessing) for image in images), strict=True)
     facts = [
         [p.slice, *p.size, p.format, p.mode, p.patient, p.series, p.stack, p.position, p.modality, *box]
-        for p, box in zip(pictures, boxes, strict=True)
+        for p, box in zip(images, boxes, strict=True)
     ]
     return (
         Entry(digest, scale_key(evidence, preprocessing), evidence, notes, facts),
         np.stack(pixels),
-        np.stack([picture.resized(THUMBNAIL_SIZE) for picture in pictures]),
+        np.stack([image.resized(THUMBNAIL_SIZE) for image in images]),
     )
 
 
@@ -190,12 +217,15 @@ def _assemble(
 ) -> Decoded:
     pixels, thumbnails, first_rows = joined_packs(list(filter(None, places)), preprocessing.image_size)
     rows, notes = [], {}
-    for number, (entry, pack, row) in ((number, place) for number, place in enumerate(places) if place):
+    for number, place in enumerate(places):
+        if not place:
+            continue
+        entry, pack, row = place
         rows += [(number, at, *facts) for at, facts in enumerate(entry.pictures, first_rows[pack] + row)]
         if said := list(filter(None, [*entry.notes, choose_scale(entry.evidence, preprocessing).note])):
             notes[number] = said
-    pictures = pd.DataFrame(rows, columns=_COLUMNS).astype({"file": int, "cache_row": int, "slice": int})
-    return Decoded(digests, pictures, pixels, thumbnails, unreadable, notes, preprocessing, scale_notices)
+    images = pd.DataFrame(rows, columns=_COLUMNS).astype({"file": int, "cache_row": int, "slice": int})
+    return Decoded(digests, images, pixels, thumbnails, unreadable, notes, preprocessing, scale_notices)
 
 
 def _joined(parts: list[np.ndarray], side: int) -> Rows:

@@ -1,4 +1,4 @@
-"""Naming a file by its content. Pictures' ids are made of these names, and stored runs hold the ids."""
+"""Hashing a file's content. Image ids are made from these digests and stored in runs, so they must not change."""
 
 import hashlib
 import re
@@ -21,11 +21,16 @@ class HashedFile(NamedTuple):
     cache: Path
 
     def has_changed(self) -> bool:
+        """Hash the file again, and return whether its digest differs."""
         return file_digest(self.path, self.cache) != self.digest
 
 
 def file_digest(file: Path, cache: Path) -> str:
-    """Empty if the file cannot be opened; decoding will say why."""
+    """Return a digest of the content of `file`, and of its voxel file if that is separate.
+
+    It is empty if the file cannot be opened, which decoding then reports. The hashes of large files are kept in
+    `cache`.
+    """
     try:
         if not file.is_file():
             return ""
@@ -37,7 +42,7 @@ def file_digest(file: Path, cache: Path) -> str:
 def _content_hash(file: Path, cache: Path) -> str:
     status = file.stat()
     memo = None
-    if status.st_size > _LARGE_FILE_BYTES:  # or every launch would read LUNA16's 120 GB again
+    if status.st_size > _LARGE_FILE_BYTES:  # keep the hash, or every launch would read LUNA16's 120 GB again
         identity = [str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         memo = cache / MEMO_FOLDER / fingerprint(identity)
         with suppress(OSError, ValueError):
@@ -46,7 +51,7 @@ def _content_hash(file: Path, cache: Path) -> str:
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     if memo:
-        with suppress(OSError):  # that is no fault of the file's
+        with suppress(OSError):  # a cache that cannot be written does not make the file unreadable
             memo.parent.mkdir(exist_ok=True)
             memo.write_text(digest)
     return digest

@@ -1,4 +1,4 @@
-"""A pack is a folder of the cache with the pictures of many files. It is written once and never changed."""
+"""Reading and writing packs. A pack is a cache folder with the images of many files, and never changes."""
 
 import json
 import os
@@ -19,21 +19,22 @@ from chestlab.storage import write_file
 
 THUMBNAIL_SIZE = 32
 PIXELS, THUMBNAILS, INDEX = "pixels.u8", "thumbnails.u8", "index.json"
-CONTENTS = "contents.json"  # written last: without it, a pack does not count
-_PACK_BYTES = 1_000_000_000  # the most that a kill wastes, and the step in which the cache shrinks
+CONTENTS = "contents.json"  # written last, so a pack without it is unfinished
+_PACK_BYTES = 1_000_000_000  # limits the work that a killed process loses, and the step by which the cache shrinks
 
 
 class Entry(NamedTuple):
-    """What one file gave."""
+    """A pack's record of one decoded file."""
 
     digest: str
     scale: str  # the grey scale that was used, if the file states none
     evidence: Evidence | None
     notes: Sequence[str]
-    pictures: list[list[Any]]  # the facts of each; none if the file is left out
+    pictures: list[list[Any]]  # each image's size, format and header fields; empty if the file is left out
 
     @property
     def key(self) -> str:
+        """The file's digest and grey scale, by which the entry is looked up."""
         return f"{self.digest} {self.scale}"
 
 
@@ -42,7 +43,7 @@ Stored = tuple[Entry, np.ndarray, np.ndarray]  # with its pixels and its thumbna
 
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """For as long as `pixels` is mapped, the pack is marked as in use."""
+    """An open pack. It is marked as in use for as long as `pixels` is mapped."""
 
     folder: Path
     pixels: np.ndarray
@@ -50,11 +51,14 @@ class Pack:
 
 
 class Place(NamedTuple):
+    """Where in the cache one file's images are."""
+
     entry: Entry
     pack: Pack
-    row: int  # of the entry's first picture
+    row: int  # of the entry's first image
 
     def stored(self) -> Stored:
+        """Return the entry with its pixels and its thumbnails."""
         rows = slice(self.row, self.row + len(self.entry.pictures))
         return self.entry, self.pack.pixels[rows], self.pack.thumbnails[rows]
 
@@ -77,7 +81,7 @@ class JoinedRows:
 
 
 def listed_keys(folder: Path) -> set[str]:
-    """The keys of a pack's entries, without opening it. None are listed while it is unfinished."""
+    """Return the keys of the pack in `folder` without opening it. An unfinished pack has none."""
     try:
         return set(map(str, json.loads((folder / CONTENTS).read_bytes())["keys"]))
     except (OSError, ValueError, KeyError, TypeError):
@@ -85,15 +89,18 @@ def listed_keys(folder: Path) -> set[str]:
 
 
 def open_pack(folder: Path, size: int) -> list[Place]:
-    """Empty if the pack is damaged, or has just been evicted."""
+    """Map the pack in `folder`, whose images are `size` pixels wide, and return the place of each file.
+
+    The list is empty if the pack is damaged or has just been evicted.
+    """
     try:
         with (folder / PIXELS).open("rb") as pixels, (folder / THUMBNAILS).open("rb") as thumbnails:
             _mark_in_use(pixels)
             if json.loads((folder / CONTENTS).read_bytes())["checksums"] != _checksums(folder):
                 return []
             entries = [
-                Entry(digest, scale, evidence and Evidence(*evidence), tuple(notes), pictures)
-                for digest, scale, evidence, notes, pictures in json.loads((folder / INDEX).read_bytes())
+                Entry(digest, scale, evidence and Evidence(*evidence), tuple(notes), images)
+                for digest, scale, evidence, notes, images in json.loads((folder / INDEX).read_bytes())
             ]
             *rows, count = np.cumsum([0, *(len(entry.pictures) for entry in entries)]).tolist()
             pack = Pack(folder, _mapped(pixels, count, size), _mapped(thumbnails, count, THUMBNAIL_SIZE))
@@ -103,7 +110,20 @@ def open_pack(folder: Path, size: int) -> list[Place]:
 
 
 def write_packs(cache: Path, settings_key: str, size: int, files: Iterable[Stored]) -> Iterator[list[Place]]:
-    """Store `files` in as many new packs as they need, and open each."""
+    """Store decoded files in as many new packs as they need.
+
+    Args:
+        cache: The cache folder.
+        settings_key: The start of each pack's name.
+        size: The images' width and height.
+        files: The decoded files.
+
+    Yields:
+        The places in each pack, once it is finished.
+
+    Raises:
+        OSError: If a pack cannot be written.
+    """
     remaining = iter(files)
     for first in remaining:
         folder = cache / f"{settings_key}-{secrets.token_hex(8)}"
@@ -134,8 +154,8 @@ def _fill_pack(folder: Path, pixels: BinaryIO, files: Iterator[Stored]) -> None:
 
 
 def claim(file: BinaryIO) -> bool:
-    """Lock `file` against all others until it is closed. False if it is in use, by this process too."""
-    if sys.platform != "win32":  # where a file in use cannot be deleted anyway
+    """Try to lock `file` exclusively until it is closed. Return False if it is in use, even by this process."""
+    if sys.platform != "win32":  # Windows itself refuses to delete a file that is in use
         import fcntl
 
         try:
@@ -146,7 +166,7 @@ def claim(file: BinaryIO) -> bool:
 
 
 def _mark_in_use(file: BinaryIO) -> None:
-    """The lock outlives `file` in any memory map made of it, and ends with the process however that dies."""
+    """Take a shared lock. It lasts as long as any memory map of `file`, and ends even if the process is killed."""
     if sys.platform != "win32":
         import fcntl
 

@@ -1,4 +1,4 @@
-"""The packs that hold one set's files."""
+"""Finding and storing one set's files among the packs of the cache."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,11 +17,15 @@ _MOST_SMALL_PACKS = 16  # each pack keeps two files open
 
 
 def settings_key(preprocessing: Preprocessing) -> str:
-    """The grey scale is not in it but in each entry, since most files do not depend on it."""
+    """Return the cache key of `preprocessing`. It omits the grey scale, because most files do not depend on it."""
     return fingerprint([_VERSION, preprocessing.model_dump(exclude_none=True, exclude=SCALE_SETTINGS)])
 
 
 def scale_key(evidence: Evidence | None, preprocessing: Preprocessing) -> str:
+    """Return the part of an entry's key that names the grey scale chosen for `evidence` under `preprocessing`.
+
+    It is empty for a file that states its own scale, and so has no evidence.
+    """
     if evidence is None:
         return ""
     scale = choose_scale(evidence, preprocessing)
@@ -29,8 +33,16 @@ def scale_key(evidence: Evidence | None, preprocessing: Preprocessing) -> str:
 
 
 class Shelf:
+    """The part of the cache that holds one set's files.
+
+    Args:
+        cache: The cache folder.
+        preprocessing: The settings with which the files are decoded.
+        digests: The digests of the set's files.
+        key: Replaces the key of `preprocessing`, for images that were changed after decoding.
+    """
+
     def __init__(self, cache: Path, preprocessing: Preprocessing, digests: set[str], key: str = "") -> None:
-        """`key` is for pictures that are not as they were decoded."""
         self._cache, self._limit, self._digests = cache, cache_limit(), digests
         self._settings_key, self._size = key or settings_key(preprocessing), preprocessing.image_size
         self._places: dict[str, Place] = {}
@@ -39,9 +51,11 @@ class Shelf:
         self._open_packs()
 
     def find(self, digest: str, preprocessing: Preprocessing) -> Place | None:
+        """Return where the file with `digest` is cached on the grey scale of `preprocessing`, or None."""
         return self._places.get(f"{digest} {scale_key(self.evidence.get(digest), preprocessing)}")
 
     def store(self, files: Iterable[Stored]) -> None:
+        """Write the decoded `files` to new packs, and evict other sets' packs if the cache is over its limit."""
         for places in write_packs(self._cache, self._settings_key, self._size, files):
             self._keep(places)
             evict(self._cache, self._limit, self._folders)
@@ -54,7 +68,7 @@ class Shelf:
                 self._folders.add(place.pack.folder)
 
     def _open_packs(self) -> None:
-        """A set that grows a little before each run gathers small packs. When they are many, they become one."""
+        """Open the set's packs. Many small ones, as from a set that grows before each run, are merged first."""
         useful = self._useful_packs()
         small = [folder for folder in useful if _is_small(folder)]
         merged = small if len(small) > _MOST_SMALL_PACKS else []
@@ -66,7 +80,7 @@ class Shelf:
             _discard(folder)
 
     def _useful_packs(self) -> list[Path]:
-        """The largest first, and none that adds nothing to those before it."""
+        """Return the packs that hold the set's files, largest first, without those that add nothing new."""
         folders = [folder for folder in pack_folders(self._cache) if folder.name.startswith(self._settings_key)]
         listings = {folder: listed_keys(folder) for folder in folders}
         useful, covered = [], set[str]()
@@ -96,5 +110,5 @@ def _is_small(folder: Path) -> bool:
 
 
 def _discard(folder: Path) -> None:
-    with suppress(OSError):  # another user's, in a shared cache
+    with suppress(OSError):  # in a shared cache, the pack may belong to another user
         remove_pack(folder)

@@ -1,4 +1,4 @@
-"""How much room the cache takes, and giving it back. Nothing is deleted that chestlab did not write or still uses."""
+"""Measuring and freeing the cache's disk space. Only files that chestlab wrote and is not using are deleted."""
 
 import os
 import re
@@ -31,12 +31,16 @@ class _Occupant(NamedTuple):
 
 
 def cache_usage(folder: Path) -> int:
-    """The bytes that chestlab keeps in `folder`."""
+    """Return how many bytes chestlab keeps in the cache `folder`."""
     return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder) + _named(folder, _SEGMENTER)))
 
 
 def clear_cache(folder: Path) -> int:
-    """Returns the bytes freed. What a run is using stays, and `cache_usage` still counts it."""
+    """Empty the cache `folder`, except for what a run is using, and return how many bytes were freed.
+
+    Raises:
+        ChestlabError: If a file cannot be deleted.
+    """
     before = cache_usage(folder)
     try:
         for pack in _packs(folder):
@@ -48,13 +52,17 @@ def clear_cache(folder: Path) -> int:
     except OSError as error:
         raise ChestlabError(f"The cache {folder} (CHESTLAB_CACHE) cannot be cleared: {error.strerror}.") from error
     if memos:
-        with suppress(OSError):  # it holds something else
+        with suppress(OSError):  # the folder also holds files that are not chestlab's
             (folder / MEMO_FOLDER).rmdir()
     return max(0, before - cache_usage(folder))
 
 
 def cache_limit() -> float:
-    """In bytes."""
+    """Return the cache's size limit in bytes, which `CHESTLAB_CACHE_GB` sets.
+
+    Raises:
+        ChestlabError: If that variable is negative or not a number.
+    """
     text = os.environ.get("CHESTLAB_CACHE_GB") or str(DEFAULT_LIMIT_GB)
     with suppress(ValueError):
         if float(text) >= 0:
@@ -63,13 +71,17 @@ def cache_limit() -> float:
 
 
 def evict(cache: Path, limit: float, needed: Collection[Path]) -> None:
-    """Remove what killed processes left, and then the least recently used packs until the rest fit in `limit`."""
+    """Remove unfinished packs from `cache`, and then the least recently used until the rest fit in `limit` bytes.
+
+    Packs that are in use, and the folders in `needed`, are kept.
+    """
     packs = sorted(_packs(cache))
     total = sum(pack.size for pack in packs)
     for pack in packs:
         if (total > limit or not pack.finished) and pack.folder not in needed:
-            with suppress(OSError):  # another user's, in a shared cache
-                total -= pack.size * remove_pack(pack.folder)
+            with suppress(OSError):  # in a shared cache, the pack may belong to another user
+                if remove_pack(pack.folder):
+                    total -= pack.size
     with suppress(OSError):
         _remove_stale_locks(cache)
 
@@ -80,11 +92,12 @@ def segmenter_file(cache: Path, key: str) -> Path:
 
 
 def pack_folders(cache: Path) -> list[Path]:
+    """Return the paths in `cache` that are named like packs."""
     return _named(cache, _PACK)
 
 
 def remove_pack(folder: Path) -> bool:
-    """False if it is in use."""
+    """Delete the pack in `folder` and return True, or return False if it is in use."""
     if _may_be_starting(folder):
         return False
     with ExitStack() as claims:
@@ -96,13 +109,13 @@ def remove_pack(folder: Path) -> bool:
             claims.close()  # an open file cannot be deleted there
         for name in [*_PACK_FILES, _OLD_LOCK]:
             (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):  # it holds something else
+    with suppress(OSError):  # the folder also holds files that are not chestlab's
         folder.rmdir()
     return True
 
 
 def _may_be_starting(folder: Path) -> bool:
-    """A writer marks its pack as in use after making its first file, and before its second."""
+    """Return whether the pack is so new that its writer may not have marked it as in use yet."""
     with suppress(FileNotFoundError):
         bare = all(file.name == PIXELS for file in folder.iterdir()) and not _size(folder / PIXELS)
         return bare and time.time() - folder.stat().st_mtime < _JUST_STARTED_SECONDS
@@ -114,7 +127,7 @@ def _packs(cache: Path) -> list[_Occupant]:
     for folder in pack_folders(cache):
         with suppress(OSError):  # not a folder, not ours to read, or evicted meanwhile
             names = {file.name for file in folder.iterdir()}.intersection(_PACK_FILES)
-            if any(".u8" in name for name in names):  # anyone might write an index.json
+            if any(".u8" in name for name in names):  # an index.json alone could be another program's
                 finished = (CONTENTS if "-" in folder.name else INDEX) in names
                 size = sum(_size(folder / name) for name in names)
                 packs.append(_Occupant(finished, folder.stat().st_mtime_ns, size, folder))
@@ -138,7 +151,7 @@ def _remove_stale_locks(cache: Path) -> None:
 
 
 def _named(folder: Path, name: re.Pattern[str]) -> list[Path]:
-    """A link is never chestlab's, and might lead anywhere."""
+    """List the entries that match `name`. Links are skipped: chestlab makes none, and they might lead anywhere."""
     return [path for path in folder.glob("*") if name.fullmatch(path.name) and not path.is_symlink()]
 
 

@@ -133,14 +133,14 @@ def _fetch(name: str, known: KnownSet, work: Path) -> Path:
         raise ChestlabError(
             f"{error}\nIt was deleted. Repeat the command, and if that fails too, get {name} by hand from {origin}."
         ) from error
-    except OSError as error:  # which those of requests are too
+    except OSError as error:  # this includes the errors of requests
         raise ChestlabError(
             f"{name} could not be downloaded from {origin}: {error}\n"
             f"The same command resumes. What has arrived is kept in {work}."
         ) from error
     if not (files / known.path).exists() or not _has_images(files, known.discard):
         raise ChestlabError(
-            f"The download of {name} lacks its images or `{known.path}`, so its publisher may have changed it. "
+            f"The download of {name} is missing its images or `{known.path}`, so its publisher may have changed it. "
             f"Its files are in {files}. Move them elsewhere and give their path, or delete {work} to try again."
         )
     for part in known.discard:

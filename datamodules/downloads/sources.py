@@ -34,6 +34,7 @@ class Kaggle(Settings):
 
     @property
     def origin(self) -> str:
+        """The address of the set's page."""
         return f"https://www.kaggle.com/datasets/{self.kaggle}"
 
     def fetch(self, work: Path) -> Path:
@@ -79,10 +80,16 @@ class Files(Settings):
 
     @property
     def origin(self) -> str:
+        """The address that the files are downloaded from."""
         return self.url
 
     def fetch(self, work: Path) -> Path:
-        """As `Kaggle.fetch`. A file that was finished earlier is not fetched again."""
+        """Download the files beneath `work`, skipping those that are finished, and return their folder.
+
+        Raises:
+            DamagedDownloadError: If a file has the wrong size or MD5 sum, or cannot be unpacked.
+            OSError: If the server or the disk fails.
+        """
         folder = work / "files"
         for number, (name, file) in enumerate(self.files.items(), 1):
             done, target = work / f"{fingerprint(name)}.done", folder / name
@@ -139,7 +146,7 @@ def _resume(url: str, output: str, _: Any, *, part: Path, size: int | None) -> N
 
 
 def _unzip(archive: Path) -> None:
-    """`ZipFile` makes no links and writes only beneath the folder. An archive that asks for more is not the set."""
+    """Unpack an archive and delete it. One that names a path outside its folder is treated as damaged."""
     try:
         with ZipFile(archive) as zipped:
             for name in zipped.namelist():

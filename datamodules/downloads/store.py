@@ -16,12 +16,12 @@ MARKER = ".chestlab-set"
 
 @cache
 def catalogue() -> dict[str, dict[str, Any]]:
-    """The entries of known_sets.yaml by name, as they are written."""
+    """Return the entries of known_sets.yaml by name, without validating them."""
     return read_yaml(Path(__file__).with_name("known_sets.yaml"))["sets"]
 
 
 def store_folder() -> Path:
-    """The folder that downloads go to by default: `CHESTLAB_DATA`, or else the user's data folder."""
+    """Return the folder that downloads go to by default: `CHESTLAB_DATA`, or else the user's data folder."""
     return Path(os.environ.get("CHESTLAB_DATA") or user_data_path("chestlab") / "sets").expanduser().absolute()
 
 
@@ -84,13 +84,13 @@ def locate(location: str | os.PathLike[str], start: Path = Path()) -> Path:
 
 
 def locate_images(location: str | os.PathLike[str]) -> Path:
-    """Like `locate`, where no manifest is read: a download that is described by one gives its folder."""
+    """Like `locate`, for commands that read no manifest: a download that has one is located at its folder."""
     path = locate(location)
     return path.parent if path != Path(location) and path.is_file() and set_around(path) else path
 
 
 def how_to_get(path: Path) -> str:
-    """For a missing path that is named like a known set, a sentence to append to the error. Otherwise it is empty."""
+    """Return a sentence on how to download the known set that the missing `path` names, or an empty string."""
     missing = (one.name for one in (path, *path.parents) if not os.path.lexists(one))
     name = next((name for name in missing if name in catalogue() and not downloaded_folder(name)), None)
     return f" To download the public set of that name, run `chestlab data {name}`." if name else ""

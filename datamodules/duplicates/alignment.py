@@ -15,13 +15,22 @@ from chestlab.datamodules.duplicates.thumbnails import (
 
 _STEPS = 4
 _DAMPING = 10 * np.eye(6, dtype=np.float32)
-_FAINTEST_BEND = 1.5  # grey levels; rounding and compression make fainter ones
-_DOUBT = 50  # pixels that are taken to disagree, as small pictures agree by chance more easily
+_FAINTEST_BEND = 1.5  # in grey levels; fainter curvature comes from rounding and compression
+_DOUBT = 50  # this many pixels are assumed to disagree, because small overlaps agree by chance more easily
 
 
 def agreement(first: np.ndarray, second: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """For each pair of thumbnails, a correlation below 1. `warps` lead roughly from the first onto the second."""
-    # Compare at the scale of the coarser picture: the other's finest detail is not in it.
+    """Align pairs of thumbnails, and correlate their finest detail.
+
+    Args:
+        first: Thumbnails (n, 32, 32).
+        second: The thumbnail that each is compared with.
+        warps: Rough affine maps (n, 3, 3) from each of `first` onto its partner.
+
+    Returns:
+        A correlation below 1 for each pair.
+    """
+    # Compare at the scale of the coarser image, which does not hold the other's finest detail.
     swap = (abs(np.linalg.det(warps)) < 1)[:, None, None]
     fixed, moving = np.where(swap, second, first), np.where(swap, first, second)
     warps = np.where(swap, np.linalg.inv(warps), warps)
@@ -44,7 +53,7 @@ def _depth(frames: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def _align(fixed: np.ndarray, moving: np.ndarray, warps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Gauss-Newton steps of an affine fit. They use the slopes of the fixed picture, which need computing only once."""
+    """Gauss-Newton steps of an affine fit. They use the slopes of the fixed image, which need computing only once."""
     count = len(fixed)
     slopes = np.stack(np.gradient(fixed, PIXEL, axis=(2, 1)), axis=1)
     jacobian = (slopes.reshape(count, 2, 1, -1) * PLACES).reshape(count, 6, -1)
@@ -57,16 +66,16 @@ def _align(fixed: np.ndarray, moving: np.ndarray, warps: np.ndarray, weights: np
 
 
 def _bends(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
-    """Each picture's second derivative along the contours that the two share.
+    """Return each image's second derivative along the contours that the two share.
 
-    Across their contours, any two aligned chests rise and fall alike, and a new grey scale changes how. Along them
-    lies only what is a picture's own.
+    Across their contours, any two aligned chests look alike, and a new grey scale changes the profile. Only the detail
+    along the contours is specific to one image.
     """
     x, y = np.gradient(first + second, axis=(2, 1))
     xx, xy, yy = (blur(product, 1) for product in (x * x, x * y, y * y))
     bends = []
-    for picture in (first, second):
-        padded = np.pad(picture, ((0, 0), (1, 1), (1, 1)), "edge")
+    for image in (first, second):
+        padded = np.pad(image, ((0, 0), (1, 1), (1, 1)), "edge")
         across = np.diff(padded[:, 1:-1], 2, axis=2)
         down = np.diff(padded[:, :, 1:-1], 2, axis=1)
         mixed = (padded[:, 2:, 2:] + padded[:, :-2, :-2] - padded[:, 2:, :-2] - padded[:, :-2, 2:]) / 4
@@ -76,7 +85,7 @@ def _bends(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
 
 
 def _local_correlation(first: np.ndarray, second: np.ndarray, overlap: np.ndarray) -> np.ndarray:
-    """Faint places count as much as strong ones. Those that are flat in either picture, as if clipped, do not count."""
+    """Faint places count as much as strong ones. Those that are flat in either image, as if clipped, do not count."""
     strength = np.sqrt(blur(overlap * first**2, 1) * blur(overlap * second**2, 1))
     weights = overlap / (strength + _FAINTEST_BEND**2)
     evidence = (weights * strength).sum(axis=(1, 2))

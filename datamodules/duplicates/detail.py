@@ -1,4 +1,4 @@
-"""Telling a copy of an image from a second image of the same chest, by detail that thumbnails do not hold."""
+"""Telling a duplicate from a second image of the same chest, by detail that thumbnails do not hold."""
 
 import numpy as np
 from PIL import Image
@@ -12,7 +12,7 @@ _PIXEL = 2 / (DETAIL_SIZE - 1)
 _AXIS = np.linspace(-1, 1, DETAIL_SIZE)
 _PLACES = np.array([np.tile(_AXIS, DETAIL_SIZE), np.repeat(_AXIS, DETAIL_SIZE), np.ones(DETAIL_SIZE**2)])
 _STEPS = 5
-_RIM = 0.85  # beyond it lie labels, bars and the edges of a trimmed copy
+_RIM = 0.85  # beyond it lie text, bars and the edges of a trimmed duplicate
 _FAINTEST = 0.5  # grey levels; rounding makes fainter detail
 
 

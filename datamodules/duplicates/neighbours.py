@@ -1,4 +1,4 @@
-"""Finding the nearest of many unit vectors, outside the asker's own set."""
+"""Approximate nearest-neighbour search among unit vectors, in which each query can exclude a set of them."""
 
 import numpy as np
 
@@ -10,9 +10,10 @@ _SCORES_AT_ONCE = 500_000
 
 
 class NeighbourIndex:
-    """Many vectors are divided into about √n cells by k-means, and a query searches only the cells nearest to it.
+    """An index of unit `vectors` (n, d) for nearest-neighbour search.
 
-    The libraries that do this cannot pass over a different set for each query.
+    A large index is divided into about √n cells by k-means, and a query searches only the nearest cells. Existing
+    libraries were not used because they cannot exclude a different set for each query.
     """
 
     def __init__(self, vectors: np.ndarray) -> None:
@@ -21,7 +22,16 @@ class NeighbourIndex:
         self._members = _positions_by_cell(_nearest_cells(vectors, self._centres, 1), count)
 
     def nearest(self, queries: np.ndarray, query_sets: np.ndarray, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, the position of the nearest vector of another set and their dot product; -1 for none."""
+        """Find each query's nearest vector outside its own set.
+
+        Args:
+            queries: Unit vectors (m, d).
+            query_sets: The set number of each query.
+            sets: The set number of each indexed vector.
+
+        Returns:
+            The position of each nearest vector, and its dot product with the query. Both are -1 if there is none.
+        """
         positions, best = np.full(len(queries), -1), np.full(len(queries), -1, np.float32)
         cells = _nearest_cells(queries, self._centres, min(_CELLS_SEARCHED, len(self._centres)))
         for members, visitors in zip(self._members, _positions_by_cell(cells, len(self._centres)), strict=True):
@@ -40,6 +50,7 @@ class NeighbourIndex:
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:
+    """Return `vectors` scaled to length 1 along their last axis. A zero vector stays zero."""
     return vectors / (np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-9)
 
 

@@ -34,7 +34,11 @@ def scan_thumbnails(images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
 
 
 def all_slices_of_volumes(images: ImageSet) -> tuple[ImageSet, np.ndarray]:
-    """Every slice of the files that gave `images` only some, and for each the first row of `images` from its file."""
+    """Decode, at a small size, every slice of the volumes from which `images` holds only some.
+
+    Returns:
+        The slices, and for each the first row of `images` from the same file. Both are empty if none are missing.
+    """
     volumes = images.rows["file"][images.rows["slice"] >= 0].drop_duplicates()
     if volumes.empty or images.preprocessing.slices_per_scan >= MAX_SLICES:
         return images.where(np.zeros(len(images))), np.empty(0, int)

@@ -1,4 +1,4 @@
-"""Finding the same picture again after its grey scale, size, frame or angle was changed."""
+"""Finding duplicates of an image, even after its grey scale, size, frame or angle was changed."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -24,14 +24,14 @@ SAME_IN_PLACE = 0.93
 COPY_WHEN_ALIGNED = 0.8
 COPY_IN_DETAIL = 0.87
 
-_LATEST: dict[bytes, np.ndarray] = {}  # every fold of a run or study asks about the same pictures
+_LATEST: dict[bytes, np.ndarray] = {}  # recent results, because every fold of a run or study asks about the same images
 
 
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
-    """A number per image, equal for those that look so alike that they belong in one split.
+    """Return a number for each of `thumbnails`, equal for images so alike that they belong in one split.
 
-    These are copies, and also neighbouring slices and some pairs of films of one patient; `copies_within` tells them
-    apart. A blank image has a number of its own.
+    These are duplicates, but also neighbouring slices and some pairs of films of one patient, which `copies_within`
+    tells apart. A blank image has a number of its own.
     """
     digest = hashlib.blake2b(np.ascontiguousarray(thumbnails).data).digest()
     if digest not in _LATEST:
@@ -45,7 +45,7 @@ def _search(thumbnails: np.ndarray) -> np.ndarray:
     shown = np.flatnonzero(~is_blank(thumbnails))
     firsts, kinds = _distinct(thumbnails[shown])
     with threadpool_limits(1, "blas"):  # so that rounding is the same in every process
-        sets = _sets_of_copies(thumbnails[shown[firsts]], _confirmed)[kinds]
+        sets = _sets_of_duplicates(thumbnails[shown[firsts]], _confirmed)[kinds]
     leaders = np.unique(sets, return_index=True)[1]
     return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
 
@@ -53,7 +53,7 @@ def _search(thumbnails: np.ndarray) -> np.ndarray:
 def copies_within(
     sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray], boxes: Sequence[Box]
 ) -> np.ndarray:
-    """Divide sets of look-alikes into the sets that really are copies of one image.
+    """Divide sets of look-alikes into the sets that really are duplicates of one image.
 
     Args:
         sets: A number per image, from `duplicate_sets`.
@@ -62,18 +62,18 @@ def copies_within(
         boxes: The part of each thumbnail that those pixels show.
 
     Returns:
-        A number per image, equal for copies.
+        A number per image, equal for duplicates.
     """
-    copies = np.arange(len(sets))
+    duplicates = np.arange(len(sets))
     with threadpool_limits(1, "blas"):
         for members in pd.Series(sets).groupby(sets).indices.values():
             if len(members) > 1:
-                found = _copies_in_set(members, thumbnails, pixels, boxes)
-                copies[members] = members[np.unique(found, return_index=True)[1][found]]
-    return copies
+                found = _duplicates_in_set(members, thumbnails, pixels, boxes)
+                duplicates[members] = members[np.unique(found, return_index=True)[1][found]]
+    return duplicates
 
 
-def _copies_in_set(
+def _duplicates_in_set(
     members: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray], boxes: Sequence[Box]
 ) -> np.ndarray:
     firsts, kinds = _distinct(thumbnails[members])
@@ -90,34 +90,37 @@ def _copies_in_set(
                 same[pair] = detail_agreement(one, other, pairs["warp"][pair], shown) > COPY_IN_DETAIL
         return pairs[same]
 
-    return _sets_of_copies(thumbnails[rows], confirmed)[kinds]
+    return _sets_of_duplicates(thumbnails[rows], confirmed)[kinds]
 
 
 def find_matches(thumbnails: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each thumbnail, the position of a duplicate among `others`, or -1. Blank pictures match nothing."""
+    """Return for each of `thumbnails` the position of a duplicate among `others`, or -1. Blanks match nothing."""
     asked, offered = np.flatnonzero(~is_blank(thumbnails)), np.flatnonzero(~is_blank(others))
-    pictures = np.concatenate([others[offered], thumbnails[asked]])
-    firsts, kinds = _distinct(pictures)
-    sources = firsts.copy()  # of each kind; right as it is for those among `others`, which come first
+    images = np.concatenate([others[offered], thumbnails[asked]])
+    firsts, kinds = _distinct(images)
+    sources = firsts.copy()  # each distinct image's match; those of `others` come first and match themselves
     new, known = firsts >= len(offered), firsts < len(offered)
     with threadpool_limits(1, "blas"):
-        copied = _copies_among(pictures[firsts[new]], pictures[firsts[known]])
-    sources[new] = np.append(firsts[known], -1)[copied]
+        matched = _duplicates_among(images[firsts[new]], images[firsts[known]])
+    sources[new] = np.append(firsts[known], -1)[matched]
     matches = np.full(len(thumbnails), -1)
     matches[asked] = np.append(offered, -1)[sources[kinds[len(offered) :]]]
     return matches
 
 
 def join(sets: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Merge the sets of `first[i]` and `second[i]`, for every i. Set numbers lie below `len(sets)`."""
+    """Return the set numbers `sets` after merging the sets of the items `first[i]` and `second[i]`, for every i.
+
+    Set numbers must lie below `len(sets)`.
+    """
     links = coo_array((np.ones(len(first), bool), (sets[first], sets[second])), shape=(len(sets), len(sets)))
     return connected_components(links, directed=False)[1][sets]
 
 
 def signatures(thumbnails: np.ndarray) -> np.ndarray:
-    """Unit vectors (n, 1024) whose dot product is the correlation of two thumbnails' fine detail; zeros if blank.
+    """Return unit vectors (n, 1024) whose dot product is the correlation of two `thumbnails`' fine detail.
 
-    All chests look alike in outline, so the outline is subtracted.
+    All chests look alike in outline, so the outline is subtracted. A blank image gives zeros.
     """
     result = np.empty((len(thumbnails), SIDE * SIDE), np.float32)
     for part in portions(len(thumbnails)):
@@ -126,48 +129,48 @@ def signatures(thumbnails: np.ndarray) -> np.ndarray:
     return result
 
 
-def _fine_detail(pictures: np.ndarray) -> np.ndarray:
-    detail = (pictures - gaussian_filter(pictures, (0, 1.5, 1.5), output=np.float32)).reshape(len(pictures), -1)
+def _fine_detail(images: np.ndarray) -> np.ndarray:
+    detail = (images - gaussian_filter(images, (0, 1.5, 1.5), output=np.float32)).reshape(len(images), -1)
     detail -= detail.mean(axis=1, keepdims=True) - 1e-3  # the offset keeps the length above zero
     return detail / np.linalg.norm(detail, axis=1, keepdims=True)
 
 
 def _distinct(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each kind of identical pictures first lies, and each picture's kind. Content alone orders the kinds."""
+    """Return the first position of each distinct image, ordered by content, and each image's index among those."""
     contents = np.ascontiguousarray(thumbnails, np.uint8).reshape(-1, SIDE * SIDE).view(f"V{SIDE * SIDE}")
     return np.unique(contents.ravel(), return_index=True, return_inverse=True)[1:]
 
 
-def _sets_of_copies(pictures: np.ndarray, confirmed: Callable[..., np.ndarray]) -> np.ndarray:
-    """A picture that found a copy asks again, outside its set: close copies would otherwise hide distant ones."""
-    sets = asking = np.arange(len(pictures))
-    if len(pictures) < 2:
+def _sets_of_duplicates(images: np.ndarray, confirmed: Callable[..., np.ndarray]) -> np.ndarray:
+    """Search again for each image that found a duplicate, outside its set, since near ones hide distant ones."""
+    sets = asking = np.arange(len(images))
+    if len(images) < 2:
         return sets
-    gallery = Gallery(pictures)
+    gallery = Gallery(images)
     while len(asking):
-        pairs = gallery.candidates(pictures[asking], sets[asking], sets)
+        pairs = gallery.candidates(images[asking], sets[asking], sets)
         pairs["first"] = asking[pairs["first"]]
         pairs = without_repeats(np.where(pairs["first"] < pairs["second"], pairs, swapped(pairs)))
-        copies = confirmed(pairs, pictures, pictures)
-        sets = join(sets, copies["first"], copies["second"])
-        asking = np.union1d(copies["first"], copies["second"])
+        duplicates = confirmed(pairs, images, images)
+        sets = join(sets, duplicates["first"], duplicates["second"])
+        asking = np.union1d(duplicates["first"], duplicates["second"])
     return sets
 
 
-def _copies_among(pictures: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Both sides ask, as only the fuller of two copies has a view that shows the other."""
-    matches = np.full(len(pictures), -1)
-    if not len(pictures) or not len(others):
+def _duplicates_among(images: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Search in both directions, because only the less cropped of two duplicates has a crop that shows the other."""
+    matches = np.full(len(images), -1)
+    if not len(images) or not len(others):
         return matches
-    gallery, asking = Gallery(pictures), np.arange(len(others))
-    pairs = Gallery(others).candidates(pictures, np.zeros(len(pictures)), np.ones(len(others)))
+    gallery, asking = Gallery(images), np.arange(len(others))
+    pairs = Gallery(others).candidates(images, np.zeros(len(images)), np.ones(len(others)))
     while len(asking) and (matches < 0).any():
         answers = swapped(gallery.candidates(others[asking], np.ones(len(asking)), matches >= 0))
         answers["second"] = asking[answers["second"]]
-        copies = _confirmed(likeliest(np.concatenate([pairs, answers])), pictures, others)
-        found, likeliest_copy = np.unique(copies["first"], return_index=True)
-        matches[found] = copies["second"][likeliest_copy]
-        pairs, asking = pairs[:0], np.unique(copies["second"])  # these may have further copies
+        duplicates = _confirmed(likeliest(np.concatenate([pairs, answers])), images, others)
+        found, likeliest_duplicate = np.unique(duplicates["first"], return_index=True)
+        matches[found] = duplicates["second"][likeliest_duplicate]
+        pairs, asking = pairs[:0], np.unique(duplicates["second"])  # these may have further duplicates
     return matches
 
 
@@ -181,7 +184,7 @@ def _confirmed(pairs: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np
 
 
 def _same_in_place(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Finds copies whose finest detail is lost in blur or noise. Bars or black corners alone must not suffice."""
+    """Compare without aligning, for blurred or noisy duplicates. Shared bars or black corners must not suffice."""
     same = np.vecdot(_fine_detail(first), _fine_detail(second)) > SAME_IN_PLACE
     if same.any():
         middles = (fill_bars(one[same], content_frames(one[same]))[:, 5:-5, 5:-5] for one in (first, second))

@@ -1,4 +1,4 @@
-"""A set whose pictures are changed as they are read: blanked in the middle, or varied as another machine would."""
+"""Changing a set's images as they are read: blanking their middle, or varying them as another machine would."""
 
 import zlib
 from collections.abc import Callable
@@ -12,33 +12,39 @@ import torch
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.loading.augment import Augmentation
 
-_Change = Callable[[np.ndarray], np.ndarray]  # of uint8 (n, size, size)
+_Change = Callable[[np.ndarray], np.ndarray]  # takes and returns uint8 (n, size, size)
 
 
 def with_centre_blanked(images: ImageSet, share: float) -> ImageSet:
-    """To see what a model takes from outside the lungs."""
+    """Return `images` with the central `share` of their width and height blanked.
+
+    Scoring such images shows how much a model learns from outside the lungs.
+    """
     blank = partial(blank_centre, share=share)
     return _altered(images, f"blanked {share}", cached_pixels=blank, cached_thumbnails=blank)
 
 
 def varied(images: ImageSet, augmentation: Augmentation, seed: int) -> ImageSet:
-    """Each picture's draw depends on `seed` and on that picture alone, so folds and ranks agree on it."""
+    """Return `images` with `augmentation` applied as they are read.
 
-    def vary(picture: np.ndarray) -> np.ndarray:
+    The random draw depends only on `seed` and the image's pixels, so all folds and ranks see the same augmented copy.
+    """
+
+    def vary(image: np.ndarray) -> np.ndarray:
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(zlib.crc32(picture.tobytes(), seed))
-            return (augmentation(torch.tensor(picture)[None, None] / 255)[0, 0] * 255).round().byte().numpy()
+            torch.default_generator.manual_seed(zlib.crc32(image.tobytes(), seed))
+            return (augmentation(torch.tensor(image)[None, None] / 255)[0, 0] * 255).round().byte().numpy()
 
     return _altered(images, f"{augmentation} {seed}", cached_pixels=lambda some: np.stack(list(map(vary, some))))
 
 
-def blank_centre(pictures: np.ndarray, share: float) -> np.ndarray:
-    """Paint the central `share` of each side of uint8 (n, size, size) in the mean grey of the rest."""
-    size = pictures.shape[-1]
+def blank_centre(images: np.ndarray, share: float) -> np.ndarray:
+    """Paint the central `share` of the width and height of `images`, uint8 (n, size, size), in the rest's mean grey."""
+    size = images.shape[-1]
     edge = max(1, round(size * (1 - share) / 2))
     outside = np.ones((size, size), bool)
     outside[edge:-edge, edge:-edge] = False
-    return np.where(outside, pictures, pictures[:, outside].mean(axis=1).round().astype(np.uint8)[:, None, None])
+    return np.where(outside, images, images[:, outside].mean(axis=1).round().astype(np.uint8)[:, None, None])
 
 
 def _altered(images: ImageSet, how: str, **changes: _Change) -> ImageSet:

@@ -11,30 +11,33 @@ from chestlab.settings import Probability, Settings
 
 
 class Augmentation(Settings):
-    """Call it on float images (B, 1, H, W) in [0, 1]. The defaults are TSRNet's: random crops and horizontal flips."""
+    """Random changes to training images. Call it on a float batch (B, 1, H, W) in [0, 1] to get an augmented one.
+
+    The defaults are TSRNet's: random crops and horizontal flips.
+    """
 
     min_crop_area: float = Field(
-        default=0.7, gt=0, le=1, description="The smallest share of a picture that a crop keeps"
+        default=0.7, gt=0, le=1, description="The smallest share of an image that a crop keeps"
     )
-    rotation: float = Field(default=0, ge=0, le=180, description="Degrees, either way")
-    horizontal_flip: Probability = Field(default=0.5, description="The chance of it")
-    vertical_flip: Probability = Field(default=0, description="The chance of it")
-    brightness: Probability = Field(default=0, description="The largest relative change")
-    contrast: Probability = Field(default=0, description="The largest relative change")
-    gamma: float = Field(default=1, ge=1, le=4, description="The largest exponent; the least is its inverse")
-    blur: Probability = Field(default=0, description="The chance of a Gaussian blur")
+    rotation: float = Field(default=0, ge=0, le=180, description="The largest rotation, in degrees either way")
+    horizontal_flip: Probability = Field(default=0.5, description="The probability of a left-right flip")
+    vertical_flip: Probability = Field(default=0, description="The probability of a top-bottom flip")
+    brightness: Probability = Field(default=0, description="The largest relative change in brightness")
+    contrast: Probability = Field(default=0, description="The largest relative change in contrast")
+    gamma: float = Field(default=1, ge=1, le=4, description="The largest gamma exponent; the smallest is its inverse")
+    blur: Probability = Field(default=0, description="The probability that an image is blurred")
     sharpen: float = Field(
         default=0, ge=0, le=4, description="How much fine and coarse detail may be boosted, as X-ray machines do"
     )
-    jpeg: Probability = Field(default=0, description="The chance of the loss that JPEG compression brings")
-    noise: Probability = Field(default=0, description="The largest standard deviation")
-    erase: Probability = Field(default=0, description="The chance of a grey box")
+    jpeg: Probability = Field(default=0, description="The probability that an image gets JPEG artefacts")
+    noise: Probability = Field(default=0, description="The largest standard deviation of added Gaussian noise")
+    erase: Probability = Field(default=0, description="The probability that a grey box covers part of an image")
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.alter_tone(self.move(images))
 
     def alter_tone(self, images: Tensor) -> Tensor:
-        """Apply all that leaves each pixel in its place, from brightness to erased boxes."""
+        """Return `images` with the changes that move no pixel, from brightness to erased boxes."""
         if self.brightness or self.contrast:
             images = self._jitter(images)
         if self.gamma > 1:
@@ -51,9 +54,9 @@ class Augmentation(Settings):
         return self._erase(images) if self.erase else images
 
     def move(self, images: Tensor) -> Tensor:
-        """Crop, flip and rotate in one resampling. All channels move alike, so one of them may be a mask."""
+        """Return `images` cropped, flipped and rotated. All channels move alike, so one of them may be a mask."""
         area = uniform(images, self.min_crop_area, 1)
-        # The aspect ratio lies between 3:4 and 4:3, and is held back as far as the crop needs to fit.
+        # The aspect ratio lies between 3:4 and 4:3, or closer to 1 where the crop would not fit otherwise.
         aspect = (uniform(images, -1, 1) * (-area.log()).clamp(max=math.log(4 / 3))).exp()
         width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
         shift_x, shift_y = uniform(images, -1, 1) * (1 - width), uniform(images, -1, 1) * (1 - height)
@@ -93,7 +96,7 @@ class Augmentation(Settings):
         return images.clamp_(0, 1)
 
     def _compress(self, images: Tensor) -> Tensor:
-        """The cosine transform of each 8x8 block is rounded, the more coarsely the finer the pattern."""
+        """Imitate JPEG: round the cosine transform of each 8x8 block, more coarsely at higher frequencies."""
         height, width = images.shape[2:]
         order = torch.arange(8, device=images.device)
         basis = F.normalize(((2 * order + 1) * order[:, None] * (math.pi / 16)).cos(), dim=1)
@@ -117,7 +120,7 @@ class Augmentation(Settings):
 
 
 class ContrastiveAugmentation(Augmentation):
-    """MoCo v2's strengths, less those that act on colour."""
+    """The stronger augmentation of MoCo v2, without its changes of colour."""
 
     min_crop_area: float = Field(default=0.2, gt=0, le=1)
     brightness: Probability = 0.4
@@ -126,7 +129,11 @@ class ContrastiveAugmentation(Augmentation):
 
 
 def affine_grid(matrix: Tensor, height: int, width: int) -> Tensor:
-    """`F.affine_grid`'s result, as one outer sum. On a CPU, its own matrix product costs more than all the rest."""
+    """Return what `F.affine_grid` does for `matrix` (B, 2, 3): a sampling grid (B, height, width, 2).
+
+    It is computed as one outer sum, because on a CPU torch's matrix product costs more than the rest of the
+    augmentation.
+    """
     down, across = ((2 * torch.arange(size, device=matrix.device)[:, None] + 1) / size - 1 for size in (height, width))
     middle_row = (matrix[:, None, :, 0] * across + matrix[:, None, :, 2]).view(-1, 1, 2 * width)
     slope = matrix[:, None, :, 1].repeat(1, 1, width)
@@ -134,4 +141,5 @@ def affine_grid(matrix: Tensor, height: int, width: int) -> Tensor:
 
 
 def uniform(images: Tensor, low: float, high: float) -> Tensor:
+    """Return a uniform random number from `low` to `high` for each of `images`, on their device."""
     return torch.empty(len(images), device=images.device).uniform_(low, high)

@@ -14,24 +14,30 @@ _NEARLY_EQUAL = 1.25  # up to this ratio, balancing would add noise and change n
 
 
 def classes_of(images: ImageSet) -> pd.Series:
-    """At a node of a tree the label is a branch, and it is the classes beneath that count."""
+    """Return the class by which each of `images` is balanced. In a class tree that is its leaf, not its branch."""
     return images.rows.get("leaf", images.rows["label"])
 
 
 def is_imbalanced(images: ImageSet) -> bool:
-    """Only classes can be. Findings are weighed one by one, by the loss and the heads."""
+    """Return whether the classes of `images` differ enough in size to be balanced.
+
+    It is False for findings and numbers. Findings are weighted one by one, by the loss and the heads.
+    """
     counts = classes_of(images).value_counts()
     return images.table.label_kind.are_classes and bool(counts.max() > _NEARLY_EQUAL * counts.min())
 
 
 def has_several_sites(images: ImageSet) -> bool:
+    """Return whether `images` come from more than one site. An unknown site counts as one."""
     return sites_of(images.rows).nunique() > 1
 
 
 def equalising_weights(classes: pd.Series, sites: pd.Series | None = None) -> np.ndarray:
-    """1 for the rarest class, and less for the others.
+    """Return a weight for each image, so that all classes have the same total weight.
 
-    With `sites`, a class keeps its total weight, and the sites that have the class share it equally.
+    Args:
+        classes: The class of each image. Without `sites`, an image of the rarest class weighs 1.
+        sites: The site of each image. If given, the sites that have a class share its total weight equally.
     """
     counts = classes.map(classes.value_counts()).to_numpy(float)
     if sites is None:
@@ -43,14 +49,17 @@ def equalising_weights(classes: pd.Series, sites: pd.Series | None = None) -> np
 
 
 class Strata(NamedTuple):
-    """What is to weigh the same. Where classes are not balanced, all images count as one class."""
+    """The class and site of each image, by which it is weighted. If classes are not balanced, all are in one class."""
 
     classes: pd.Series
     sites: pd.Series | None
 
 
 def strata_of(images: ImageSet, balance: bool, balance_sites: bool) -> Strata | None:
-    """None if every image keeps its weight."""
+    """Return the strata by which to weight `images`, or None if all keep the same weight.
+
+    `balance` asks for equal classes, and `balance_sites` for equal sites within each class.
+    """
     if balance_sites and has_several_sites(images):
         by_class = balance and images.table.label_kind.are_classes
         return Strata(classes_of(images) if by_class else pd.Series("", images.rows.index), sites_of(images.rows))
@@ -58,9 +67,12 @@ def strata_of(images: ImageSet, balance: bool, balance_sites: bool) -> Strata | 
 
 
 class BalancedSampler(DistributedSampler[int]):
-    """An epoch of the usual length with each class equally often, and within a class each of `sites`.
+    """Samples an epoch of the usual length with each class equally often. It depends only on the seed and the epoch.
 
-    It depends on the seed and the epoch alone.
+    Args:
+        classes: The class of each image.
+        sites: The site of each image. If given, the sites within a class are sampled equally often too.
+        **options: The arguments of `DistributedSampler`.
     """
 
     def __init__(self, classes: pd.Series, sites: pd.Series | None = None, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Serving decoded pictures to a Lightning Trainer."""
+"""Serving decoded images to a Lightning Trainer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,13 +22,19 @@ Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
 class CachedDataset(Dataset[Batch]):
-    """Reads a whole batch from the memory map at once, which leaves worker processes nothing to do."""
+    """A dataset that reads a whole batch from the cache's memory map at once, so it needs no worker processes.
+
+    Args:
+        images: The images or scans.
+        classes: The names of the network's outputs, by which labels are encoded.
+        slices: How many slices are sampled from each scan.
+    """
 
     def __init__(self, images: ImageSet, classes: Sequence[str], slices: int = SAMPLED_SLICES) -> None:
         rows = images.rows
         self._images, self._slices, self._labels = images, slices, labels_of(images, classes)
         self._groups = torch.tensor(pd.factorize(rows.get("group", rows["id"]))[0])
-        self.draws_from: DistributedSampler[int] | None = None  # whose seed and epoch choose a scan's slices
+        self.draws_from: DistributedSampler[int] | None = None  # in training, its seed and epoch choose a scan's slices
 
     def __len__(self) -> int:
         return len(self._images)
@@ -42,7 +48,7 @@ class CachedDataset(Dataset[Batch]):
         return Batch(pixels, self._labels[samples], samples, self._groups[samples])
 
     def _pixels(self, positions: np.ndarray) -> np.ndarray:
-        """Of a scan, one slice from each of equal stretches: at random in training, and else the middle one."""
+        """Cut each scan into equal stretches and take a slice from each: at random in training, else the middle one."""
         if self._images.slices is None:
             return self._images.pixels(positions)
         first, count = (self._images.rows[column].to_numpy()[positions, None] for column in ("first", "count"))
@@ -55,12 +61,17 @@ class CachedDataset(Dataset[Batch]):
 
 
 def labels_of(images: ImageSet, classes: Sequence[str]) -> torch.Tensor:
-    """As in `Batch.label`."""
+    """Return the labels of `images` encoded for a network with the outputs `classes`, as `Batch.label` holds them."""
     labels = torch.tensor(images.table.label_kind.encode(images.rows["label"], classes))
     return labels.float() if labels.is_floating_point() else labels
 
 
 def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:
+    """Check that `n_images` training images fill one batch of `batch_size` on each of `devices`.
+
+    Raises:
+        ChestlabError: If they do not.
+    """
     if n_images < batch_size * devices:
         raise ChestlabError(
             f"An epoch would have no steps: there are {n_images} training images, and one step takes "
@@ -69,10 +80,25 @@ def check_batch_fits(n_images: int, batch_size: int, devices: int) -> None:
 
 
 class BatchDataModule(LightningDataModule):
-    """Batches of `parts`, which maps `train`, `val` and `test` to pictures.
+    """Batches of images that are already decoded and split.
 
-    Training batches are augmented once they are on the device. A LightningModule whose `views` attribute is 2 gets
-    two views of each image, and by default the stronger, contrastive augmentation.
+    Training batches are augmented once they are on the device. A LightningModule whose `views` attribute is 2 gets two
+    augmented copies of each image, and by default the stronger, contrastive augmentation.
+
+    Args:
+        parts: The images of `train`, and of `val` and `test` if there are any.
+        classes: The names of the network's outputs.
+        batch_size: The number of samples in a batch on each device.
+        augmentation: The augmentation of training batches.
+        transform: A function of one training image, float (1, H, W) in [0, 1], to use instead of `augmentation`.
+        balance: Show each class equally often in training, if their sizes differ.
+        balance_sites: Within each class, show each site equally often.
+        seed: The seed of the order of batches.
+        sampled_slices: How many slices are sampled from each scan.
+        val_batch_size: Another batch size for validation.
+
+    Raises:
+        ChestlabError: If both `augmentation` and `transform` are given.
     """
 
     def __init__(
@@ -118,7 +144,7 @@ class BatchDataModule(LightningDataModule):
         return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
-        """The test set or, of unlabelled images, all. Lightning shards predictions itself, without repeats."""
+        """Load the test set, or all images if they are unlabelled. Lightning divides them among the ranks itself."""
         return self._loader("test" if "test" in self.parts else "train", padded=False)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
@@ -143,13 +169,10 @@ class BatchDataModule(LightningDataModule):
         return self.trainer is not None and getattr(self.trainer.lightning_module, "views", 1) == 2
 
     def _loader(self, part: str, padded: bool = True) -> DataLoader[Batch]:
-        dataset, training, trainer = (
-            self.dataset(part),
-            padded and part == "train",
-            self.trainer,
-        )
-        # Used on one device too, because its order depends on (seed, epoch) alone. For evaluation it pads the ranks
-        # to equal length; the repeats are dropped again by `Batch.sample`.
+        dataset, trainer = self.dataset(part), self.trainer
+        training = padded and part == "train"
+        # A DistributedSampler is used on one device too, because its order depends only on the seed and the epoch.
+        # For evaluation it pads the ranks to equal length, and the repeats are dropped again by `Batch.sample`.
         options: dict[str, Any] = {
             "num_replicas": trainer.world_size if trainer else 1,
             "rank": trainer.global_rank if trainer else 0,

@@ -35,10 +35,10 @@ class ImageDataModule(BatchDataModule):
 
     Args:
         path: A folder, a CSV or xlsx manifest, a sets.yaml, or a list of these.
-        image_size: The side of the square that pictures are stretched to. It replaces `preprocessing`'s, 224.
-        batch_size: For each device.
+        image_size: The width and height that images are stretched to. By default it is `preprocessing`'s, 224.
+        batch_size: The number of samples in a batch on each device.
         preprocessing: The CT window, the grey scale and the number of slices from a volume.
-        split: How to divide the images. By default, patients and copies stay on one side.
+        split: How to divide the images. By default, each patient and each set of duplicates stays in one split.
         classes: The classes to use; by default all.
         mapping: For a label, its new name, or None to leave it out. `*` stands for every other label.
         columns: A manifest's headings, where they are not the usual ones.
@@ -51,12 +51,15 @@ class ImageDataModule(BatchDataModule):
         uncertain: What a finding counts as where its cell says that the reader was not sure.
         level: `scan` makes a volume, a series or a patient's folder one sample, for a `Network` with `pooling`.
         lungs: Cut each image to its lungs: the folder of a run with a segmenter, or a `chestlab.Lungs`.
-        augmentation: Of training batches. By default crops and flips, and stronger ones for MoCo.
-        transform: In its place, a function of one training image, float (1, H, W) in [0, 1], such as torchvision's.
+        augmentation: The augmentation of training batches. By default crops and flips, and stronger ones for MoCo.
+        transform: A function of one training image, float (1, H, W) in [0, 1], to use instead of `augmentation`.
         balance: Show each class equally often in training, where their sizes differ.
         balance_sites: Within each class, show each site equally often.
-        seed: Of the split and of the order of batches.
-        cache: Where decoded pictures are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
+        seed: The seed of the split and of the order of batches.
+        cache: Where decoded images are kept; by default `CHESTLAB_CACHE`, or the user's cache folder.
+
+    Raises:
+        ChestlabError: If an option for selecting the data is invalid, or both `augmentation` and `transform` are given.
     """
 
     layout: ClassVar[str | None] = None
@@ -102,7 +105,7 @@ class ImageDataModule(BatchDataModule):
             "uncertain": uncertain,
         }
         self.path, self.selection = path, validate(Selection, settings)
-        # Looked up by name, as reading a run folder belongs to a layer that is built on this one.
+        # `Lungs` is looked up by name, because it belongs to `experiments`, which this package must not import.
         self.lungs: LungCutter | None = (
             resolve_name("chestlab:Lungs")(lungs) if isinstance(lungs, str | PathLike) else lungs
         )
@@ -137,7 +140,10 @@ class ImageDataModule(BatchDataModule):
 
     @classmethod
     def from_parts(cls, parts: dict[str, ImageSet], classes: Sequence[str], **options: Any) -> Self:
-        """Of pictures that are already split. This is how `chestlab run` keeps the test set from its stages."""
+        """Build a module from images that are already split. This is how a run keeps the test set from its stages.
+
+        `parts`, `classes` and `options` are the arguments of `BatchDataModule`.
+        """
         module = cls.__new__(cls)
         BatchDataModule.__init__(module, parts, classes, **options)
         module.table, module.preprocessing, module.split = parts["train"].table, parts["train"].preprocessing, None

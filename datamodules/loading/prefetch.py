@@ -13,7 +13,7 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def one_ahead(items: Iterable[T], set_up_thread: Callable[[], None] | None = None) -> Iterator[T]:
+def _one_ahead(items: Iterable[T], set_up_thread: Callable[[], None] | None = None) -> Iterator[T]:
     fetch = partial(next, iter(items), _END)
     with ThreadPoolExecutor(1, "prefetch", set_up_thread) as thread:
         coming = thread.submit(fetch)
@@ -23,9 +23,12 @@ def one_ahead(items: Iterable[T], set_up_thread: Callable[[], None] | None = Non
 
 
 class PrefetchingLoader(DataLoader[T]):
-    """Reads and pins in a thread. Both release the GIL, so worker processes would only add copies."""
+    """A DataLoader that reads and pins the next batch in a thread.
+
+    Both steps release the GIL, so worker processes would only add the cost of copying.
+    """
 
     def __iter__(self) -> Iterator[T]:  # type: ignore[override]
-        # A new thread starts on GPU 0, where pinning would give every rank a context.
+        # A new thread starts on GPU 0, where pinning would create a CUDA context for every rank.
         on_own_gpu = partial(torch.cuda.set_device, torch.cuda.current_device()) if self.pin_memory else None
-        yield from one_ahead(super().__iter__(), on_own_gpu)
+        yield from _one_ahead(super().__iter__(), on_own_gpu)

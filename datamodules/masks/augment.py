@@ -12,7 +12,10 @@ _OPAQUE_SHARE = 0.3  # of the X-rays in a batch
 
 
 def vary(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
-    """Return augmented images and their masks. All are float (B, 1, size, size) in [0, 1]."""
+    """Return augmented `images` and their `masks`, all float (B, 1, size, size) in [0, 1].
+
+    `is_ct` chooses the lesions and crops of CT instead of those of X-rays.
+    """
     images, masks = _with_lesions(images, masks, is_ct)
     if not is_ct:
         count = round(_OPAQUE_SHARE * len(images))
@@ -52,10 +55,11 @@ def with_opaque_lungs(images: Tensor, masks: Tensor) -> Tensor:
 
 
 def _with_lesions(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
-    """Patches of the lungs are made hazy, or as dense as the chest wall, and stay lung.
+    """Paint hazy or dense patches into the lungs, and leave the masks as they are.
 
-    A threshold rule drops such patches, so a segmenter that it teaches would otherwise learn to drop them too. In a
-    few slices the lungs are filled wholly and are lung no more, or it would see dense lungs in any shoulder.
+    The threshold rule drops such patches, so a segmenter trained on its masks would otherwise learn to drop them too.
+    In a few CT slices the lungs are filled completely and their mask is emptied, or the segmenter would see dense lungs
+    in any shoulder.
     """
     wall = (F.max_pool2d(F.avg_pool2d(masks, 4), 3, 1, 1) > 0.5) & (F.avg_pool2d(masks, 4) == 0)
     dense = (F.avg_pool2d(images, 4) * wall).sum(dim=(2, 3), keepdim=True) / wall.sum(dim=(2, 3), keepdim=True).clamp(1)
@@ -73,7 +77,7 @@ def _with_lesions(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, T
 
 
 def _reframed(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
-    """CT is exported at anything from the scanner's whole field to a tight cut around the lungs."""
+    """Zoom, shift, rotate and pad. CT varies most, from the scanner's whole field to a tight crop of the lungs."""
     zoom = uniform(images, *((-0.55, 0.55) if is_ct else (-0.15, 0.3))).exp()
     stretch = uniform(images, *((-0.3, 0.2) if is_ct else (-0.15, 0.15)))
     width, height = zoom * (-stretch / 2).exp() * uniform(images, -1, 1).sign(), zoom * (stretch / 2).exp()
@@ -90,7 +94,7 @@ def _reframed(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tenso
 
 
 def _retoned(images: Tensor) -> Tensor:
-    """Another window and tone curve, shading, blur and noise."""
+    """Vary the window, tone curve, shading, blur and noise."""
     black, white = _each(images, -0.25, 0.12), _each(images, 0.8, 1.15)
     images = ((images - black) / (white - black)).clamp(0, 1) ** _each(images, -0.6, 0.6).exp()
     images = images.lerp(F.avg_pool2d(images, 3, 1, 1, count_include_pad=False), _each(images, -0.7, 1))

@@ -1,4 +1,4 @@
-"""Serving pictures and their masks to a Lightning Trainer."""
+"""Serving images and their masks to a Lightning Trainer."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +11,21 @@ from torch.utils.data import DataLoader, DistributedSampler
 from chestlab.datamodules.batch import Batch
 from chestlab.datamodules.masks.augment import vary
 
-Pairs = tuple[np.ndarray, np.ndarray]  # pictures and masks, each uint8 (n, size, size)
+Pairs = tuple[np.ndarray, np.ndarray]  # images and masks, each uint8 (n, size, size)
 
 
 class MaskDataModule(LightningDataModule):
-    """An epoch has `steps` batches on each device, so that thirty masks are trained on for as long as thousands."""
+    """Batches of images for training a segmenter, with their masks as labels.
+
+    Args:
+        train: The training images and their masks.
+        val: The validation images and their masks.
+        batch_size: The number of images in a batch on each device.
+        steps: The number of batches in an epoch. It is fixed so that thirty masks are trained on for as long as
+            thousands.
+        is_ct: Whether to augment the images as CT or as X-rays.
+        seed: The seed of the order of images.
+    """
 
     def __init__(self, train: Pairs, val: Pairs, *, batch_size: int, steps: int, is_ct: bool, seed: int) -> None:
         super().__init__()
@@ -36,8 +46,8 @@ class MaskDataModule(LightningDataModule):
 
     def _loader(self, pairs: Pairs, sampler: type[DistributedSampler[int]], **options: Any) -> DataLoader[Any]:
         def gather(rows: list[int]) -> Batch:
-            pictures, masks = (torch.from_numpy(one[rows])[:, None] for one in pairs)
-            return Batch(pictures, masks, torch.tensor(rows), torch.tensor(rows))
+            images, masks = (torch.from_numpy(one[rows])[:, None] for one in pairs)
+            return Batch(images, masks, torch.tensor(rows), torch.tensor(rows))
 
         rows: Any = range(len(pairs[0]))
         size, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
@@ -46,7 +56,7 @@ class MaskDataModule(LightningDataModule):
 
 
 class _Draws(DistributedSampler[int]):
-    """`each` rows for every rank. They depend on the seed and the epoch alone."""
+    """Samples `each` rows for every rank. The draw depends only on the seed and the epoch."""
 
     def __init__(self, rows: Any, each: int, **options: Any) -> None:
         super().__init__(rows, **options)

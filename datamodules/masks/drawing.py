@@ -1,4 +1,4 @@
-"""A part of a large download, so that a set of masks costs no more than the images that a segmenter uses."""
+"""Sampling a large set of masks, so that only the images that a segmenter uses are decoded."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ def drawn_from(table: SampleTable, most: Mapping[str, int]) -> SampleTable:
     """Keep a random part of a table, which is the same in every run and on every machine.
 
     Args:
-        table: Its samples keep their order.
+        table: The whole set. The samples that stay keep their order.
         most: For each given split, how many samples stay. The key "" is for samples without a split.
     """
     seen, kept = Counter[str](), set()

@@ -26,7 +26,8 @@ class Mask(NamedTuple):
 
     image: Path
     files: tuple[Path, ...]
-    hashed: tuple[HashedFile, ...] = ()  # once it is fixed: every file that reading it opens
+    # Every file that reading the mask opens, once `with_fixed_masks` has hashed them.
+    hashed: tuple[HashedFile, ...] = ()
 
 
 _NO_MASKS = (".raw", ".zraw", ".csv", ".txt", ".json")
@@ -43,7 +44,8 @@ def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
     Raises:
         ChestlabError: If a mask is named and missing, fits several images, or has only one of its parts.
     """
-    if isinstance(fixed := table.masks.get(kind), str):
+    fixed = table.masks.get(kind)
+    if isinstance(fixed, str):
         raise ChestlabError(fixed)
     if fixed is not None:
         return fixed
@@ -111,7 +113,8 @@ def _named_in_column(table: SampleTable, heading: str, kind: MaskKind) -> Files:
         fits = [file] if file else next(filter(None, map(by_ending.get, _endings(cell))), [])
         fits = [one for one in fits if one not in images]
         in_folders = [one for one in fits if re.fullmatch(kind.folders, one.parent.name, re.IGNORECASE)]
-        if len(fits := in_folders or fits) == 1:
+        fits = in_folders or fits
+        if len(fits) == 1:
             files[path] += fits
         else:
             missing.append(cell)
@@ -129,7 +132,7 @@ def _as_written(root: Path, cell: str) -> Path | None:
 
 
 def _by_ending(root: Path) -> dict[str, list[Path]]:
-    """For a name that lacks its folder or its suffix, or a path from another machine."""
+    """Index the files by each tail of their path, for cells with no folder or suffix, or from another machine."""
     files = defaultdict(list)
     for file in root.rglob("[!.]*"):
         if file.suffix.lower() not in _NO_MASKS and file.is_file():
@@ -139,25 +142,28 @@ def _by_ending(root: Path) -> dict[str, list[Path]]:
 
 
 def _endings(path: str) -> list[str]:
-    """The longest first."""
+    """Return each tail of `path` without its suffix, the longest first."""
     parts = _name(path.replace("\\", "/")).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 class _Search:
-    """Each folder is listed once."""
+    """Looks for masks by their images' names, listing each folder only once."""
 
     def __init__(self, top: Path, kind: MaskKind) -> None:
         self._top, self._kind = top, kind
         self._mask_folders, self._by_name = cache(self._list_mask_folders), cache(self._list_files)
 
-    def mask_of(self, picture: Path) -> Path | None:
-        """The nearest folder of masks counts. It may stand in place of the pictures' folder, or above a copy of it."""
-        name = _name(picture.name)
-        if beside := self._by_name(picture.parent, True).get(name):
+    def mask_of(self, image: Path) -> Path | None:
+        """Return the mask beside `image`, or else the one in the nearest folder of masks, or None.
+
+        A folder of masks may stand in place of the images' folder, or repeat the folders of the images beneath it.
+        """
+        name = _name(image.name)
+        if beside := self._by_name(image.parent, True).get(name):
             return beside
-        for above in (folder for folder in picture.parents if folder.is_relative_to(self._top)):
-            below = picture.parent.relative_to(above).parts
+        for above in (folder for folder in image.parents if folder.is_relative_to(self._top)):
+            below = image.parent.relative_to(above).parts
             for folder in self._mask_folders(above):
                 for parts in (below, below[1:], ()):
                     if mask := self._by_name(folder.joinpath(*parts), False).get(name):
@@ -165,7 +171,7 @@ class _Search:
         return None
 
     def _list_mask_folders(self, folder: Path) -> list[Path]:
-        """Those of one lung may lie within a folder of lung masks, as in Montgomery's ManualMask/leftMask."""
+        """List the folders of masks. One lung's may lie within another, as Montgomery's ManualMask/leftMask does."""
         holders = [folder, *_folders_named(folder, LUNGS.folders)] if self._kind in LUNGS.parts else [folder]
         return [found for holder in holders for found in _folders_named(holder, self._kind.folders)]
 

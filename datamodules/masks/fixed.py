@@ -1,4 +1,4 @@
-"""Fixing a set's masks at the start of a run, so that a later change to their files is ignored or refused."""
+"""Recording a set's masks at the start of a run, so that a later change to their files is ignored or refused."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +12,17 @@ from chestlab.errors import ChestlabError
 
 
 def with_fixed_masks(table: SampleTable, cache: Path) -> SampleTable:
-    """Find and hash a table's masks, unless that was done. `find_masks` then gives these, whatever is on disk."""
+    """Return `table` with its masks found and hashed, so that `find_masks` returns these whatever changes on disk.
+
+    A table that already has them is returned as it is. The hashes of large files are kept in `cache`.
+    """
     if table.masks:
         return table
     return replace(table, masks={kind: _hashed_masks(table, kind, cache) for kind in (LUNGS, LESIONS)})
 
 
 def _hashed_masks(table: SampleTable, kind: MaskKind, cache: Path) -> dict[str, Mask] | str:
-    """A string says why they cannot be used. That matters only to a run that needs them."""
+    """Return the masks, or else why they cannot be used, which is raised only if a run needs them."""
     try:
         masks = find_masks(table, kind)
     except (ChestlabError, OSError) as error:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 class MaskKind(NamedTuple):
     """How the masks of one structure are named."""
 
-    folders: str  # a pattern for their names
-    headings: str  # a pattern for a `heading_key`
-    ending: str  # of a name beside its image
-    parts: tuple["MaskKind", ...] = ()  # which make one mask together, where no file has the whole
+    folders: str  # a pattern for the names of their folders
+    headings: str  # a pattern for the `heading_key` of their column
+    ending: str  # a pattern for the end of a mask's name, if it lies beside its image
+    parts: tuple["MaskKind", ...] = ()  # the kinds that together make one mask, if no file has the whole
 
 
 def _one_lung(side: str) -> MaskKind:

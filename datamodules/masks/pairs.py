@@ -1,4 +1,4 @@
-"""Pictures with their lung masks, which come from files or, for CT, from a rule."""
+"""Images with their lung masks, which come from files or, for CT, from a rule."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -24,8 +24,8 @@ from chestlab.errors import ChestlabError, some_of
 Modality = Literal["auto", "ct", "xray"]
 
 _RULE = "threshold rule"
-_UNREADABLE = "unreadable"  # it has no hash, and reading it will say why
-_PICTURES_JUDGED = 40
+_UNREADABLE = "unreadable"  # stands in for a missing hash; reading the mask will say what is wrong
+_IMAGES_JUDGED = 40
 
 
 def load_for_masks(
@@ -36,9 +36,21 @@ def load_for_masks(
     snapshot: Snapshot | None = None,
     most: Mapping[str, int] | None = None,
 ) -> ImageSet:
-    """A set whose classes, if it has any, do not matter. A split that its folders give is kept.
+    """Decode a set for the sake of its masks. Its classes are ignored, and a split that its folders give is kept.
 
-    `most` limits how many files of each split are read, as in `drawn_from`.
+    Args:
+        path: The data.
+        selection: Which of its files to use.
+        preprocessing: How to decode them.
+        cache: The cache folder, or None for the default.
+        snapshot: The command's snapshot, if it has one.
+        most: How many files of each split to read at most, as in `drawn_from`.
+
+    Returns:
+        The images, all with the label `lungs`.
+
+    Raises:
+        ChestlabError: If the data cannot be found or read.
     """
 
     def find() -> SampleTable:
@@ -64,39 +76,55 @@ def _splits_by_folder(table: SampleTable) -> list[str]:
 
 
 def is_ct(images: ImageSet, modality: Modality = "auto") -> bool:
-    """By what the files say, and else by how the pictures look."""
+    """Return whether `images` are CT: by `modality`, or if that is `auto` by their headers, or else by their look."""
     if modality != "auto":
         return modality == "ct"
     if stated := set(images.rows["modality"]) - {""}:
         return "CT" in stated
-    return looks_like_ct(images.pixels(slice(None, None, max(1, len(images) // _PICTURES_JUDGED))))
+    return looks_like_ct(images.pixels(slice(None, None, max(1, len(images) // _IMAGES_JUDGED))))
 
 
 def with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
-    """With a column `mask`: a hash of its files, or the rule. In a set that has masks, an image without has ""."""
+    """Add a column `mask` to the rows, which identifies each image's lung mask.
+
+    Args:
+        images: The set.
+        modality: Whether the images are CT, as for `is_ct`.
+        advice: A sentence that tells the user how to supply masks.
+
+    Returns:
+        The set. `mask` is a hash of the mask's files, or empty for an image without one. For CT with no masks at all,
+        it names the threshold rule.
+
+    Raises:
+        ChestlabError: If the set has no masks and is not CT, or its masks cannot be matched to its images.
+    """
     images = replace(images, table=with_fixed_masks(images.table, images.cache))
     files = {path: _digest(mask) or _UNREADABLE for path, mask in find_masks(images.table).items()}
     if not files and not is_ct(images, modality):
         raise ChestlabError(
-            f"No lung masks were found for {images.table.name}, and its pictures do not look like CT, whose lungs "
+            f"No lung masks were found for {images.table.name}, and its images do not look like CT, whose lungs "
             f"can be found without masks. {advice} If they are CT: --stages.lungs.modality ct"
         )
     return images.assign(mask=images.rows["file"].map(files).fillna("") if files else _RULE)
 
 
 def those_with_masks(images: ImageSet, modality: Modality, advice: str) -> ImageSet:
-    """Of a set that serves for its masks alone."""
-    bare = (images := with_masks(images, modality, advice)).rows["mask"] == ""
+    """Like `with_masks`, but leave out the images that have no mask, with a notice."""
+    images = with_masks(images, modality, advice)
+    bare = images.rows["mask"] == ""
     notice = f"Left out, as they have no mask: {bare.sum()} images ({some_of(images.rows['path'][bare], 3)})."
-    return replace(images.where(~bare), notices=images.notices + [notice] * bool(bare.any()))
+    notices = [notice] if bare.any() else []
+    return replace(images.where(~bare), notices=images.notices + notices)
 
 
 def is_by_rule(images: ImageSet) -> bool:
+    """Return whether the masks of `images`, which come from `with_masks`, are made by the threshold rule."""
     return bool((images.rows["mask"] == _RULE).any())
 
 
 def labelled_by_masks(images: ImageSet, most: int) -> ImageSet:
-    """Up to `most` of the pictures that have a mask. The label of each is a hash of its mask's files."""
+    """Return up to `most` of the `images` that have a mask, each labelled with the hash of its mask's files."""
     images = images.where(images.rows["mask"] != "")
     images = images.where(np.random.default_rng(0).permutation(len(images)) < most)
     return images.assign(label=images.rows["mask"])
@@ -119,8 +147,8 @@ def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
 
 
 def read_pairs(images: ImageSet, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The pictures that have a mask and their masks, each as uint8 (n, size, size)."""
+    """Return those of `images` that have a usable mask, and their masks, each as uint8 (n, size, size)."""
     masks = {row: resized(mask, size) for row, mask in enumerate(masks_of(images)) if mask is not None}
-    pictures = [resized(images.pixels(row), size) for row in masks]
+    pixels = [resized(images.pixels(row), size) for row in masks]
     shape = (len(masks), size, size)
-    return np.array(pictures, np.uint8).reshape(shape), np.array(list(masks.values()), np.uint8).reshape(shape)
+    return np.array(pixels, np.uint8).reshape(shape), np.array(list(masks.values()), np.uint8).reshape(shape)

@@ -44,13 +44,13 @@ def read_masks(masks: Sequence[Mask], slices: Sequence[int]) -> Iterator[np.ndar
 
 
 def resized(values: np.ndarray, size: int) -> np.ndarray:
-    """A uint8 image or a bool mask as uint8 (size, size). A pixel that the mask fills is 255."""
+    """Return `values`, a uint8 image or a bool mask, as uint8 (size, size). A pixel that a mask fills is 255."""
     image = Image.fromarray(values).convert("L")
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
 def _union(parts: list[np.ndarray]) -> np.ndarray:
-    """At the size of the largest part."""
+    """Return the union of the masks, at the size of the largest."""
     size = max(parts, key=np.size).shape[::-1]
     return np.any([np.asarray(Image.fromarray(part).resize(size, Image.Resampling.NEAREST)) for part in parts], axis=0)
 
@@ -58,7 +58,7 @@ def _union(parts: list[np.ndarray]) -> np.ndarray:
 def _read_stacks(mask: Mask) -> list[np.ndarray]:
     try:
         return [_read_stack(file, mask.image) for file in mask.files]
-    finally:  # only a check after reading vouches for what was read, and a change explains any other fault
+    finally:  # checked after reading, so that it covers what was read; a change also explains any other error
         if changed := [file.path for file in mask.hashed if file.has_changed()]:
             raise DataChangedError.of(changed)
 
@@ -74,7 +74,7 @@ def _read_stack(file: Path, image: Path) -> np.ndarray:
 
 
 def _read_channels(path: Path) -> np.ndarray:
-    """(H, W, channels), in which whatever is transparent is black."""
+    """Return the file's values as (H, W, channels), with transparent parts black."""
     with path.open("rb") as file, Image.open(file, formats=FORMATS) as stored:
         check_size(*stored.size)
         image = ImageOps.exif_transpose(stored)

@@ -1,4 +1,7 @@
-"""Lungs in a CT slice by a threshold: the air inside the body. It misses dense lesions, and knows when it may have."""
+"""Segmenting the lungs in a CT slice by a threshold, as the air inside the body.
+
+The rule misses dense lesions, so it gives no mask where the lungs do not look healthy.
+"""
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -8,13 +11,16 @@ from scipy.spatial import ConvexHull
 from chestlab.datamodules.masks.reading import resized
 
 RULE_SIZE = 128
-_LEAST_PART, _LEAST_BODY_PART = 0.0015, 0.025  # of the picture
+_LEAST_PART, _LEAST_BODY_PART = 0.0015, 0.025  # as shares of the image's area
 _LEAST_TWO_TONED, _LEAST_TRUSTED = 0.87, 0.6
 _MOST_HAZE = 0.12
 
 
 def rule_mask(pixels: np.ndarray) -> np.ndarray | None:
-    """For a square uint8 slice in any lung window, at 128 pixels. None where the rule cannot be trusted."""
+    """Return the lung mask of `pixels`, a square uint8 slice in any lung window.
+
+    The mask is bool (128, 128). The result is None where the rule cannot be trusted.
+    """
     pixels = resized(pixels, RULE_SIZE)
     level, _ = _two_tones(pixels)
     bright = ndimage.binary_opening(pixels > level, border_value=0)
@@ -23,7 +29,8 @@ def rule_mask(pixels: np.ndarray) -> np.ndarray | None:
     body = _hull(large > 0)
     # The threshold is set again inside the body, where the black around the field of view does not count.
     tissue = np.percentile(pixels[body], 75)
-    level = min(_two_tones(pixels[body])[0], 0.75 * tissue)  # without lungs, it would part fat from muscle
+    # In a slice without lungs, Otsu's threshold would separate fat from muscle.
+    level = min(_two_tones(pixels[body])[0], 0.75 * tissue)
     air, rim = ndimage.binary_opening((pixels < level) & body), body & ~ndimage.binary_erosion(body, iterations=2)
     lungs, is_little = np.zeros_like(body), air.sum() < 0.15 * body.sum()
     for part in _parts(air, _LEAST_PART):
@@ -35,12 +42,16 @@ def rule_mask(pixels: np.ndarray) -> np.ndarray | None:
     return lungs if is_beyond_lungs or _is_healthy(pixels, lungs, body, level) else None
 
 
-def looks_like_ct(pictures: np.ndarray) -> bool:
-    """Of some pictures of a set. A radiograph has every grey between air and tissue, and the rule seldom trusts it."""
-    edge = pictures.shape[-1] // 6
-    if np.median([_two_tones(one[edge:-edge, edge:-edge])[1] for one in pictures]) > _LEAST_TWO_TONED:
+def looks_like_ct(images: np.ndarray) -> bool:
+    """Return whether `images`, a uint8 sample (n, size, size) of a set, look like CT.
+
+    CT has two main tones, air and tissue. A radiograph has every grey between them, and the rule seldom finds lungs in
+    it.
+    """
+    edge = images.shape[-1] // 6
+    if np.median([_two_tones(one[edge:-edge, edge:-edge])[1] for one in images]) > _LEAST_TWO_TONED:
         return True
-    return bool(np.mean([mask is not None and mask.any() for mask in map(rule_mask, pictures)]) > _LEAST_TRUSTED)
+    return bool(np.mean([mask is not None and mask.any() for mask in map(rule_mask, images)]) > _LEAST_TRUSTED)
 
 
 def _parts(region: np.ndarray, least: float) -> list[np.ndarray]:
@@ -57,7 +68,7 @@ def _two_tones(pixels: np.ndarray) -> tuple[float, float]:
 
 
 def _hull(region: np.ndarray) -> np.ndarray:
-    """Filling holes would not do: a tight cut opens the lungs to the picture's edge."""
+    """Return the convex hull. Filling holes would not do, because a tight crop opens the lungs to the image's edge."""
     points = np.argwhere(region & ~ndimage.binary_erosion(region))[:, ::-1]
     hull = Image.new("1", region.shape[::-1])
     ImageDraw.Draw(hull).polygon(points[ConvexHull(points).vertices].ravel().tolist(), fill=1)
@@ -70,7 +81,7 @@ def _is_airway(part: np.ndarray, body: np.ndarray) -> bool:
 
 
 def _lies_in_front(part: np.ndarray, body: np.ndarray) -> bool:
-    """As gas in the stomach and bowel does, where the last of the lungs lies behind."""
+    """Return whether the part is at the front of the body, as bowel gas is. The bases of the lungs lie behind."""
     down, whole = np.flatnonzero(part.any(axis=1)), np.flatnonzero(body.any(axis=1))
     return bool(down.mean() < whole[0] + 0.38 * len(whole))
 
@@ -82,7 +93,7 @@ def _closed(region: np.ndarray, radius: float) -> np.ndarray:
 
 
 def _is_healthy(pixels: np.ndarray, lungs: np.ndarray, body: np.ndarray, level: float) -> bool:
-    """Lungs on both sides, with smooth outlines and little haze. In others, the rule has probably cut a lesion out."""
+    """Return whether both lungs have smooth outlines and little haze. If not, a lesion was probably cut out."""
     middle = round(np.flatnonzero(body.any(axis=0)).mean())
     sides = sorted([lungs[:, :middle].sum(), lungs[:, middle:].sum()])
     if sides[0] < 0.3 * sides[1] or not lungs.any():

@@ -22,7 +22,7 @@ class _Grid(NamedTuple):
 
     @classmethod
     def of(cls, header: Any) -> Self:
-        """From an ITK image or reader with two to four axes."""
+        """Return the grid of an ITK image or reader with two to four axes."""
         axes, direction = header.GetDimension(), np.eye(4)
         direction[:axes, :axes] = np.reshape(header.GetDirection(), (axes, axes))
         size, spacing, origin = (*header.GetSize(), 1), (*header.GetSpacing(), 1.0), (*header.GetOrigin(), 0.0)

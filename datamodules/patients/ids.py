@@ -5,7 +5,11 @@ import unicodedata
 
 
 def patient_key(written: str) -> str:
-    """Equal for `007`, `7` and `7.0`, and for `P-07` and `p7`: spreadsheets and people change just these things."""
+    """Return a key that is equal for all spellings of the patient id `written`.
+
+    `007`, `7` and `7.0` share a key, and so do `P-07` and `p7`, because spreadsheets and people make just these
+    changes.
+    """
     text = unicodedata.normalize("NFKC", written).casefold().strip()
     if thousands := re.fullmatch(r"([1-9]\d{0,2}(?:[,.' ]\d{3})+)(?:[.,]0{1,2})?", text):
         return re.sub(r"\D", "", thousands[1])

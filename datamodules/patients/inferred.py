@@ -1,4 +1,4 @@
-"""Patients of a set that has no ids, but numbers its slices patient by patient."""
+"""Inferring the patients of a set that has no ids, but numbers its slices patient by patient."""
 
 import re
 
@@ -16,7 +16,10 @@ _BLOCK = 512
 
 
 def infer_patients(images: ImageSet, notices: list[str]) -> pd.Series:
-    """Each row's patient: an inferred one in the sets that are numbered by patient, and else the given one."""
+    """Return the patient of each of `images`: inferred if its set is numbered by patient, and otherwise as given.
+
+    A warning is appended to `notices` if a class has too few slices for realistic patients.
+    """
     patients = images.rows["patient"].to_numpy(object, copy=True)
     for table, own in images.each_set():
         if table.numbered_by_patient and own.any():
@@ -26,7 +29,7 @@ def infer_patients(images: ImageSet, notices: list[str]) -> pd.Series:
 
 
 def are_numbered(images: ImageSet) -> np.ndarray:
-    """Which rows are from a set that is numbered by patient."""
+    """Return a boolean mask of the `images` that come from a set which is numbered by patient."""
     return np.any([own & table.numbered_by_patient for table, own in images.each_set()], axis=0)
 
 
@@ -35,7 +38,7 @@ def _runs_of(images: ImageSet, notices: list[str]) -> np.ndarray:
     rows, vectors = images.rows, signatures(images.thumbnails)
     numbers = np.array([int((re.findall(r"\((\d+)\)", path.rsplit("/")[-1]) or [0])[0]) for path in rows["path"]])
     patients = np.empty(len(rows), object)
-    # The file's name gives the class within which it was numbered, whatever a map has made of its label.
+    # Files are numbered within the class in their name, which a label map may since have changed.
     stems = pd.Series([path.rsplit("/")[-1].partition("(")[0].strip() for path in rows["path"]])
     classes = stems.map(class_names(stems))
     for label in sorted(set(classes)):
@@ -52,7 +55,16 @@ def _runs_of(images: ImageSet, notices: list[str]) -> np.ndarray:
 
 
 def join_lookalikes(sets: np.ndarray, thumbnails: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """A patient's second scan often lies in another run. `among` says which rows to compare."""
+    """Merge the sets of similar slices, because a patient's second scan often has distant file numbers.
+
+    Args:
+        sets: A set number for each image.
+        thumbnails: The images' thumbnails.
+        among: A boolean mask of the images to compare.
+
+    Returns:
+        The new set numbers.
+    """
     vectors, row = signatures(thumbnails[among]), np.flatnonzero(among)
     for start in range(0, len(vectors), _BLOCK):
         first, second = np.nonzero(vectors[start : start + _BLOCK] @ vectors.T > _SAME_PATIENT)

@@ -22,8 +22,8 @@ from chestlab.datamodules.samples import SampleTable, class_key, split_name
 from chestlab.errors import ChestlabError, some_of
 
 _ID_COLUMNS = ("patient", "header_patient")
-_FEWEST_SHARED = 3  # so few ids at two sites are patients who moved
-_MOST_BY_CHANCE = 6  # times the expected number of equal ids
+_FEWEST_SHARED = 3  # fewer shared ids than this are taken for patients who moved between sites
+_MOST_BY_CHANCE = 6  # chance explains up to this multiple of the expected number of equal ids
 _SEXES = {"m": "m", "male": "m", "f": "f", "female": "f"}
 _OCCASIONS = re.compile(r"(pre|post|before|after|inspir|expir|admission|discharge|first|second|original|augmented).*")
 
@@ -33,10 +33,10 @@ class PatientId(NamedTuple):
 
     key: str  # the `patient_key` of the id as it was written
     site: str = ""  # a `class_key`; empty if unknown
-    issuer: str = ""  # likewise
+    issuer: str = ""  # also a `class_key`; empty if the id is valid everywhere
 
     def is_from_elsewhere(self, other: "PatientId") -> bool:
-        """Whether the two are known to be different people, even if their keys are equal."""
+        """Return whether this patient and `other` are known to be different people, even if their keys are equal."""
         return bool(self.issuer != other.issuer and self.site and other.site and self.site != other.site)
 
 
@@ -44,9 +44,9 @@ def with_issuers(rows: pd.DataFrame, table: SampleTable, notices: list[str]) -> 
     """Put the issuer in front of each id that has one: the sample's own `issuer`, and its site if ids are per site.
 
     Args:
-        rows: Of an `ImageSet`, with the ids as they are written.
+        rows: The rows of an `ImageSet`, with the ids as they are written.
         table: The samples that they come from. Its `patient_ids` says whether sites share their ids.
-        notices: Is added to.
+        notices: A list to which any notice is appended.
 
     Returns:
         The rows with those ids, and with the columns `patient_issuer`, `header_patient_issuer` and `id_site`.
@@ -65,7 +65,7 @@ def with_issuers(rows: pd.DataFrame, table: SampleTable, notices: list[str]) -> 
         for issuer, own in ids.groupby("issuer"):
             rule = table.patient_ids_of(str(issuer))
             if rule == "per_site" or (rule == "auto" and _are_per_site(own, table, has_sites, notices)):
-                # An image without a site could be from any, so its id stays one patient's everywhere.
+                # An image without a site could be from any site, so its id is taken for one patient everywhere.
                 placed = own.index[~own["key"].isin(own["key"][own["site"] == ""])]
                 issuers = issuers.mask(issuers.index.isin(placed), (issuers + "/" + sites).str.lstrip("/"))
         issuers = issuers.where(keys != "", "")
@@ -76,17 +76,17 @@ def with_issuers(rows: pd.DataFrame, table: SampleTable, notices: list[str]) -> 
 
 
 def patients_of(rows: pd.DataFrame) -> set[PatientId]:
-    """All the patients of an `ImageSet`'s rows, by the ids of its table and of its DICOM headers."""
+    """Return all patients in an `ImageSet`'s `rows`, by the ids of its table and of its DICOM headers."""
     return {one for ids in _ids_by_row(rows) for one in ids if one.key}
 
 
 def are_among(rows: pd.DataFrame, patients: Iterable[PatientId], by_key_alone: bool = False) -> np.ndarray:
-    """Which rows could show one of `patients`, who come from another set.
+    """Return which rows could show one of `patients`, who come from another set.
 
     Args:
-        rows: Of an `ImageSet`.
-        patients: From `patients_of`.
-        by_key_alone: The user says that all sites share their ids.
+        rows: The rows of an `ImageSet`.
+        patients: What `patients_of` returned for the other set.
+        by_key_alone: Ignore sites and issuers, because the user says that all sites share their ids.
 
     Returns:
         A bool for each row.
@@ -114,7 +114,7 @@ def _ids_by_row(rows: pd.DataFrame) -> list[list[PatientId]]:
 
 
 def share_more_than_by_chance(ours: set[str], theirs: set[str]) -> bool:
-    """Whether two sets have so many `patient_key`s in common that they hardly numbered their patients independently."""
+    """Return whether the `patient_key`s `ours` and `theirs` overlap too much for two independent numberings."""
     common = len(ours & theirs)
     return common >= _FEWEST_SHARED and common > _MOST_BY_CHANCE * _common_by_chance(ours, theirs)[0]
 
@@ -169,7 +169,7 @@ def _are_per_site(ids: pd.DataFrame, table: SampleTable, has_sites: bool, notice
         return False
     counts = shared.groupby("site")["key"].nunique()
     keys = ids[ids["site"].isin(counts.index[counts >= _FEWEST_SHARED])].groupby("site")["key"].agg(set)
-    # Folders are only guessed to be sites, so it takes more to stop for them.
+    # That a folder is a site is only a guess, so it takes stronger evidence to stop the run for folders.
     are_suspect = _could_coincide if has_sites else _both_count_from_one
     for (first, ours), (second, theirs) in combinations(keys.items(), 2):
         if len(common := ours & theirs) >= _FEWEST_SHARED and are_suspect(ours, theirs):
@@ -235,7 +235,7 @@ def _both_count_from_one(ours: set[str], theirs: set[str]) -> bool:
 
 
 def _numbers_by_form(keys: set[str]) -> dict[tuple[str, str], list[int]]:
-    """The last number of each id, by what stands around it."""
+    """Return the last number in each id, grouped by the text before and after it."""
     numbers = defaultdict(list)
     for found in filter(None, (re.fullmatch(r"(.*?)(\d{1,18})(\D*)", key) for key in keys)):
         numbers[found[1], found[3]].append(int(found[2]))

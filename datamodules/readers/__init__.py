@@ -1,4 +1,4 @@
-"""One reader for training and prediction. A picture's content decides its format, not its extension."""
+"""Reading image files, in the same way for training and prediction. Content decides the format, not the suffix."""
 
 import re
 from collections.abc import Iterator
@@ -33,6 +33,8 @@ _DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\x00[\x00-\x20]\x00", re.DOTAL
 
 
 class UnreadableError(ChestlabError):
+    """The file at `path` cannot be read. `reason` continues a sentence that starts with the file's name."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
@@ -42,24 +44,39 @@ class UnreadableError(ChestlabError):
 
 
 class LeftOutError(UnreadableError):
-    """The file is sound, but is no picture to classify. A set or a prediction goes on without it."""
+    """The file is intact but holds no image to classify. A set or a prediction goes on without it."""
 
     @property
     def note(self) -> str:
+        """The sentence for `Notes`, with `{files}` in place of the files' names."""
         return f"Left out {{files}}: each {self.reason}."
 
 
 def read_image(path: str | PathLike[str], preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """The picture at its own size: float32 (H, W) in [0, 1], dense tissue bright.
+    """Read one image at its own size.
 
-    CT in Hounsfield units goes through the lung window. Of a volume, the middle lung-bearing slice is returned.
+    Args:
+        path: A raster image such as a PNG, a DICOM file, or a NIfTI or MetaImage volume. Of a volume, the middle one of
+            the slices that show lung is read.
+        preprocessing: The CT window and the grey scale. By default, Hounsfield units go through the lung window.
+
+    Returns:
+        float32 (H, W) in [0, 1], with dense tissue bright.
+
+    Raises:
+        ChestlabError: If the file cannot be read, or holds no image to classify.
     """
     one_slice = (preprocessing or Preprocessing()).model_copy(update={"slices_per_scan": 1})
     return read_pictures(Path(path), one_slice)[0].pixels
 
 
 def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
-    """One picture, or a volume's chosen slices."""
+    """Decode the file at `path`, and return its one image or the slices that `preprocessing` chooses.
+
+    Raises:
+        LeftOutError: If the file is intact but holds no image to classify, such as a dose report.
+        UnreadableError: If it cannot be read.
+    """
     with explaining_faults(path):
         start = _first_bytes(path)
         if not start:
@@ -75,6 +92,7 @@ def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
 
 @contextmanager
 def explaining_faults(path: Path) -> Iterator[None]:
+    """Turn any error within this block into an `UnreadableError` or a `LeftOutError` that names `path`."""
     try:
         yield
     except NotAChestPicture as error:
@@ -89,17 +107,18 @@ def explaining_faults(path: Path) -> Iterator[None]:
 
 
 def looks_like_image(path: Path) -> bool:
+    """Return whether the suffix or the first bytes of `path` are those of an image or a volume."""
     if path.suffix.lower() in _IMAGE_SUFFIXES or is_volume(path):
         return True
     try:
         start = _first_bytes(path)
     except OSError:
-        return True  # so that it is reported as unreadable, and not passed over
+        return True  # so that it is reported as unreadable instead of being ignored
     return bool(_DICOM_START.match(start) or _RASTER_START.match(start))
 
 
 def without_image_suffix(name: str) -> str:
-    """Any other ending stays, as a DICOM file's name may be numbers with dots between them."""
+    """Return `name` without a known image suffix. Others stay, since a DICOM file's name may be dotted numbers."""
     suffix = next((one for one in (*VOLUME_SUFFIXES, *_IMAGE_SUFFIXES) if name.lower().endswith(one)), "")
     return name[: len(name) - len(suffix)]
 

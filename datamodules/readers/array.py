@@ -1,4 +1,4 @@
-"""Pictures that are already in memory. They are scaled like a file of the same values."""
+"""Images that are already in memory. They are scaled like a file of the same values."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,15 @@ _COLOUR = (3, 4)
 
 
 def read_array(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[Picture]:
-    """One picture (H, W), (H, W, 3) or (H, W, 4), or a stack of those, or a batch (N, 1, H, W)."""
+    """Yield the images in an array, scaled like a file with the same values.
+
+    Args:
+        array: One image as (H, W), (H, W, 3) or (H, W, 4), a stack of those, or a batch (N, 1, H, W).
+        preprocessing: The CT window and the grey scale.
+
+    Raises:
+        ChestlabError: If the array has another shape, is too large, or holds anything but finite numbers.
+    """
     shape = array.shape
     if array.ndim == 4 and shape[1] == 1:
         array = array[:, 0]
@@ -24,7 +32,7 @@ def read_array(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[Pict
     stack = array[None] if array.ndim - has_colour == 2 else array
     if stack.ndim - has_colour != 3 or stack.dtype.kind not in "iuf" or min(stack.shape[1:3]) <= max(_COLOUR):
         raise ChestlabError(
-            f"An array of {array.dtype} with the shape {shape} is not a picture. "
+            f"An array of {array.dtype} with the shape {shape} is not an image. "
             "Expected numbers as (H, W), (H, W, 3), (N, H, W), (N, H, W, 3) or (N, 1, H, W)."
         )
     check_size(*stack.shape[1:3])

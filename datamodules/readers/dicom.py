@@ -24,6 +24,12 @@ _NOT_AXIAL = "The CT in {files} is coronal or sagittal, not axial. It is used al
 
 
 def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+    """Return the image in the DICOM file at `path`, or the frames that `preprocessing` chooses, from feet to head.
+
+    Raises:
+        ChestlabError: NotAChestPicture: If the file is a report, a localizer or another object that is not classified.
+        ChestlabError: If its pixels are missing, damaged or too large. pydicom raises errors of its own too.
+    """
     header = pydicom.dcmread(path, force=True, defer_size="1 MB")
     check_is_chest_picture(header)
     frames = int(header.get("NumberOfFrames") or 1)
@@ -48,6 +54,9 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     patient = str(header.get("PatientID") or "").strip()
     patient = "" if patient.casefold() in _PLACEHOLDER_IDS else patient
     series = header.get("SeriesInstanceUID")
+    notes = display.notes
+    if header.get("Modality") == "CT" and not is_axial(header, 0):
+        notes += (_NOT_AXIAL,)
     return [
         Picture(
             shown(frame),
@@ -60,7 +69,7 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
             stack=_stack(header, patient) if frames == 1 else "",
             position=positions[frame],
             evidence=display.evidence,
-            notes=display.notes + (_NOT_AXIAL,) * (header.get("Modality") == "CT" and not is_axial(header, 0)),
+            notes=notes,
         ).within_scan(preprocessing)
         for frame in (feet_first[place] for place in chosen)
     ]
@@ -72,12 +81,12 @@ def _stack(header: pydicom.Dataset, patient: str) -> str:
     if header.get("Modality") != "CT" or not (study or patient) or not place or not is_axial(header, 0):
         return ""
     tags = ["SeriesNumber", "Rows", "Columns", "PixelSpacing", "SliceThickness", "ConvolutionKernel"]
-    # Of the position only x, since a tilted gantry shifts y from slice to slice.
+    # Only the x of the position is used, because a tilted gantry shifts y from slice to slice.
     return fingerprint([patient, str(study), round(float(place[0])), *(str(header.get(tag)) for tag in tags)])
 
 
 def _modality_values(header: pydicom.Dataset, frame: int) -> np.ndarray:
-    """(H, W) after the rescale or modality LUT, or (H, W, 3) of colours."""
+    """Return a frame's values after the rescale or modality LUT as (H, W), or its colours as (H, W, 3)."""
     if is_jpeg_12_bit(header):
         stored = decode_jpeg_12_bit(header, frame)
     elif is_htj2k(header):

@@ -1,4 +1,4 @@
-"""Telling the pictures of a chest from the rest of a scanner's export."""
+"""Telling the images of a chest from the rest of a scanner's export."""
 
 import re
 
@@ -12,7 +12,7 @@ _PAPERWORK = {"SR", "PR", "KO", "DOC", "REG", "RTSTRUCT", "RTPLAN", "RTRECORD"}
 _MAPS = {"SEG", "RTDOSE"}
 _X_RAYS = {"CR", "DX", "DR", "RG"}
 _OTHER_SCANS = {"MR", "US", "MG", "PT", "NM", "XA", "RF", "XC", "ES", "SM", "GM", "OP", "OCT", "OPT", "PX", "IO", "ECG"}
-# Makers' words, in ImageType or in a CT series' description
+# The words that manufacturers use in ImageType or in a CT series' description.
 _LOCALIZER = re.compile(r"locali[sz]er|scout|topogram|surview|scanogram", re.IGNORECASE)
 _DOSE_PAGE = re.compile(
     r"dose[ _]?(info|report|record|summary|screen|sheet)|patient protocol|som\d prot", re.IGNORECASE
@@ -20,15 +20,21 @@ _DOSE_PAGE = re.compile(
 
 
 def check_is_chest_picture(header: Dataset) -> None:
-    """Raises `NotAChestPicture` for a sound file of another kind, and `ChestlabError` for a picture that was lost."""
+    """Check that the DICOM file with this `header` holds an image to classify.
+
+    Raises:
+        ChestlabError: NotAChestPicture: If it is an intact file of another kind, such as a report, a segmentation or a
+            localizer.
+        ChestlabError: If it should hold an image, but has no pixels.
+    """
     modality = str(header.get("Modality") or "")
     if "Rows" not in header or "PixelData" not in header:
         if modality in _PAPERWORK | _MAPS or _has_class_without_picture(header):
-            raise NotAChestPicture("a DICOM object without a picture, such as a report or a presentation state")
-        raise ChestlabError("is a DICOM file without a picture; was it cut off?")
+            raise NotAChestPicture("a DICOM object without an image, such as a report or a presentation state")
+        raise ChestlabError("is a DICOM file without an image; was it cut off?")
     if modality in _PAPERWORK | _MAPS:
         raise NotAChestPicture("a document, a segmentation or a dose map")
-    if modality in _X_RAYS:  # also one that was saved from a screen
+    if modality in _X_RAYS:  # an X-ray is kept even if it was saved from a screen
         return
 
     image_type = [str(word).upper() for word in np.ravel(header.get("ImageType") or [])]
@@ -43,7 +49,7 @@ def check_is_chest_picture(header: Dataset) -> None:
 
 
 def modality_of(header: Dataset) -> str:
-    """Empty for a code that says nothing of the picture, such as that of a converted file."""
+    """Return `X-ray`, `CT` or another modality code from `header`, or an empty string for a vague code such as `OT`."""
     code = str(header.get("Modality") or "").upper()
     return "X-ray" if code in _X_RAYS else code if code in {"CT", *_OTHER_SCANS} else ""
 

@@ -1,4 +1,4 @@
-"""From a DICOM file's values to grey: the CT window, or else the file's own table, window or depth."""
+"""Mapping a DICOM file's values to grey, by the CT window or else by the file's own table, window or bit depth."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,18 +19,27 @@ _STALE_WINDOW = "Ignored the DICOM window of {files}: it does not fit the pixels
 
 
 class Display(NamedTuple):
+    """How to map a file's values to grey, with the evidence for that choice and any notes for the user."""
+
     show: Show  # values -> float32 (H, W) in [0, 1]
     evidence: Evidence | None = None
     notes: tuple[str, ...] = ()
 
 
 def choose_display(frames: np.ndarray, header: Dataset, preprocessing: Preprocessing) -> Display:
-    """One way to show all of a file's frames, judged by the values of some `frames`."""
+    """Choose one mapping to grey for all frames of a file.
+
+    Args:
+        frames: The values of some of its frames, as (n, H, W) or in colour as (n, H, W, 3).
+        header: The file's tags.
+        preprocessing: The CT window and the grey scale.
+    """
     if frames.ndim == 4:
         colours = _by_evidence(examine(frames), preprocessing)
         return colours._replace(show=lambda values: luminance(colours.show(values)))
-    if header.get("Modality") == "CT" and header.BitsStored > 8:  # 8 bits are a screenshot, already windowed
-        # The file's own window is usually for soft tissue. Hounsfield units rise with density however they are shown.
+    if header.get("Modality") == "CT" and header.BitsStored > 8:  # an 8-bit CT is a screenshot, and already windowed
+        # Ignore the file's own window, which is usually for soft tissue, and its polarity: Hounsfield units always rise
+        # with density.
         return _ct(frames, rescale_tags(header, 0), preprocessing)
 
     window = _own_window(header)
@@ -51,7 +60,8 @@ def _ct(frames: np.ndarray, rescale: Dataset, preprocessing: Preprocessing) -> D
     evidence = None if rescale.get("RescaleIntercept") or rescale.get("ModalityLUTSequence") else examine(frames)
     if evidence is None or evidence.kind != "unsigned":
         return Display(lambda values: Scale(ct_offset=0).apply(values, preprocessing))
-    # Converters write an intercept of 0 too, but it takes more to overrule that than a missing one.
+    # Converters may write an intercept of 0 for values that have an offset. A missing intercept is weaker evidence
+    # still, so then a bright image is enough to assume the usual offset.
     if evidence.ct_offset is None and "RescaleIntercept" not in rescale and np.mean(sample_of(frames) > BONE) >= 0.1:
         evidence = evidence._replace(ct_offset=USUAL_CT_OFFSET)
     return _by_evidence(evidence._replace(kind="ct"), preprocessing)
@@ -63,12 +73,12 @@ def _by_depth(frames: np.ndarray, header: Dataset, preprocessing: Preprocessing)
         return _by_evidence(evidence, preprocessing)
     black, white = stated
     if evidence and evidence.kind == "unsigned" and not evidence.blank and is_of_lower_depth(evidence, white):
-        return _by_evidence(evidence, preprocessing)  # BitsStored can be stale too
+        return _by_evidence(evidence, preprocessing)  # BitsStored may be left over from before a conversion
     return Display(lambda values: ((values - black) / (white - black)).clip(0, 1).astype(np.float32))
 
 
 def _stated_range(header: Dataset) -> tuple[float, float] | None:
-    """What `BitsStored` can hold. Converters write 16 whatever the depth, so that says nothing."""
+    """Return the range that `BitsStored` can hold. It is None for 16, which converters write whatever the depth."""
     rescale = rescale_tags(header, 0)
     if header.BitsStored >= 16 or header.PixelRepresentation or rescale.get("ModalityLUTSequence"):
         return None
@@ -84,12 +94,12 @@ def _own_window(header: Dataset) -> Show | None:
     centre, width = _first(header.WindowCenter), _first(header.WindowWidth)
     function = str(header.get("VOILUTFunction") or "").upper()
     if function in ("SIGMOID", "LINEAR_EXACT") and width > 0:
-        # pydicom's output spans whatever range the header implies; this one implies 0 to 1.
+        # pydicom scales its output to the range that the header implies, so give it a header that implies 0 to 1.
         tags = Dataset()
         tags.PhotometricInterpretation, tags.BitsStored, tags.PixelRepresentation = "MONOCHROME2", 1, 0
         tags.WindowCenter, tags.WindowWidth, tags.VOILUTFunction = centre, width, function
         return np.errstate(over="ignore")(lambda values: apply_windowing(values, tags).astype(np.float32))
-    # The standard's LINEAR. pydicom's rounds differently, and stored models were trained on this.
+    # This is the standard's LINEAR function. pydicom's rounds differently, and stored models were trained on this one.
     return (lambda values: apply_window(values, centre - 0.5, width - 1)) if width > 1 else None
 
 

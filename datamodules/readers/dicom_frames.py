@@ -5,15 +5,20 @@ from pydicom import Dataset
 
 
 def rescale_tags(header: Dataset, frame: int) -> Dataset:
+    """Return the part of `header` that holds the rescale slope and intercept of `frame`."""
     return _tags(header, frame, "PixelValueTransformationSequence")
 
 
 def is_axial(header: Dataset, frame: int) -> bool:
+    """Return whether `frame` is an axial slice according to `header`. One with no stated orientation is."""
     return bool(np.abs(_axes(header, frame)[:, 2]).max() <= 0.7)
 
 
 def upright(pixels: np.ndarray, header: Dataset, frame: int) -> np.ndarray:
-    """Turn an axial slice so that the front is at the top and the patient's left is on the right."""
+    """Turn the `pixels` of an axial `frame` so that the front is at the top and the patient's left is on the right.
+
+    The orientation comes from `header`. Other planes are returned unchanged.
+    """
     if not is_axial(header, frame):
         return pixels
     axes = _axes(header, frame)
@@ -23,7 +28,10 @@ def upright(pixels: np.ndarray, header: Dataset, frame: int) -> np.ndarray:
 
 
 def frame_positions(header: Dataset, frames: int) -> list[float]:
-    """From feet to head. The frames of a coronal or sagittal stack are all level, and so keep their order."""
+    """Return the position of each of the `frames` frames in `header`, along the axis from feet to head.
+
+    The frames of a coronal or sagittal stack all get the same position, so that sorting keeps their order.
+    """
     places = [_tags(header, frame, "PlanePositionSequence").get("ImagePositionPatient") for frame in range(frames)]
     if not all(places):
         return [float(header.get("InstanceNumber") or 0)] * frames

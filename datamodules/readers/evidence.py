@@ -1,4 +1,4 @@
-"""What the values of a picture or scan say about its grey scale, where the file does not state one."""
+"""What the values of an image or scan say about its grey scale, where the file does not state one."""
 
 from typing import Literal, NamedTuple
 
@@ -7,9 +7,9 @@ import numpy as np
 from chestlab.errors import ChestlabError
 
 AIR = -500  # Hounsfield units below this are air or lung
-BONE = 500  # and little of a chest lies above this
+BONE = 500  # few Hounsfield values of a chest lie above this
 USUAL_CT_OFFSET = 1024
-OVERSHOOT = 1.25  # a picture this much too bright for a scale loses less by clipping than by another scale
+OVERSHOOT = 1.25  # an image up to this much too bright for a scale loses less by clipping than by another scale
 
 _CT_OFFSETS = (USUAL_CT_OFFSET, 32768)
 _BIT_DEPTHS = (8, 10, 12, 14, 16, 32)
@@ -19,19 +19,23 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Evidence(NamedTuple):
-    """None of these figures follows a few stray pixels."""
+    """Statistics of an image's values, from which its grey scale is inferred. A few stray pixels do not move them."""
 
     kind: Literal["hounsfield", "ct", "signed", "unsigned"]  # "ct" is known to be CT, but its offset is not known
-    black: float  # with `white`, the picture's own range
+    black: float  # with `white`, the image's own range
     white: float
     upper_quartile: float
     bright: float  # the 99th percentile
-    ct_offset: float | None  # with which the values look like Hounsfield units
+    ct_offset: float | None  # the offset, if any, whose subtraction makes the values look like Hounsfield units
     blank: bool
 
 
 def examine(values: np.ndarray) -> Evidence | None:
-    """None for bytes and for fractions from 0 to 1, whose range is plain."""
+    """Return what `values` reveal of their grey scale, or None if that is obvious: uint8, or floats from 0 to 1.
+
+    Raises:
+        ChestlabError: If a value is not finite.
+    """
     if values.dtype == np.uint8:
         return None
     low, high = float(values.min()), float(values.max())
@@ -47,7 +51,7 @@ def examine(values: np.ndarray) -> Evidence | None:
 
     if ct_offset is None and low < AIR and not padded and bright < _BEYOND_HOUNSFIELD:
         return evidence("hounsfield", low, high)
-    if ct_offset is None and dark < -abs(bright) / 20:  # less than that is noise around black
+    if ct_offset is None and dark < -abs(bright) / 20:  # smaller negative values are only noise around black
         reach = bright - dark
         near = values[(values >= dark - reach) & (values <= bright + reach)]
         return evidence("signed", float(near.min()), float(near.max()))
@@ -60,7 +64,10 @@ def examine(values: np.ndarray) -> Evidence | None:
 
 
 def sample_of(values: np.ndarray) -> np.ndarray:
-    """A flat float64 sample, the same each time. A fixed stride could fall in step with the rows."""
+    """Return a flat float64 sample of `values`, which is the same each time.
+
+    The positions follow the golden ratio, because a fixed stride could fall in step with the rows.
+    """
     if values.size <= _SAMPLE_SIZE:
         return values.ravel().astype(float)
     places = (np.arange(_SAMPLE_SIZE) * _GOLDEN_RATIO % 1 * values.size).astype(np.int64)
@@ -74,7 +81,8 @@ def _looks_like_hounsfield(sample: np.ndarray) -> bool:
         return float(np.mean((sample >= low) & (sample < high)))
 
     smaller_peak = min(share(-np.inf, -700), share(-150, 150))
-    straddles_water = share(0, np.inf) > 0.02  # 10 bits end just short of it
+    # Rules out 10-bit images, whose values end just below water at the usual offset.
+    straddles_water = share(0, np.inf) > 0.02
     return smaller_peak >= 0.1 and share(-600, -200) < smaller_peak / 2 and share(400, np.inf) < 0.1 and straddles_water
 
 

@@ -1,4 +1,4 @@
-"""One grey scale for all the files of a set that do not state theirs, and what to do with a file that it misfits."""
+"""Inferring one grey scale for a set's files that do not state theirs, and handling a file that does not fit it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,19 +11,21 @@ from chestlab.datamodules.readers.picture import Preprocessing, apply_window
 
 SCALE_SETTINGS = {"white_levels", "ct_offset"}
 
-_ANOTHER_DEPTH = 16  # this many times darker, a picture keeps only 16 grey levels
-_RARE = 0.02  # so few bright files do not darken all the others
+_ANOTHER_DEPTH = 16  # an image this many times darker than white would keep only 16 grey levels
+_RARE = 0.02  # a smaller share of bright files gets its own white level, so as not to darken all the others
 _BELOW_AIR = -1100
 
 
 class Scale(NamedTuple):
+    """A mapping from a file's values to grey: linear from `black` to `white`, or else through the CT window."""
+
     black: float = 0
     white: float = 1
-    ct_offset: float | None = None  # if given, the window applies and the two above do not
+    ct_offset: float | None = None  # if set, the CT window applies, and `black` and `white` do not
     note: str = ""  # for `Notes`
 
     def apply(self, values: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-        """float32 in [0, 1]."""
+        """Return `values` as float32 in [0, 1]. The CT window is that of `preprocessing`."""
         if self.ct_offset is not None:
             hounsfield = values.astype(np.float32) - self.ct_offset
             return apply_window(hounsfield, preprocessing.window_level, preprocessing.window_width)
@@ -33,11 +35,20 @@ class Scale(NamedTuple):
 
 
 def has_scale(preprocessing: Preprocessing) -> bool:
+    """Return whether `preprocessing` sets a grey scale, by `white_levels` or `ct_offset`."""
     return preprocessing.white_levels is not None or preprocessing.ct_offset is not None
 
 
 def infer_scale(evidence: Iterable[Evidence | None], preprocessing: Preprocessing) -> tuple[Preprocessing, list[str]]:
-    """`preprocessing` with the scale that a set's files call for, unless it has one, and notices that say so."""
+    """Infer the grey scale of a set, unless the settings already give one.
+
+    Args:
+        evidence: What `examine` found in each file.
+        preprocessing: The user's settings.
+
+    Returns:
+        The settings with the scale filled in, and notices that say what was inferred.
+    """
     if has_scale(preprocessing):
         return preprocessing, []
     files = [one for one in evidence if one and not one.blank]
@@ -51,7 +62,9 @@ def infer_scale(evidence: Iterable[Evidence | None], preprocessing: Preprocessin
             "through the CT window. Set data.ct_offset to another offset, or data.white_levels if they are not CT."
         )
     if levels:
-        whites = " or ".join(f"{level:g}" for level in levels) + ", whichever fits a file" * (len(levels) > 1)
+        whites = " or ".join(f"{level:g}" for level in levels)
+        if len(levels) > 1:
+            whites += ", whichever fits a file"
         notices.append(
             f"Where a file does not state its grey scale ({len(others):,} in all), white was taken to be {whites}. "
             "Set data.white_levels to change that, or data.ct_offset if these are CT."
@@ -60,13 +73,17 @@ def infer_scale(evidence: Iterable[Evidence | None], preprocessing: Preprocessin
 
 
 def choose_scale(evidence: Evidence | None, preprocessing: Preprocessing) -> Scale:
-    """The scale of `preprocessing`, or else the file's own: rather that, and a note, than a white or black picture."""
+    """Return the scale for a file with this `evidence`.
+
+    It is the scale of `preprocessing` if the file fits that. Otherwise the image would turn white or black, so the file
+    gets a scale of its own and a note.
+    """
     if evidence is None:
         return Scale()
     offset = preprocessing.ct_offset
     if evidence.kind == "hounsfield" or (evidence.kind == "signed" and offset == 0):
         note = "Read {files} as Hounsfield units, though much is denser than bone and turns white. Is it CT?"
-        return Scale(ct_offset=0, note=note * (evidence.upper_quartile > BONE))
+        return Scale(ct_offset=0, note=note if evidence.upper_quartile > BONE else "")
     if evidence.kind == "signed":
         note = (
             "Stretched {files} with negative values from each one's darkest to its brightest. "
@@ -75,7 +92,8 @@ def choose_scale(evidence: Evidence | None, preprocessing: Preprocessing) -> Sca
         return Scale(evidence.black, evidence.white, note=note)
     if offset is not None and _fits_ct(evidence, offset):
         note = f"With data.ct_offset {offset:g}, there is nothing but air in {{files}}."
-        return Scale(ct_offset=offset, note=note * (evidence.bright - offset < AIR and not evidence.blank))
+        is_all_air = evidence.bright - offset < AIR and not evidence.blank
+        return Scale(ct_offset=offset, note=note if is_all_air else "")
     if evidence.ct_offset is not None and (evidence.kind == "ct" or not preprocessing.white_levels):
         note = f"Read {{files}} as Hounsfield units + {evidence.ct_offset:g}, which is not what data.ct_offset says."
         return Scale(ct_offset=evidence.ct_offset, note=note)
@@ -92,7 +110,7 @@ def _from_black_to_white(evidence: Evidence, preprocessing: Preprocessing) -> Sc
             f"Took white to be {evidence.white:g} in {{files}}: "
             f"the values lie far outside the grey scale in use ({setting})."
         )
-        return Scale(white=evidence.white, note=note * has_scale(preprocessing))
+        return Scale(white=evidence.white, note=note if has_scale(preprocessing) else "")
     if evidence.bright > white:
         note = f"The brightest parts of {{files}} lie above {white:g} (data.white_levels), and were cut off at white."
     elif evidence.ct_offset is not None:
@@ -107,21 +125,23 @@ def _fits_ct(evidence: Evidence, offset: float) -> bool:
 
 
 def is_of_lower_depth(evidence: Evidence, white: float) -> bool:
+    """Return whether the file with this `evidence` has far fewer bits than the level `white` implies."""
     return evidence.bright * _ANOTHER_DEPTH <= white and evidence.white < white
 
 
 def _common_offset(files: list[Evidence]) -> float | None:
-    """What at least half of the files in doubt look like."""
+    """Return the CT offset of the set, if at least half of the files without a stated scale look like CT."""
     votes = Counter(one.ct_offset for one in files if one.ct_offset is not None)
     against = sum(one.kind == "unsigned" and one.ct_offset is None for one in files)
     if votes and votes.total() >= against:
         return float(max(sorted(votes), key=votes.__getitem__))
     kinds = Counter(one.kind for one in files)
-    return 0.0 if 0 < kinds["signed"] <= kinds["hounsfield"] else None  # slices without air, among slices with it
+    # Signed files are then CT slices that show no air.
+    return 0.0 if 0 < kinds["signed"] <= kinds["hounsfield"] else None
 
 
 def _white_levels(files: list[Evidence]) -> list[float]:
-    """From the brightest down, each level takes all the files that are not plainly of a lower depth."""
+    """Return one white level for each clearly different bit depth among the files, lowest first."""
     levels: list[float] = []
     while files:
         white = max(one.white for one in files)

@@ -6,11 +6,12 @@ from pydicom.encaps import get_frame
 
 
 def is_htj2k(header: Dataset) -> bool:
+    """Return whether `header` says that the pixels are compressed as High-Throughput JPEG 2000."""
     return header.file_meta.TransferSyntaxUID in (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
 
 
 def decode_htj2k(header: Dataset, frame: int) -> np.ndarray:
-    """The frame's stored values, as (H, W) or (H, W, 3)."""
+    """Return the stored values of `frame` in `header`, as (H, W) or (H, W, 3)."""
     import openjpeg
 
     stored = openjpeg.decode(

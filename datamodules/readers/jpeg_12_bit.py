@@ -1,4 +1,4 @@
-"""DICOM's 12-bit JPEG, which pydicom decodes only with a GPL plug-in, and SimpleITK decodes as it comes."""
+"""Decoding DICOM's 12-bit JPEG with SimpleITK, because pydicom needs a GPL plug-in for it."""
 
 import tempfile
 from pathlib import Path
@@ -13,12 +13,19 @@ _END_OF_IMAGE = b"\xff\xd9"
 
 
 def is_jpeg_12_bit(header: Dataset) -> bool:
+    """Return whether `header` says that the pixels are a grey JPEG of more than 8 bits."""
     extended = header.file_meta.TransferSyntaxUID == uid.JPEGExtended12Bit
     return extended and header.BitsStored > 8 and header.SamplesPerPixel == 1
 
 
 def decode_jpeg_12_bit(header: Dataset, frame: int) -> np.ndarray:
-    """The frame's stored values. It is decoded from a bare copy, since ITK would apply the other tags its own way."""
+    """Return the stored values of `frame` in `header`, as (H, W).
+
+    The frame is decoded from a temporary file with minimal tags, because ITK would apply the others in its own way.
+
+    Raises:
+        ChestlabError: If the JPEG is cut off or damaged.
+    """
     import SimpleITK
 
     jpeg = get_frame(header.PixelData, frame, number_of_frames=int(header.get("NumberOfFrames") or 1))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 _BLACK, _WHITE = 0.04, 0.96  # greys beyond these count as black or white, whatever their noise
-_FLAT = 0.006  # a margin of another grey is flatter than the air around a patient on CT
-_FAINT_MEAN, _FAINT_PEAK = 0.02, 0.2  # of a line that holds only noise, or the ringing of a JPEG
-_LARGEST_LABEL = 0.03  # of the content: a mark that stands apart and is smaller is text in the margin
-_SMALLEST_CONTENT = 0.02  # of the area: with less, the image is blank but for a marker
+_FLAT = 0.006  # how far a grey margin may vary, which is less than the air around a patient on CT does
+_FAINT_MEAN, _FAINT_PEAK = 0.02, 0.2  # limits for a line that holds only noise or JPEG ringing
+_LARGEST_LABEL = 0.03  # a separate mark with less than this share of the content is text in the margin
+_SMALLEST_CONTENT = 0.02  # with less than this share of the area, the image is blank but for a marker
 
 
 class Box(NamedTuple):
@@ -87,7 +87,7 @@ def _around(is_content: np.ndarray) -> Box:
 
 
 def _without_labels(counts: np.ndarray) -> tuple[float, float]:
-    """From the content pixels in each line to where the content starts and ends, as shares of all lines."""
+    """Return where the content starts and ends, as shares of all lines, given each line's count of content pixels."""
     starts, stops = np.flatnonzero(np.diff(counts > 0, prepend=False, append=False)).reshape(-1, 2).T
     before = np.concatenate([[0], counts.cumsum()])
     large = np.flatnonzero(before[stops] - before[starts] > _LARGEST_LABEL * before[-1])

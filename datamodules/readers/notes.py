@@ -5,18 +5,20 @@ from collections.abc import Iterable
 
 
 class Notes:
-    """A note is a sentence with `{files}` in it. It becomes one notice, however many files it is true of."""
+    """Collects the readers' notes, and merges equal ones into one notice. A note is a sentence with `{files}` in it."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
     def add(self, file: str, notes: Iterable[str]) -> None:
+        """Record that each of `notes` applies to `file`. Empty notes are ignored."""
         for note in filter(None, notes):
             self._counts[note] += 1
             self._examples.setdefault(note, file)
 
     def notices(self) -> list[str]:
+        """Return each different note once, with the number of its files and one example."""
         return [note.replace("{files}", self._files(note)) for note in self._counts]
 
     def _files(self, note: str) -> str:

@@ -1,4 +1,4 @@
-"""What every reader returns, and the rules that they share."""
+"""The decoded image that every reader returns, the preprocessing settings, and the limits on size."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -19,47 +19,52 @@ MAX_VOXELS = 1_500_000_000
 
 
 class Preprocessing(Settings):
-    """From a file to the pixels that a network sees."""
+    """The settings that turn a file into the pixels that a network sees."""
 
-    image_size: int = Field(default=224, ge=32, le=MAX_IMAGE_SIZE, description="Pictures are stretched to this square")
+    image_size: int = Field(default=224, ge=32, le=MAX_IMAGE_SIZE, description="Images are stretched to this square")
     trim_margins: bool = Field(default=True, description="First cut off black, white or evenly grey margins")
     window_level: float = Field(default=-600, description="The centre of the CT window, in Hounsfield units")
-    window_width: PositiveFloat = Field(default=1500, description="Its width")
-    slices_per_scan: PositiveInt = Field(default=8, description="Slices taken from a volume")
+    window_width: PositiveFloat = Field(default=1500, description="The width of the CT window, in Hounsfield units")
+    slices_per_scan: PositiveInt = Field(default=8, description="How many slices are taken from a volume")
     white_levels: Annotated[list[PositiveFloat], Listed, Field(min_length=1)] | None = Field(
-        default=None, description="White in files that do not state their range, one for each depth; else inferred"
+        default=None,
+        description="The value of white in files that state no range, one for each bit depth; else inferred",
     )
     ct_offset: float | None = Field(
-        default=None, description="Such files are CT, stored as Hounsfield units plus this; else inferred"
+        default=None,
+        description="Files that state no range are CT, stored as Hounsfield units plus this; else inferred",
     )
 
 
 class NotAChestPicture(Exception):
-    """A sound file that is left out, such as a CT localizer. The message says what it is."""
+    """An intact file holds nothing to classify, such as a CT localizer. The message says what it holds."""
 
 
 @dataclass(frozen=True)
 class Picture:
+    """One image or slice as it was read from a file, with what the file's header says of it."""
+
     pixels: np.ndarray  # float32 (H, W) in [0, 1], dense tissue bright
     format: str
     mode: str
-    slice: int = -1  # within a volume
+    slice: int = -1  # its index within a volume; -1 for a single image
     patient: str = ""
     modality: str = ""  # `CT`, `X-ray` or another of DICOM's codes, where the file says
-    series: str = ""  # a hash: no header text but the patient id is kept
+    series: str = ""  # a hash of the series UID, because no header text but the patient id is kept
     stack: str = ""  # a hash that the CT slices of one series share, even if their series UIDs differ
     position: float = 0.0  # within a series, from feet to head
     evidence: Evidence | None = None  # on the grey scale, where the file does not state one
     notes: tuple[str, ...] = ()  # for `Notes`
-    stored_size: tuple[int, int] | None = None  # width and height, if `pixels` are no longer at it
-    prepared: tuple[np.ndarray, Box] | None = None  # what `for_model` gave while they still were
+    stored_size: tuple[int, int] | None = None  # the original width and height, if `pixels` were scaled down
+    prepared: tuple[np.ndarray, Box] | None = None  # the result of `for_model` from before they were scaled down
 
     @property
     def size(self) -> tuple[int, int]:
+        """The width and height of the image in its file."""
         return self.stored_size or (self.pixels.shape[1], self.pixels.shape[0])
 
     def within_scan(self, preprocessing: Preprocessing) -> "Picture":
-        """Where all slices are read, each is scaled down at once, so that they are never held at full size."""
+        """Return the slice, scaled down at once if `preprocessing` reads all slices, to save memory."""
         if preprocessing.slices_per_scan < MAX_SLICES:
             return self
         small = _stretched(self.pixels, preprocessing.image_size)
@@ -82,7 +87,11 @@ def _stretched(pixels: np.ndarray, size: int) -> np.ndarray:
 
 
 def check_size(width: int, height: int, slices: int = 1) -> None:
-    """Call this with the header's figures, before any pixel is decoded."""
+    """Refuse an image or volume that is too large. Call it with the header's figures, before decoding any pixel.
+
+    Raises:
+        ChestlabError: If `width`, `height` and `slices` exceed the limit on pixels, slices or voxels.
+    """
     for count, limit, unit in [
         (width * height, MAX_PIXELS, "pixels"),
         (slices, MAX_SLICES, "slices"),
@@ -93,8 +102,10 @@ def check_size(width: int, height: int, slices: int = 1) -> None:
 
 
 def apply_window(values: np.ndarray, level: float, width: float) -> np.ndarray:
+    """Map `values` in the window of `width` around `level` to float32 in [0, 1], clipping the rest."""
     return np.clip((values.astype(np.float32) - level) / width + 0.5, 0, 1).astype(np.float32)
 
 
 def luminance(rgb: np.ndarray) -> np.ndarray:
+    """Return the grey of `rgb`, whose last axis holds the colours in [0, 1]."""
     return (rgb[..., :3] @ np.array([0.299, 0.587, 0.114], np.float32)).clip(0, 1)

@@ -1,4 +1,4 @@
-"""PNG, JPEG, TIFF, BMP and their kin, in any colour mode and bit depth."""
+"""Reading PNG, JPEG, TIFF, BMP, WebP and GIF, in any colour mode and bit depth."""
 
 from pathlib import Path
 
@@ -14,11 +14,16 @@ FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")
 
 
 def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
-    # Opened by hand: given a path, Pillow maps raw TIFFs into memory and then garbles their rotation.
+    """Read the file at `path` as a grey image, upright. Above 8 bits, `preprocessing` sets the grey scale.
+
+    Raises:
+        ChestlabError: If it is too large or has several pages. Pillow raises errors of its own too.
+    """
+    # Pillow gets an open file, because given a path it maps raw TIFFs into memory and then garbles their rotation.
     with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
         check_size(*image.size)
         if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:  # MPO is a camera's JPEG with a preview
-            raise ChestlabError("holds several pages; save one picture per file, or the stack as NIfTI")
+            raise ChestlabError("holds several pages; save one image per file, or the stack as NIfTI")
         file_format, mode = str(image.format), image.mode
         if mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1]):
             values, white_is_zero = _deep_colour(path, image), False
@@ -35,6 +40,7 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
 
 
 def grey_on_black(image: Image.Image) -> Image.Image:
+    """Return `image` in 8-bit grey, with its transparent parts black."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.getchannel("L") if image.mode == "LAB" else image.convert("L")

@@ -19,11 +19,16 @@ VOLUME_SUFFIXES = (".mhd", ".mha", ".nii", ".nii.gz")
 
 
 def is_volume(path: Path) -> bool:
+    """Return whether `path` has the suffix of a MetaImage or NIfTI file."""
     return path.name.lower().endswith(VOLUME_SUFFIXES)
 
 
 def voxel_file(path: Path) -> Path:
-    """The file that holds the pixels of `path`: itself, unless it is a MetaImage header."""
+    """Return the file that holds the pixels of `path`, which is `path` itself unless that is a MetaImage header.
+
+    Raises:
+        ChestlabError: If the header names a file that does not exist.
+    """
     if path.suffix.lower() != ".mhd":
         return path
     with path.open("rb") as file:
@@ -32,11 +37,16 @@ def voxel_file(path: Path) -> Path:
         return path
     voxels = path.parent / named[1].decode()
     if not voxels.is_file():
-        raise ChestlabError(f"lacks its voxel file {voxels.name}; was the download interrupted?")
+        raise ChestlabError(f"is missing its voxel file {voxels.name}; was the download interrupted?")
     return voxels
 
 
 def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+    """Return the slices that `preprocessing` chooses from the volume at `path`, from feet to head.
+
+    Raises:
+        ChestlabError: As `read_grey_volume` does.
+    """
     import SimpleITK
 
     file_format, image = _format_of(path), upright(read_grey_volume(path))
@@ -48,11 +58,11 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
         return scale.apply(voxels[index], preprocessing)
 
     modality = "CT" if evidence and evidence.kind == "hounsfield" else ""
-    pictures = (
+    images = (
         Picture(scaled(index), file_format, str(voxels.dtype), slice=index, modality=modality, evidence=evidence)
         for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
     )
-    return [picture.within_scan(preprocessing) for picture in pictures]
+    return [one.within_scan(preprocessing) for one in images]
 
 
 def _format_of(path: Path) -> str:
@@ -60,7 +70,7 @@ def _format_of(path: Path) -> str:
 
 
 def read_header(path: Path) -> Any:
-    """An ITK reader that has read the volume's size, spacing, origin and direction, and no voxels."""
+    """Return an ITK reader that has read the size, spacing, origin and direction of `path`, but no voxels."""
     import SimpleITK
 
     # A tilted gantry shears the axes. Only their rough direction matters here, so ITK may square them, and quietly.
@@ -74,7 +84,11 @@ def read_header(path: Path) -> Any:
 
 
 def read_grey_volume(path: Path) -> Any:
-    """An ITK image with three axes."""
+    """Return the volume at `path` as an ITK image with three axes.
+
+    Raises:
+        ChestlabError: If it is damaged, cut off or too large, or has a time axis or several channels.
+    """
     import SimpleITK
 
     file_format = _format_of(path)
@@ -95,7 +109,10 @@ def read_grey_volume(path: Path) -> Any:
 
 
 def upright(image: Any) -> Any:
-    """Axial slices from the feet up. A lone slice stays in its own plane, with the front or the head at the top."""
+    """Reorient the ITK `image` to axial slices from the feet up.
+
+    A single slice stays in its own plane, with the front or the head at the top.
+    """
     import SimpleITK
 
     image = SimpleITK.DICOMOrient(image, "LPS")
@@ -106,9 +123,12 @@ def upright(image: Any) -> Any:
 
 
 def choose_slices(read_slice: Callable[[int], np.ndarray], n_slices: int, wanted: int) -> list[int]:
-    """`wanted` evenly spaced slices of those that show at least a quarter of the largest lung area.
+    """Return the indices of evenly spaced slices, among those with at least a quarter of the largest lung area.
 
-    `MAX_SLICES` asks for all of them, as a series of single files has too.
+    Args:
+        read_slice: Returns the slice at an index, as floats in [0, 1].
+        n_slices: How many slices the volume has.
+        wanted: The most to choose. `MAX_SLICES` chooses every slice, with or without lung.
     """
     if n_slices == 1 or wanted >= MAX_SLICES:
         return list(range(n_slices))
@@ -118,7 +138,7 @@ def choose_slices(read_slice: Callable[[int], np.ndarray], n_slices: int, wanted
 
 
 def _lung_area(pixels: np.ndarray) -> int:
-    """Dark pixels that tissue encloses."""
+    """Estimate the lung area as the number of dark pixels that tissue encloses."""
     from scipy import ndimage
 
     step = max(1, min(pixels.shape) // 128)

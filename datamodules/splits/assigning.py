@@ -1,4 +1,4 @@
-"""Two ways to give each unit, such as a patient, to one of several parts. Both return a part number for each row."""
+"""Two ways to assign each unit, such as a patient, to one of several parts."""
 
 import hashlib
 import re
@@ -11,11 +11,21 @@ from chestlab.datamodules.patients.ids import patient_key
 
 _CIRCLE = 2**64
 
-Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]  # either of them, with its randomness bound
+Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]  # either way, with its random generator bound
 
 
 def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
-    """Shuffle and deal, so that each part gets about its share of each class's rows."""
+    """Assign units to parts in random order, so that each part gets about its share of each class's rows.
+
+    Args:
+        units: The unit of each row. Rows of one unit stay together.
+        labels: The class of each row.
+        shares: The relative size of each part.
+        random: The source of randomness.
+
+    Returns:
+        A part number for each row.
+    """
     unit, label = pd.factorize(units)[0], pd.factorize(labels)[0]
     counts = np.zeros((unit.max() + 1, label.max() + 1))
     np.add.at(counts, (unit, label), 1)
@@ -28,7 +38,7 @@ def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.ra
             filled[part] += counts[one] / wanted[part]
         return np.abs(filled - 1).mean() + 100 * (filled == 0).sum(), part_of
 
-    # Few large units fall unevenly, so the most even of several deals is taken. Only the class counts decide.
+    # A few large units divide unevenly, so take the most even of several attempts, judged by class counts alone.
     attempts = np.clip(1000 // len(counts), 1, 20)
     return min((attempt() for _ in range(attempts)), key=lambda result: result[0])[1][unit]
 
@@ -41,15 +51,26 @@ def place(
     sites: pd.Series | None = None,
     closely: bool = False,
 ) -> np.ndarray:
-    """Put each unit where its name and the seed say, so that it stays there when other units come or go.
+    """Assign each unit by its name and the seed, so that it stays in its part when other units come or go.
 
-    Only a class with few units is held to its shares, by moving those that lie next to a boundary. Given several
-    `sites`, so is each site's part of a class. `sites` is indexed like `units`, and may have more rows.
-    Then, or if `closely`, larger classes are held near their shares too.
+    Chance keeps a large class near its shares. A class with few units is held to them by moving the units that lie next
+    to a boundary.
+
+    Args:
+        units: The unit of each row. Rows of one unit stay together.
+        labels: The class of each row.
+        shares: The relative size of each part.
+        random: The source of randomness.
+        sites: The site of each row, indexed like `units`, though it may have more rows. With several sites, each site's
+            part of a class is held near the shares, whatever its size.
+        closely: Hold large classes near their shares too.
+
+    Returns:
+        A part number for each row.
     """
     unit, names = pd.factorize(units)
     spots = _spots(list(names), random)
-    # A unit with several labels counts for the rarest.
+    # A unit with several labels is counted under its rarest one.
     label = pd.Index(labels.value_counts().sort_index().sort_values(kind="stable").index).get_indexer(labels)
     counts_for = pd.Series(label).groupby(unit).min().to_numpy()
     site = np.zeros(len(names), int) if sites is None else pd.factorize(sites[units.index].groupby(unit).first())[0]
@@ -57,19 +78,21 @@ def place(
     part_of = np.empty(len(names), int)
     for members in pd.Series(site).groupby([counts_for, np.where(is_large, site, -1)]).indices.values():
         members = members[np.argsort(spots[members], kind="stable")]
-        slack = len(members) ** 2 // 200  # none below 15 units; from about 50 on, more than chance needs
+        # How many units a boundary may be off: none below 15 units, and from about 50 on more than chance needs.
+        slack = len(members) ** 2 // 200
         slack = min(slack, len(members) // 25) if closely or site.any() else slack
         cuts = _cuts(spots[members], np.array(shares) / sum(shares), slack)
         part_of[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
     if len(set(zip(part_of[unit], label, strict=True))) < len(shares) * (label.max() + 1):
-        return deal(units, labels, shares, random)  # it tries harder to bring each class to every part
+        return deal(units, labels, shares, random)  # that tries harder to give every part each class
     return part_of[unit]
 
 
 def _spots(names: list[str], random: np.random.Generator) -> np.ndarray:
-    """A number in [0, 1) for each name. Names that count up step round a circle, which spreads them evenly."""
+    """Return a position in [0, 1) for each name. Consecutive numbers step round a circle, which spreads them evenly."""
     salt, stride = random.bytes(8), 0.0
-    for term in random.integers(1, 3, 40):  # with such small terms, no short run of steps comes back to its start
+    # A continued fraction with small terms, so that no short run of steps returns to its start.
+    for term in random.integers(1, 3, 40):
         stride = 1 / (term + stride)
 
     def spot(name: str) -> float:

@@ -6,17 +6,21 @@ import pandas as pd
 from chestlab.datamodules.splits.assigning import Assign
 from chestlab.errors import Concern, some_of
 
-_FEW_FOR_VALIDATION = 10  # images of a class
+_FEW_FOR_VALIDATION = 10  # images per class
 
 
 def without_leaks(rows: pd.DataFrame, notices: list[str]) -> np.ndarray:
-    """The given split with its test set whole: where a group crosses sides, its earlier side goes unused."""
+    """Return the given split of each of `rows`, with `unused` for those that would leak or have no split.
+
+    A group that is in several splits keeps only its rows in the last of train, val and test, so the test set stays
+    whole. What was left unused is appended to `notices`.
+    """
     rank = rows["split"].map({"": -1, "train": 0, "val": 1, "test": 2})
     leaks = (rank >= 0) & (rank < rank.groupby(rows["group"]).transform("max"))
     if leaks.any():
         notices.append(
             Concern(
-                f"The given split leaks. Left unused, for sharing a patient or picture with the validation or test "
+                f"The given split leaks. Left unused, for sharing a patient or an image with the validation or test "
                 f"set: {leaks.sum()} images ({some_of(rows['path'][leaks], 3)})."
             )
         )
@@ -28,22 +32,25 @@ def without_leaks(rows: pd.DataFrame, notices: list[str]) -> np.ndarray:
 def completed_for_each_set(
     rows: pd.DataFrame, sets: pd.Series, shares: dict[str, float], assign: Assign, notices: list[str]
 ) -> pd.Series:
-    """Where some of several sets come with a split, give every set the splits that it lacks.
+    """Where some of several sets come with a split, give every set the splits that it is missing.
 
     Otherwise a set without one would go unused, and the figures would hold only for the sets that have a test set.
 
     Args:
-        rows: With `split`, `group` and `label`.
+        rows: The images' rows, with `split`, `group` and `label`.
         sets: Each row's set.
-        shares: Of `train`, `val` and `test`.
+        shares: The shares of `train`, `val` and `test`.
         assign: Divides groups by their shares.
-        notices: Is added to.
+        notices: A list to which any notice is appended.
+
+    Returns:
+        The split of each row.
     """
     split = rows["split"].mask((rows["split"] == "").groupby(sets).transform("all"), "train")
     missing = split.groupby(sets).agg(
         lambda own: " and ".join(name for name in ("val", "test") if name not in set(own))
     )
-    # A group that is already held out in one set follows that, so that completing the split makes no leak.
+    # A group that is already held out in one set goes to the same split in the others, or it would leak.
     for names, members in missing[missing != ""].groupby(missing):
         held_out = split.where(split.isin(["val", "test"])).groupby(rows["group"]).transform("first")
         pool = sets.isin(members.index) & (split == "train")
@@ -57,14 +64,25 @@ def completed_for_each_set(
 
 
 def keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: Assign, notices: list[str]) -> np.ndarray:
-    sides = without_leaks(rows, notices)
+    """Return the given split without its leaks, taking a missing validation or test set from the training set.
+
+    Args:
+        rows: The images' rows, with `split`, `group`, `label` and `path`.
+        shares: The shares of `train`, `val` and `test`.
+        assign: Divides groups by their shares.
+        notices: A list to which any notice is appended.
+
+    Returns:
+        `train`, `val`, `test` or `unused` for each row.
+    """
+    splits = without_leaks(rows, notices)
     missing = [name for name in ("val", "test") if name not in set(rows["split"])]
-    if missing and (pool := sides == "train").any():
+    if missing and (pool := splits == "train").any():
         notices.append(f"The given split has no {' or '.join(missing)} set, so one is taken from its training set.")
         names = ["train", *missing]
         parts = assign(rows["group"][pool], rows["label"][pool], [shares[name] for name in names])
-        sides[pool] = np.array(names)[parts]
-    validated = rows["label"][sides == "val"].value_counts()
+        splits[pool] = np.array(names)[parts]
+    validated = rows["label"][splits == "val"].value_counts()
     if "val" not in missing and len(validated) and validated.min() < _FEW_FOR_VALIDATION:
         notices.append(
             Concern(
@@ -72,4 +90,4 @@ def keep_given(rows: pd.DataFrame, shares: dict[str, float], assign: Assign, not
                 "chosen epoch, calibration and threshold are unreliable. To split afresh: --split.use_given false"
             )
         )
-    return sides
+    return splits

@@ -1,4 +1,4 @@
-"""Which pictures must stay on one side of a split."""
+"""Finding the groups of images that must stay together in one split."""
 
 from typing import Literal, NamedTuple
 
@@ -15,16 +15,23 @@ KeptTogether = Literal["patients", "inferred patients", "duplicates only", "noth
 
 
 class Groups(NamedTuple):
+    """The group of each row, what the groups are known to keep together, and notices for the user."""
+
     names: np.ndarray  # one per row
     kept_together: KeptTogether
     notices: list[str]
 
 
 def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Groups:
-    """Join rows that share a patient, a scan or a picture, directly or through others."""
+    """Group the rows that share a patient or a scan, or are duplicates, directly or through other rows.
+
+    Args:
+        images: The images or scans.
+        duplicates: The result of `duplicate_sets` for the images, if it is already known.
+    """
     if images.slices is not None:
-        pictures, owner = images.pictures(None if images.table.numbered_by_patient else KEY_SLICES)
-        groups = find_groups(pictures)
+        slices, owner = images.pictures(None if images.table.numbered_by_patient else KEY_SLICES)
+        groups = find_groups(slices)
         return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows
     sets = duplicate_sets(images.thumbnails) if duplicates is None else duplicates
@@ -41,7 +48,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         sets = join_lookalikes(sets, images.thumbnails, numbered)
     if len(rows) and (patient == "").all():
         advice = "--data.columns.patient names a manifest's column, and --data.patient_pattern finds ids in paths."
-        risk = f"A patient with several {'scans' if known.any() else 'images'} can be on both sides of a split"
+        risk = f"A patient with several {'scans' if known.any() else 'images'} can be in several splits"
         notices.append(Concern(f"No patient ids were found. {risk}, which inflates every figure. {advice}"))
     elif not known.all():
         where = f" They are in {some_of(images.set_names[~known].unique())}." if images.table.sets else ""
@@ -54,7 +61,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         has_key = (key != "").to_numpy()
         sets = join(sets, positions.to_numpy()[has_key], positions.groupby(key).transform("min").to_numpy()[has_key])
 
-    # The name decides the group's side, so it is the one least likely to change as images are added.
+    # The name decides the group's split, so choose the one that is least likely to change as images are added.
     names = rows["id"].groupby(sets).transform("first")
     for better in (scan, patient):
         names = better.mask(better == "").groupby(sets).transform("first").fillna(names)
@@ -65,7 +72,8 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
 
 
 def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
-    images, sets = images.where(alike := _has_two_labels(images.rows, sets)), sets[alike]
+    alike = _has_two_labels(images.rows, sets)
+    images, sets = images.where(alike), sets[alike]
     if not len(images):
         return []
     # Two films of one patient can look alike, and rightly differ in their labels.

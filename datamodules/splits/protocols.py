@@ -44,6 +44,7 @@ class SplitProtocol(ABC):
 
     @property
     def folds(self) -> int:
+        """The number of folds."""
         return 1
 
     @abstractmethod
@@ -51,7 +52,7 @@ class SplitProtocol(ABC):
         """Return `train`, `val`, `test` or `unused` for each row of `divide`, in that fold."""
 
     def name_of(self, fold: int) -> str:
-        """Return what that fold tests, in words, or nothing where its number says all."""
+        """Return what `fold` tests, in words, or an empty string if it has only a number."""
         return ""
 
 
@@ -84,10 +85,10 @@ class Holdout(SplitProtocol):
 
 @dataclass(frozen=True)
 class Given(SplitProtocol):
-    """The data's own split without its leaks. A set that it lacks is taken from its training set."""
+    """The data's own split without its leaks. A missing validation or test set is taken from its training set."""
 
     shares: dict[str, float]
-    sets: pd.Series | None  # each row's, where several sets are joined
+    sets: pd.Series | None  # the set of each row, if several sets are joined
 
     given = True
 
@@ -143,7 +144,8 @@ class LeaveOut(SplitProtocol):
     def __init__(self, column: str, site: pd.Series, last_fold: int) -> None:
         self._column, self._site = column, site.to_numpy(object)
         self._sites = sorted(set(site) - {""}, key=natural_order)
-        if not (fewest := max(2, last_fold + 1)) <= self.folds <= MAX_FOLDS:
+        fewest = max(2, last_fold + 1)
+        if not fewest <= self.folds <= MAX_FOLDS:
             raise ChestlabError(
                 f"--leave-out needs from {fewest} to {MAX_FOLDS} different values of {column}, and the data has "
                 f"{self.folds}: {some_of(self._sites)}."
@@ -164,7 +166,7 @@ class LeaveOut(SplitProtocol):
             )
         if shared := (pd.Series(self._site[known]).groupby(group[known].to_numpy()).nunique() > 1).sum():
             divide.notices.append(
-                f"{shared} patients or pictures have more than one {self._column}. A fold that tests one of them "
+                f"{shared} patients or images have more than one {self._column}. A fold that tests one of them "
                 "does not train on any of their images."
             )
         return _around(tested, known & ~group.isin(group[tested]).to_numpy(), divide)
@@ -191,7 +193,7 @@ class Inner(SplitProtocol):
 
 
 def _around(tested: np.ndarray, rest: np.ndarray, divide: Divider) -> np.ndarray:
-    """A fifth of the `rest` validates."""
+    """Return splits in which `tested` is the test set, a fifth of `rest` validates, and the remainder trains."""
     splits = np.where(tested, "test", "unused").astype(object)
     if rest.any():
         splits[rest] = np.array(SPLITS)[divide.among(rest)(_TRAIN_AND_VAL)]

@@ -1,4 +1,4 @@
-"""Dividing pictures into training, validation and test sets."""
+"""Dividing images into training, validation and test sets."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,11 @@ from chestlab.errors import ChestlabError, Concern, some_of
 
 @dataclass(frozen=True)
 class Split:
-    """Pictures with a `group` and a `split`. Unless it is random, no group can be on two sides."""
+    """Images whose rows have a `group` and a `split`.
+
+    Raises:
+        ChestlabError: If a group is in two splits, unless the split is random.
+    """
 
     images: ImageSet
     kept_together: KeptTogether
@@ -35,25 +39,28 @@ class Split:
 
     def __post_init__(self) -> None:
         if self.kept_together != "nothing" and (crossing := crossing_groups(self.images.rows)):
-            raise ChestlabError(f"These groups lie on two sides of the split: {some_of(crossing)}.")
+            raise ChestlabError(f"These groups are in more than one split: {some_of(crossing)}.")
 
     @property
     def kind(self) -> str:
+        """Either `random` or `grouped`."""
         return "random" if self.kept_together == "nothing" else "grouped"
 
     @property
     def description(self) -> str:
-        purpose = (
-            f"; {self.scheme}" * bool(self.scheme) + "; nested for tuning, without the real test set" * self.nested
-        )
+        """How the images were divided, in words for a report."""
+        purpose = f"; {self.scheme}" if self.scheme else ""
+        if self.nested:
+            purpose += "; nested for tuning, without the real test set"
         if self.kind == "random":
-            return f"random split (the papers' protocol; a patient can be on both sides){purpose}"
+            return f"random split (the papers' protocol; a patient can be in several splits){purpose}"
         together: str = self.kept_together
         if together == "duplicates only" and (self.images.rows["patient"] != "").any():
             together = "duplicates, and patients where they are known"
         return f"{'given' if self.given else 'grouped'} split, keeping together {together}{purpose}"
 
     def part(self, *names: str) -> ImageSet:
+        """Return the images of the splits in `names`, such as `"train", "val"`."""
         return self.images.where(self.images.rows["split"].isin(names))
 
 
@@ -75,8 +82,9 @@ def join_folds(folds: Sequence[Split], leave_out: str | None) -> Split:
 
 
 def crossing_groups(rows: pd.DataFrame) -> list[str]:
-    sides = rows[rows["split"].isin(SPLITS)].groupby("group")["split"].nunique()
-    return list(sides.index[sides > 1])
+    """Return the names of the groups in `rows` that are in more than one split."""
+    splits = rows[rows["split"].isin(SPLITS)].groupby("group")["split"].nunique()
+    return list(splits.index[splits > 1])
 
 
 def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
@@ -135,7 +143,8 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
 def _way_to_assign(
     images: ImageSet, settings: SplitSettings, kept_together: KeptTogether, random: np.random.Generator
 ) -> Assign:
-    # Exact counts, and groups that are inferred anew each time, cannot stay in their splits as a set grows.
+    # Assigning by name keeps units in their splits as a set grows. That is impossible with exact counts, or with groups
+    # that are inferred anew each time.
     if settings.draw or kept_together in ("nothing", "inferred patients"):
         return partial(deal, random=random)
     if settings.nested:  # the outer split's random numbers would leave the inner test set empty
@@ -154,7 +163,7 @@ def _only_one_fold(settings: SplitSettings) -> Concern:
 def _trim(rows: pd.DataFrame, draw: Draw, random: np.random.Generator) -> pd.Series:
     for label, count in rows["label"].value_counts().items():
         if count < draw.train + draw.test:
-            raise ChestlabError(f"split.draw needs {draw.train + draw.test} images a class, but {label} has {count}.")
+            raise ChestlabError(f"split.draw needs {draw.train + draw.test} images per class, but {label} has {count}.")
     place = rows.iloc[random.permutation(len(rows))].groupby(["split", "label"]).cumcount().sort_index()
     return rows["split"].where(place < rows["split"].map(draw.counts), "unused")
 
@@ -169,7 +178,7 @@ def _check_every_class_is_everywhere(rows: pd.DataFrame, unit: str, protocol: Sp
             else:
                 cause = (
                     f"because its {len(members)} images form only {members[unit].nunique()} independent "
-                    f"groups (patients, folders within the class, or duplicates). Each side needs at least one."
+                    f"groups (patients, folders within the class, or duplicates). Each split needs at least one."
                 )
             if re.fullmatch(r"The class [-+]?[\d.,]+", label):
                 cause += " If the labels are measurements, add --data.target number."

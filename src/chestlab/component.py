@@ -20,7 +20,10 @@ _untrusted_file: ContextVar[str | None] = ContextVar("untrusted_file", default=N
 
 
 class Component(Settings):
-    """A class or function, and its arguments. A bare path stands for one without arguments."""
+    """A class or function that is named in the settings, with its arguments.
+
+    It is given as `{class_path: ..., init_args: {...}}`, or as the class path alone if there are no arguments.
+    """
 
     class_path: str  # `package.module.Name` or `package.module:Name`
     init_args: dict[str, Any] = {}
@@ -31,9 +34,16 @@ class Component(Settings):
         return {"class_path": value} if isinstance(value, str) else value
 
     def __str__(self) -> str:
-        return self.class_path + json.dumps(self.init_args, sort_keys=True, default=str) * bool(self.init_args)
+        if not self.init_args:
+            return self.class_path
+        return self.class_path + json.dumps(self.init_args, sort_keys=True, default=str)
 
     def load(self) -> Any:
+        """Import and return the class or function.
+
+        Raises:
+            ChestlabError: If it cannot be imported, or is named by a stored file that is not trusted.
+        """
         refuse_if_untrusted(f"the class {self.class_path}")
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # last, so that it cannot hide an installed package
@@ -46,7 +56,16 @@ class Component(Settings):
             ) from error
 
     def build(self, *arguments: Any, must_be: type = object, **defaults: Any) -> Any:
-        """Each of `defaults` is passed only if the class has an argument of that name."""
+        """Call the class or function with `init_args`, and return the result.
+
+        Args:
+            *arguments: Positional arguments for the call.
+            must_be: The type that the result must have.
+            **defaults: Keyword arguments that are passed only if the signature has them. `init_args` override them.
+
+        Raises:
+            ChestlabError: If it cannot be loaded, refuses its arguments, or returns another type.
+        """
         kind = self.load()
         try:
             taken = {name: value for name, value in defaults.items() if name in inspect.signature(kind).parameters}
@@ -58,7 +77,10 @@ class Component(Settings):
         return built
 
     def source_hash(self) -> str:
-        """Of the file that defines it, so that an edited class is not taken for the old one."""
+        """Return a hash of the file that defines the class, or an empty string if there is no such file.
+
+        It keeps the results of an edited class from being mistaken for those of its earlier version.
+        """
         try:
             return file_hash(Path(inspect.getfile(self.load())))
         except (TypeError, OSError):  # compiled, or typed into a notebook
@@ -66,16 +88,19 @@ class Component(Settings):
 
 
 def components_in(settings: Any) -> Iterator[Component]:
-    """All that are named anywhere in dumped settings."""
+    """Yield every component that is named at any depth of `settings`, which are plain dicts and lists."""
     if isinstance(settings, dict) and "class_path" in settings:
         yield Component(**settings)
-    for value in settings.values() if isinstance(settings, dict) else settings if isinstance(settings, list) else []:
-        yield from components_in(value)
+    if isinstance(settings, dict):
+        settings = list(settings.values())
+    if isinstance(settings, list):
+        for value in settings:
+            yield from components_in(value)
 
 
 @contextmanager
 def reading_stored(file: object, trust: bool) -> Iterator[None]:
-    """Meanwhile, unless `trust`, nothing that `file` names is imported or fetched."""
+    """Refuse to import or fetch anything that the stored `file` names within this block, unless `trust` is set."""
     token = _untrusted_file.set(None if trust else str(file))
     try:
         yield
@@ -84,6 +109,11 @@ def reading_stored(file: object, trust: bool) -> Iterator[None]:
 
 
 def refuse_if_untrusted(need: str) -> None:
+    """Guard a step that runs outside code, such as an import. `need` names that code for the message.
+
+    Raises:
+        ChestlabError: If called within `reading_stored` for a file that is not trusted.
+    """
     if file := _untrusted_file.get():
         raise ChestlabError(
             f"{file} needs {need}, so loading it would run code that it chooses. "

@@ -4,7 +4,10 @@ import os
 
 
 def usable_cores() -> int:
-    """The least of the affinity mask, a container's quota and SLURM's allotment, which not every cluster enforces."""
+    """Return the number of cores that the affinity mask, a container's quota and SLURM's allocation all allow.
+
+    SLURM is asked separately because not every cluster enforces its allocation.
+    """
     from joblib import cpu_count
 
     allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")
@@ -12,5 +15,5 @@ def usable_cores() -> int:
 
 
 def threads_for_each(processes: int) -> str:
-    """The value of OMP_NUM_THREADS for processes that share these cores. The user's own holds."""
+    """Return the OMP_NUM_THREADS that shares the cores among `processes`, unless the user has set a value."""
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // processes))

@@ -13,6 +13,7 @@ class DataChangedError(ChestlabError):
 
     @classmethod
     def of(cls, files: Iterable[object]) -> "DataChangedError":
+        """Return the error with a message that names the changed `files`."""
         return cls(
             f"These files were changed or deleted after the command first read them: {some_of(map(str, files))}. "
             "Nothing was made from their new content. Put them back and repeat the command, or choose another --out."
@@ -20,11 +21,11 @@ class DataChangedError(ChestlabError):
 
 
 class ReportedByLeader(Exception):
-    """Ends one of several processes without repeating what rank 0 says."""
+    """Ends a process of a distributed run silently, because rank 0 prints the same error."""
 
 
 class ProcessFailed(RuntimeError):
-    """A process that chestlab started has failed, and has said why. Or a signal has ended it."""
+    """A process that chestlab started has ended with `exit_code`, after an error that it printed or a signal."""
 
     def __init__(self, exit_code: int) -> None:
         super().__init__(f"The run's processes ended with exit code {exit_code}. Their output has the cause.")
@@ -32,19 +33,21 @@ class ProcessFailed(RuntimeError):
 
 
 def bullet_list(items: Iterable[str]) -> str:
+    """Return `items` as an indented list to append to a message, each on a new line."""
     return "".join(f"\n  - {item}" for item in items)
 
 
 def some_of(items: Iterable[str], most: int = 5) -> str:
+    """Join the first `most` of `items` with commas, and say how many more there are."""
     names = list(items)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message; empty if no choice is close."""
+    """Return a sentence that suggests the one of `choices` closest to `word`, or an empty string if none is close."""
     close = get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
 class Concern(str):
-    """A notice that bears on how far the figures can be trusted, so that the verdict repeats it."""
+    """A notice that affects how far the results can be trusted. The report's verdict repeats such notices."""

@@ -1,7 +1,7 @@
-"""One rule for every command: replace only what chestlab wrote and nobody changed, and write into no input data.
+"""Protecting users' files: a command replaces only unchanged files that chestlab wrote, and never writes into data.
 
-A hidden list holds the hashes of what was written. It lies beside the files, or in their `root`. A command that takes
-any file name signs its entries with `by`, so that it cannot replace another command's results.
+A hidden ledger lists the hashes of the files that were written. It lies beside them, or in the folder given as `root`.
+A command that accepts any output name passes its own name as `by`, so that it cannot replace another command's results.
 """
 
 import os
@@ -23,13 +23,24 @@ _STAGING = ".chestlab-partial"
 
 
 def remember(*paths: Path, root: Path | None = None, by: str = "") -> None:
+    """Record in the ledger that chestlab wrote these files, so that it may replace them later.
+
+    Args:
+        *paths: The files, which must exist.
+        root: The folder of the ledger. By default it is each file's own folder.
+        by: The name of the command, if only that command may replace them.
+    """
     for path in paths:
         _enter(path, root or path.parent, by)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold `folder` for this process alone. The lock ends with the process, however that ends."""
+    """Create `folder` and lock it within this block. The lock is released even if the process is killed.
+
+    Raises:
+        ChestlabError: If another process holds the lock.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / LOCK).acquire(timeout=3)  # time enough for a killed run's workers to leave
@@ -60,7 +71,10 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def foreign(paths: Iterable[Path], root: Path | None = None, by: str = "") -> list[Path]:
-    """Those that exist, and that chestlab did not write as they are."""
+    """Return those of `paths` that exist and that chestlab did not write, or that have been changed since.
+
+    `root` and `by` must be the same as they were for `remember`.
+    """
     existing = [path for path in paths if os.path.lexists(path)]
     ledgers = {(root or path.parent) / LEDGER for path in existing}
     written = {line for ledger in ledgers if ledger.is_file() for line in ledger.read_text("latin-1").split()}
@@ -68,6 +82,16 @@ def foreign(paths: Iterable[Path], root: Path | None = None, by: str = "") -> li
 
 
 def check_replaceable(paths: Iterable[Path], option: str = "--out", by: str = "") -> None:
+    """Check that writing to `paths` would destroy no file of the user's.
+
+    Args:
+        paths: The files that are about to be written.
+        option: The option that chose them, for the message.
+        by: The name of the command, as it is given to `remember`.
+
+    Raises:
+        ChestlabError: If one exists and is not an unchanged earlier output.
+    """
     if others := foreign(paths, by=by):
         raise ChestlabError(
             f"{some_of(map(str, others), 3)} would be replaced, but is not an earlier output of this command, or has "
@@ -76,7 +100,10 @@ def check_replaceable(paths: Iterable[Path], option: str = "--out", by: str = ""
 
 
 def make_way(paths: Iterable[Path], root: Path | None = None) -> None:
-    """Within chestlab's own folders: delete these, but keep under another name those that are not as written."""
+    """Clear `paths` in a folder of chestlab's own, whose ledger is in `root` or else beside them.
+
+    Unchanged outputs are deleted. Any other file is renamed, and the user is told.
+    """
     paths = list(paths)
     for path in foreign(paths, root):
         names = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in count(1))
@@ -87,6 +114,11 @@ def make_way(paths: Iterable[Path], root: Path | None = None) -> None:
 
 
 def check_outside_data(out: Path, data: Iterable[Path | None], option: str = "--out") -> None:
+    """Check that the output path `out`, which `option` chose, lies in none of the `data` folders.
+
+    Raises:
+        ChestlabError: If it lies inside one.
+    """
     # Unlike `Path.resolve`, `realpath` does not raise on a link that loops.
     real = Path(os.path.realpath(out))
     for path in data:
@@ -97,7 +129,16 @@ def check_outside_data(out: Path, data: Iterable[Path | None], option: str = "--
 
 
 def data_places(location: Path, files: Iterable[str]) -> list[Path]:
-    """A folder; or a manifest and the folders of its `files`. The manifest's own folder may be a whole project's."""
+    """Return the paths that hold a set's data, and that must therefore not be written to.
+
+    Args:
+        location: The set's folder or manifest.
+        files: The paths that a manifest lists, relative to its folder.
+
+    Returns:
+        The folder, or else the manifest and the folders of its files. A folder that contains the manifest is left out,
+        because it may be a whole project's.
+    """
     if location.is_dir():
         return [location]
     folders = {Path(os.path.realpath(location.parent / folder)) for folder in set(map(os.path.dirname, files))}

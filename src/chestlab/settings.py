@@ -6,13 +6,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Settings(BaseModel):
-    """Typed and immutable; an unknown key is an error."""
+    """A group of typed settings that cannot be changed once it is made. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 def as_list(value: Any) -> Any:
-    """Text is split at its commas, and a single number or mapping is wrapped. Anything else is returned as it is."""
+    """Return `value` as a list: text is split at commas, and a number or dict is wrapped. Others are unchanged."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int | float | dict) else value

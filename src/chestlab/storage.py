@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and reading back what a version of chestlab stored."""
+"""Writing files atomically, reading chestlab's versioned JSON files, and hashing."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from chestlab.errors import ChestlabError
 
-FORMAT = 4  # of every JSON file that has one; experiments/store/migrations.py reads the earlier ones
+FORMAT = 4  # the version that stored JSON files carry; experiments/store/migrations.py reads earlier ones
 
 
 @contextmanager
@@ -32,15 +32,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
+    """Write `content` to `path` atomically, creating its folder. Text is encoded as UTF-8."""
     with atomic_write(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write `content` to `path` atomically as JSON. NaN and infinity raise a `ValueError`."""
     write_file(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def read_versioned_json(path: Path) -> dict[str, Any]:
+    """Return the content of the JSON file at `path`, which must have a `format` number.
+
+    Raises:
+        ChestlabError: If the file is damaged, or was written by a newer version of chestlab.
+    """
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
@@ -52,10 +59,11 @@ def read_versioned_json(path: Path) -> dict[str, Any]:
 
 
 def fingerprint(content: Any) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a hash of `content` in 16 hexadecimal digits. It may be anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def file_hash(path: Path) -> str:
+    """Return the SHA-256 of the file at `path`, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""Messages and progress bars. Of several processes, only the first speaks."""
+"""Messages and progress bars. In a distributed run, only rank 0 prints them."""
 
 import os
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ def _is_silent() -> bool:
 
 
 def say(message: Any, style: str | None = None) -> None:
-    """Print text or a rich table. Markup is off, so that users' names stay text."""
+    """Print `message`, which is text or a rich table, in a rich `style`. Brackets in it are not read as markup."""
     if not _is_silent():
         console = Console(markup=False, highlight=False, emoji=False)
         if not console.is_terminal:
@@ -24,8 +24,10 @@ def say(message: Any, style: str | None = None) -> None:
 
 
 def notify(message: str) -> None:
+    """Print `message` as a highlighted note."""
     say(f"Note: {message}", style="yellow")
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Wrap `items` in a progress bar named `description`. Give `total` if they have no length."""
     return tqdm(items, description, total, leave=False, delay=0.5, disable=True if _is_silent() else None)

@@ -1,4 +1,4 @@
-"""Reading a file that a person saved, in whichever encoding."""
+"""Reading a text file whose encoding is not known."""
 
 from pathlib import Path
 
@@ -8,6 +8,11 @@ from chestlab.errors import ChestlabError
 
 
 def read_text(path: Path) -> str:
+    """Return the text of the file at `path`, detecting its encoding.
+
+    Raises:
+        ChestlabError: If the file is binary, or is not valid in the detected encoding.
+    """
     content = path.read_bytes()
     encoding = chardet.detect(content, max_bytes=len(content) or 1)["encoding"]
     if encoding is None:

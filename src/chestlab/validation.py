@@ -12,6 +12,16 @@ S = TypeVar("S", bound=Settings)
 
 
 def validate(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
+    """Build a group of settings from what the user gave.
+
+    Args:
+        kind: The class of the settings.
+        values: The settings by name.
+        where: The dotted key of the group, which the message puts before each name.
+
+    Raises:
+        ChestlabError: If any value is wrong. The message lists every problem.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -24,7 +34,7 @@ def validate(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
 
 
 def _dotted_key(location: tuple[int | str, ...], values: Any, missing: bool) -> str:
-    """Pydantic's location, less the names of types that it mixes in."""
+    """Return the key as the user would type it. Pydantic's location also holds the names of a union's types."""
     parts = []
     for part in location:
         if isinstance(values, Mapping) and part in values:

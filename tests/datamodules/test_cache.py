@@ -92,7 +92,7 @@ def test_all_unreadable_files_are_listed_at_once(data):
     write_volume(data / "b/scan.mhd", chest_volume())
     (data / "b/scan.raw").unlink()
     with pytest.raises(
-        ChestlabError, match=r"(?s)empty.png is empty.*link.png.*page.jpg is not an image.*lacks its voxel file"
+        ChestlabError, match=r"(?s)empty.png is empty.*link.png.*page.jpg is not an image.*is missing its voxel file"
     ):
         load(data)
 

@@ -145,7 +145,7 @@ def test_of_a_scanners_export_only_the_slices_are_used(tmp_path):
         assert images.rows["path"].tolist() == ["slice"]
         assert sorted(notice.split()[2] for notice in images.notices) == ["1", "2", "3", "3"]
     (tmp_path / "slice").unlink()
-    with pytest.raises(ChestlabError, match=r"(?s)no picture to classify.*localizer"):
+    with pytest.raises(ChestlabError, match=r"(?s)no image to classify.*localizer"):
         load(tmp_path)
 
 

@@ -81,7 +81,7 @@ def test_real_dicom_x_rays_have_a_bright_spine_between_dark_lungs(real_data):
 
 
 def test_luna16_headers_with_real_slices(real_data, tmp_path):
-    with pytest.raises(ChestlabError, match="lacks its voxel file"):
+    with pytest.raises(ChestlabError, match="is missing its voxel file"):
         prepared(LunaDataModule, real_data / "layouts/luna16")
 
     files = sorted((real_data / "dicom/ct-series").iterdir(), key=lambda p: pydicom.dcmread(p).ImagePositionPatient[2])

@@ -94,7 +94,7 @@ def test_patients_stay_on_one_side_by_default_and_not_in_a_random_split(ct):
     assert patients == pytest.approx({"train": 9, "val": 3, "test": 3}, abs=1)
     assert (random.kept_together, sides(random, "patient").max() > 1) == ("nothing", True)
     assert "papers' protocol" in random.description
-    with pytest.raises(ChestlabError, match="two sides"):
+    with pytest.raises(ChestlabError, match="more than one split"):
         replace(random, kept_together="patients")
 
 
@@ -147,7 +147,7 @@ def test_a_fixed_draw_has_its_exact_sizes(xray):
     split = make_split(load(xray), SplitSettings(draw={"train": 10, "test": 4}), 0)
     counts = pd.crosstab(split.images.rows["label"], split.images.rows["split"])
     assert counts.drop_duplicates().to_dict("records") == [{"train": 8, "val": 2, "test": 4, "unused": 6}]
-    with pytest.raises(ChestlabError, match="needs 600 images a class"):
+    with pytest.raises(ChestlabError, match="needs 600 images per class"):
         make_split(load(xray), SplitSettings(draw={"train": 500, "test": 100}), 0)
 
 

@@ -93,7 +93,7 @@ def test_arrays_in_any_usual_form_predict_like_their_files(small_run, ct):
         table = predictor.predict(form)
         assert table["p_covid"].tolist() == pytest.approx(expected.tolist(), abs=1e-5)
     assert predictor.predict(stack[0], files[0], stack[1])["path"].tolist() == ["array 0", str(files[0]), "array 1"]
-    with pytest.raises(chestlab.ChestlabError, match="is not a picture"):
+    with pytest.raises(chestlab.ChestlabError, match="is not an image"):
         predictor.predict(np.zeros(9))
 
 

@@ -108,7 +108,7 @@ def test_slices_that_form_no_scan_or_disagree_are_refused(ct, tmp_path):
     for number, file in enumerate(rows["path"]):
         (tmp_path / "flat" / file.parts[-3]).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, tmp_path / "flat" / file.parts[-3] / f"{number}.png")
-    assert "which pictures" in command(*smoke("probe", tmp_path / "flat", tmp_path / "b", "--level", "scan")).err
+    assert "which images" in command(*smoke("probe", tmp_path / "flat", tmp_path / "b", "--level", "scan")).err
 
 
 def test_a_long_scan_is_never_held_at_full_size(scan_run, volumes, tmp_path):
