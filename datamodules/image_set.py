@@ -181,7 +181,7 @@ def load_images(
     decoded = decode_once(files, preprocessing, cache, fixed)
     unreadable = {table.samples[number].path: reason for number, reason in decoded.unreadable.items()}
     bad = _bad_files(table, decoded)
-    images = decoded.pictures[~decoded.pictures["file"].isin(bad)]
+    images = decoded.images[~decoded.images["file"].isin(bad)]
     if not allow_unreadable and (blocking := [path for path in unreadable if path not in table.skippable]):
         listed = bullet_list(f"{path} {unreadable[path]}" for path in blocking)
         raise ChestlabError(f"Unreadable files in {table.name}; repair or remove them:{listed}\n{SKIP_ADVICE}")
@@ -228,7 +228,7 @@ def _bad_files(table: SampleTable, decoded: Decoded) -> dict[int, Skipped]:
         return {}
     paths = [sample.path for sample in table.samples]
     reasons = {number: f"{paths[number]} {reason}" for number, reason in decoded.unreadable.items()}
-    for number in decoded.notes.keys() - set(decoded.pictures["file"]):  # such as a scanner's localizer
+    for number in decoded.notes.keys() - set(decoded.images["file"]):  # such as a scanner's localizer
         reasons[number] = decoded.notes[number][0].replace("{files}", paths[number]).rstrip(".")
     duplicates = defaultdict(list)
     for number, sample in enumerate(table.samples):

@@ -14,7 +14,7 @@ from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.patients.inferred import infer_patients
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.readers.picture import MAX_SLICES
+from chestlab.datamodules.readers.decoded_image import MAX_SLICES
 from chestlab.datamodules.readers.volume import is_volume
 from chestlab.datamodules.samples import SampleTable
 from chestlab.errors import ChestlabError, some_of

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.audit.findings import list_findings
 from chestlab.datamodules.audit.overlap import Overlap, overlaps_of
+from chestlab.datamodules.audit.problems import list_problems
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
-from chestlab.datamodules.duplicates.search import copies_within, duplicate_sets, find_matches
+from chestlab.datamodules.duplicates.search import duplicate_sets, duplicates_within, find_matches
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.datamodules.splits.groups import find_groups
@@ -43,7 +43,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     rows = images.rows
     paths, labels = rows["path"].to_numpy(), rows["label"].to_numpy()
 
-    duplicate_numbers = copies_within(sets, images.thumbnails, images.pixels, images.boxes)
+    duplicate_numbers = duplicates_within(sets, images.thumbnails, images.pixels, images.boxes)
     duplicates = _members_of(duplicate_numbers, labels)
     similar = [members for members in _members_of(sets, labels) if len(set(duplicate_numbers[members])) > 1]
     matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
@@ -81,7 +81,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     }
     if against and against.unreadable:
         content["notices"].append(f"{len(against.unreadable)} files of the second set cannot be read; audit it too.")
-    problems = list_findings(content, site_gives_away(rows, images.table.label_kind))
+    problems = list_problems(content, site_gives_away(rows, images.table.label_kind))
     return Audit(content | {"findings": problems}, duplicates, similar, matches, overlaps)
 
 

@@ -38,7 +38,7 @@ class Shortcuts(BaseModel):
     file_properties: float
 
 
-class Finding(BaseModel):
+class Problem(BaseModel):
     """One problem that the audit found: a short name for its `kind`, and a `text` for the user."""
 
     kind: str
@@ -64,4 +64,4 @@ class AuditResult(BaseModel):
     leakage: Leakage | None
     shortcuts: Shortcuts | None
     notices: list[str]
-    findings: list[Finding]
+    findings: list[Problem]

@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import balanced_accuracy_score, pairwise_distances_argmin
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.splits.assigning import deal
+from chestlab.datamodules.splits.assigning import assign_shuffled
 
 Baseline = Callable[[ImageSet, ImageSet], np.ndarray]
 
@@ -103,7 +103,7 @@ def make_folds(images: ImageSet, units: pd.Series) -> np.ndarray | None:
     """
     if len(images.classes) < 2 or units.groupby(images.rows["label"]).nunique().min() < _FOLDS:
         return None
-    return deal(units, images.rows["label"], [1.0] * _FOLDS, np.random.default_rng(0))
+    return assign_shuffled(units, images.rows["label"], [1.0] * _FOLDS, np.random.default_rng(0))
 
 
 def cross_validate(baseline: Baseline, images: ImageSet, folds: np.ndarray) -> float:

@@ -17,9 +17,9 @@ from platformdirs import user_cache_path
 from chestlab.cores import usable_cores
 from chestlab.datamodules.cache.digests import HashedFile, file_digest
 from chestlab.datamodules.cache.packs import THUMBNAIL_SIZE, Entry, JoinedRows, Pack, Place, Stored
-from chestlab.datamodules.cache.shelf import Shelf, scale_key, settings_key
+from chestlab.datamodules.cache.set_cache import SetCache, scale_key, settings_key
 from chestlab.datamodules.cache.space import cache_limit, cache_usage, clear_cache
-from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
+from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, decode_file
 from chestlab.datamodules.readers.grey_scale import choose_scale, infer_scale
 from chestlab.datamodules.readers.margins import Box
 from chestlab.datamodules.readers.volume import is_volume
@@ -54,7 +54,7 @@ class Decoded:
     """The decoded images of a list of files. A file is identified by its position in that list."""
 
     digests: list[str]  # of each file's content
-    pictures: pd.DataFrame  # a row per image, in the files' order; `cache_row` indexes the two arrays
+    images: pd.DataFrame  # a row per image, in the files' order; `cache_row` indexes the two arrays
     pixels: Rows  # uint8 (rows, size, size)
     thumbnails: Rows  # uint8 (rows, 32, 32), of the whole file, whatever the preprocessing
     unreadable: dict[int, str]
@@ -100,7 +100,7 @@ def decode_once(
     digests = fixed or hash_files(files, cache)
     hashed = [HashedFile(file, digest, cache) for file, digest in zip(files, digests, strict=True)]
     with writing_in_turn(cache, [settings_key(preprocessing), digests]):
-        decoded = _fill(Shelf(cache, preprocessing, set(digests)), hashed, preprocessing)
+        decoded = _fill(SetCache(cache, preprocessing, set(digests)), hashed, preprocessing)
     changed = [files[number] for number, reason in decoded.unreadable.items() if reason == _CHANGED]
     if fixed and changed:
         raise DataChangedError.of(changed)
@@ -152,7 +152,7 @@ def _explaining_faults(cache: Path) -> Iterator[None]:
         ) from error
 
 
-def _fill(cached: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> Decoded:
+def _fill(cached: SetCache, files: Sequence[HashedFile], given: Preprocessing) -> Decoded:
     """Decode until nothing is missing. A new file can change the set's grey scale, so some may need decoding again."""
     failures: dict[int, str] = {}  # not cached, because a failure may be temporary
     digests = [file.digest for file in files]
@@ -188,7 +188,7 @@ def _fill(cached: Shelf, files: Sequence[HashedFile], given: Preprocessing) -> D
 def _decode(file: Path, digest: str, preprocessing: Preprocessing) -> Stored | str:
     """Return what to cache for a file, or the reason why it is unreadable."""
     try:
-        images = read_pictures(file, preprocessing)
+        images = decode_file(file, preprocessing)
     except LeftOutError as error:
         return Entry(digest, "", None, [error.note], []), np.empty(0, np.uint8), np.empty(0, np.uint8)
     except UnreadableError as error:
@@ -221,7 +221,7 @@ def _assemble(
         if not place:
             continue
         entry, pack, row = place
-        rows += [(number, at, *facts) for at, facts in enumerate(entry.pictures, first_rows[pack] + row)]
+        rows += [(number, at, *facts) for at, facts in enumerate(entry.images, first_rows[pack] + row)]
         if said := list(filter(None, [*entry.notes, choose_scale(entry.evidence, preprocessing).note])):
             notes[number] = said
     images = pd.DataFrame(rows, columns=_COLUMNS).astype({"file": int, "cache_row": int, "slice": int})

@@ -8,7 +8,7 @@ import numpy as np
 
 from chestlab.datamodules.cache.decoding import Rows, joined_packs, writing_in_turn
 from chestlab.datamodules.cache.packs import Entry, Stored
-from chestlab.datamodules.cache.shelf import Shelf, settings_key
+from chestlab.datamodules.cache.set_cache import SetCache, settings_key
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.storage import fingerprint
 from chestlab.terminal import progress
@@ -71,13 +71,13 @@ def derive_once(images: ImageSet, name: str, size: int, derive: Derive, descript
                 yield Entry(ids[row], "", None, (), [[bool(flag)]]), pixels, sketch
 
     with writing_in_turn(images.cache, [key, ids]):
-        cached = Shelf(images.cache, preprocessing, set(ids), key)
+        cached = SetCache(images.cache, preprocessing, set(ids), key)
         cached.store(computed([row for row, one in enumerate(ids) if not cached.find(one, preprocessing)]))
         found = [place for one in ids if (place := cached.find(one, preprocessing))]
     pixels, sketches, starts = joined_packs(found, size)
     places, flags = np.full(images.cached_pixels.shape[0], pixels.shape[0]), np.zeros(pixels.shape[0], bool)
     rows = [starts[place.pack] + place.row for place in found]
-    places[singles.rows["cache_row"]], flags[rows] = rows, [place.entry.pictures[0][0] for place in found]
+    places[singles.rows["cache_row"]], flags[rows] = rows, [place.entry.images[0][0] for place in found]
     changes: dict[str, Any] = {"cached_pixels": ByCacheRow(pixels, places), "preprocessing": preprocessing}
     slices = images.slices and replace(images.slices, altered=altered, **changes)
     derived = replace(images, slices=slices, altered=altered, **changes)

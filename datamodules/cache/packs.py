@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     scale: str  # the grey scale that was used, if the file states none
     evidence: Evidence | None
     notes: Sequence[str]
-    pictures: list[list[Any]]  # each image's size, format and header fields; empty if the file is left out
+    images: list[list[Any]]  # each image's size, format and header fields; empty if the file is left out
 
     @property
     def key(self) -> str:
@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
     def stored(self) -> Stored:
         """Return the entry with its pixels and its thumbnails."""
-        rows = slice(self.row, self.row + len(self.entry.pictures))
+        rows = slice(self.row, self.row + len(self.entry.images))
         return self.entry, self.pack.pixels[rows], self.pack.thumbnails[rows]
 
 
@@ -102,7 +102,7 @@ def open_pack(folder: Path, size: int) -> list[Place]:
                 Entry(digest, scale, evidence and Evidence(*evidence), tuple(notes), images)
                 for digest, scale, evidence, notes, images in json.loads((folder / INDEX).read_bytes())
             ]
-            *rows, count = np.cumsum([0, *(len(entry.pictures) for entry in entries)]).tolist()
+            *rows, count = np.cumsum([0, *(len(entry.images) for entry in entries)]).tolist()
             pack = Pack(folder, _mapped(pixels, count, size), _mapped(thumbnails, count, THUMBNAIL_SIZE))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return []

@@ -8,7 +8,7 @@ import pandas as pd
 from chestlab.datamodules.duplicates.search import signatures
 from chestlab.datamodules.duplicates.thumbnails import SIDE
 from chestlab.datamodules.image_set import ImageSet, load_images
-from chestlab.datamodules.readers.picture import MAX_SLICES
+from chestlab.datamodules.readers.decoded_image import MAX_SLICES
 from chestlab.datamodules.scans import with_all_slices
 
 _ALIKE = 0.97  # well above the correlation at which two thumbnails count as duplicates

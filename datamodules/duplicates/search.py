@@ -16,13 +16,13 @@ from chestlab.datamodules.duplicates.detail import DETAIL_SIZE, detail_agreement
 from chestlab.datamodules.duplicates.thumbnails import SIDE, content_frames, fill_bars, is_blank, portions
 from chestlab.datamodules.readers.margins import Box
 
-__all__ = ["copies_within", "duplicate_sets", "find_matches", "is_blank", "join", "signatures"]
+__all__ = ["duplicate_sets", "duplicates_within", "find_matches", "is_blank", "join", "signatures"]
 
 SAME_WHEN_ALIGNED = 0.65
 SAME_IN_PLACE = 0.93
 # Two films of one patient in ChestX-ray14 reached 0.78 on thumbnails, and 0.86 in detail.
-COPY_WHEN_ALIGNED = 0.8
-COPY_IN_DETAIL = 0.87
+DUPLICATE_WHEN_ALIGNED = 0.8
+DUPLICATE_IN_DETAIL = 0.87
 
 _LATEST: dict[bytes, np.ndarray] = {}  # recent results, because every fold of a run or study asks about the same images
 
@@ -30,7 +30,7 @@ _LATEST: dict[bytes, np.ndarray] = {}  # recent results, because every fold of a
 def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
     """Return a number for each of `thumbnails`, equal for images so alike that they belong in one split.
 
-    These are duplicates, but also neighbouring slices and some pairs of films of one patient, which `copies_within`
+    These are duplicates, but also neighbouring slices and some pairs of films of one patient, which `duplicates_within`
     tells apart. A blank image has a number of its own.
     """
     digest = hashlib.blake2b(np.ascontiguousarray(thumbnails).data).digest()
@@ -50,7 +50,7 @@ def _search(thumbnails: np.ndarray) -> np.ndarray:
     return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
 
 
-def copies_within(
+def duplicates_within(
     sets: np.ndarray, thumbnails: np.ndarray, pixels: Callable[[int], np.ndarray], boxes: Sequence[Box]
 ) -> np.ndarray:
     """Divide sets of look-alikes into the sets that really are duplicates of one image.
@@ -82,12 +82,12 @@ def _duplicates_in_set(
     def confirmed(pairs: np.ndarray, *_: np.ndarray) -> np.ndarray:
         first, second = rows[pairs["first"]], rows[pairs["second"]]
         aligned = agreement(thumbnails[first], thumbnails[second], pairs["warp"]) if len(pairs) else np.empty(0)
-        same = aligned > COPY_WHEN_ALIGNED
+        same = aligned > DUPLICATE_WHEN_ALIGNED
         for pair in np.flatnonzero(~same):
             one, other = pixels(first[pair]), pixels(second[pair])
             if len(one) >= DETAIL_SIZE:
                 shown = boxes[first[pair]], boxes[second[pair]]
-                same[pair] = detail_agreement(one, other, pairs["warp"][pair], shown) > COPY_IN_DETAIL
+                same[pair] = detail_agreement(one, other, pairs["warp"][pair], shown) > DUPLICATE_IN_DETAIL
         return pairs[same]
 
     return _sets_of_duplicates(thumbnails[rows], confirmed)[kinds]

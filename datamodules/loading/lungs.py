@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.readers import Preprocessing
-from chestlab.datamodules.readers.picture import MAX_IMAGE_SIZE
+from chestlab.datamodules.readers.decoded_image import MAX_IMAGE_SIZE
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from chestlab.datamodules.masks.finding import Mask
 from chestlab.datamodules.masks.volumes import read_mask_volume
 from chestlab.datamodules.readers import UnreadableError, explaining_faults
-from chestlab.datamodules.readers.picture import check_size
+from chestlab.datamodules.readers.decoded_image import check_size
 from chestlab.datamodules.readers.raster import FORMATS, grey_on_black
 from chestlab.datamodules.readers.volume import is_volume, read_header
 from chestlab.errors import ChestlabError, DataChangedError

@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 from PIL import UnidentifiedImageError
 
-from chestlab.datamodules.readers.picture import NotAChestPicture, Picture, Preprocessing
+from chestlab.datamodules.readers.decoded_image import DecodedImage, NotAChestImage, Preprocessing
 from chestlab.datamodules.readers.raster import read_raster
 from chestlab.datamodules.readers.volume import VOLUME_SUFFIXES, is_volume, read_volume
 from chestlab.errors import ChestlabError
 
 __all__ = [
+    "DecodedImage",
     "LeftOutError",
-    "Picture",
     "Preprocessing",
     "UnreadableError",
+    "decode_file",
     "explaining_faults",
     "looks_like_image",
     "read_image",
-    "read_pictures",
     "without_image_suffix",
 ]
 
@@ -67,10 +67,10 @@ def read_image(path: str | PathLike[str], preprocessing: Preprocessing | None = 
         ChestlabError: If the file cannot be read, or holds no image to classify.
     """
     one_slice = (preprocessing or Preprocessing()).model_copy(update={"slices_per_scan": 1})
-    return read_pictures(Path(path), one_slice)[0].pixels
+    return decode_file(Path(path), one_slice)[0].pixels
 
 
-def read_pictures(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+def decode_file(path: Path, preprocessing: Preprocessing) -> list[DecodedImage]:
     """Decode the file at `path`, and return its one image or the slices that `preprocessing` chooses.
 
     Raises:
@@ -95,7 +95,7 @@ def explaining_faults(path: Path) -> Iterator[None]:
     """Turn any error within this block into an `UnreadableError` or a `LeftOutError` that names `path`."""
     try:
         yield
-    except NotAChestPicture as error:
+    except NotAChestImage as error:
         raise LeftOutError(path, f"is {error}") from error
     except ChestlabError as error:
         raise UnreadableError(path, str(error)) from error

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
+from chestlab.datamodules.readers.decoded_image import DecodedImage, Preprocessing, check_size, luminance
 from chestlab.datamodules.readers.evidence import examine
 from chestlab.datamodules.readers.grey_scale import choose_scale
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, luminance
 from chestlab.errors import ChestlabError
 
 _COLOUR = (3, 4)
 
 
-def read_array(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[Picture]:
+def read_array(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[DecodedImage]:
     """Yield the images in an array, scaled like a file with the same values.
 
     Args:
@@ -44,4 +44,6 @@ def read_array(array: np.ndarray, preprocessing: Preprocessing) -> Iterator[Pict
         except ChestlabError as error:
             raise ChestlabError(f"An array {error}.") from None
         pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)
-        yield Picture(luminance(pixels) if pixels.ndim == 3 else pixels, "array", str(values.dtype), evidence=evidence)
+        yield DecodedImage(
+            luminance(pixels) if pixels.ndim == 3 else pixels, "array", str(values.dtype), evidence=evidence
+        )

@@ -8,12 +8,12 @@ import pydicom
 from pydicom import uid
 from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
 
-from chestlab.datamodules.readers.dicom_contents import check_is_chest_picture, modality_of
+from chestlab.datamodules.readers.decoded_image import DecodedImage, Preprocessing, check_size
+from chestlab.datamodules.readers.dicom_contents import check_is_chest_image, modality_of
 from chestlab.datamodules.readers.dicom_display import choose_display
 from chestlab.datamodules.readers.dicom_frames import frame_positions, is_axial, rescale_tags, upright
 from chestlab.datamodules.readers.htj2k import decode_htj2k, is_htj2k
 from chestlab.datamodules.readers.jpeg_12_bit import decode_jpeg_12_bit, is_jpeg_12_bit
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size
 from chestlab.datamodules.readers.volume import choose_slices
 from chestlab.storage import fingerprint
 
@@ -23,15 +23,15 @@ _FRAMES_EXAMINED = 16
 _NOT_AXIAL = "The CT in {files} is coronal or sagittal, not axial. It is used all the same."
 
 
-def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+def read_dicom(path: Path, preprocessing: Preprocessing) -> list[DecodedImage]:
     """Return the image in the DICOM file at `path`, or the frames that `preprocessing` chooses, from feet to head.
 
     Raises:
-        ChestlabError: NotAChestPicture: If the file is a report, a localizer or another object that is not classified.
+        ChestlabError: NotAChestImage: If the file is a report, a localizer or another object that is not classified.
         ChestlabError: If its pixels are missing, damaged or too large. pydicom raises errors of its own too.
     """
     header = pydicom.dcmread(path, force=True, defer_size="1 MB")
-    check_is_chest_picture(header)
+    check_is_chest_image(header)
     frames = int(header.get("NumberOfFrames") or 1)
     check_size(header.Columns, header.Rows, frames)
     if "TransferSyntaxUID" not in header.file_meta:
@@ -58,7 +58,7 @@ def read_dicom(path: Path, preprocessing: Preprocessing) -> list[Picture]:
     if header.get("Modality") == "CT" and not is_axial(header, 0):
         notes += (_NOT_AXIAL,)
     return [
-        Picture(
+        DecodedImage(
             shown(frame),
             format="DICOM",
             mode=f"{header.BitsStored}-bit",

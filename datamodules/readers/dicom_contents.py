@@ -5,7 +5,7 @@ import re
 import numpy as np
 from pydicom import Dataset, uid
 
-from chestlab.datamodules.readers.picture import NotAChestPicture
+from chestlab.datamodules.readers.decoded_image import NotAChestImage
 from chestlab.errors import ChestlabError
 
 _PAPERWORK = {"SR", "PR", "KO", "DOC", "REG", "RTSTRUCT", "RTPLAN", "RTRECORD"}
@@ -19,21 +19,21 @@ _DOSE_PAGE = re.compile(
 )
 
 
-def check_is_chest_picture(header: Dataset) -> None:
+def check_is_chest_image(header: Dataset) -> None:
     """Check that the DICOM file with this `header` holds an image to classify.
 
     Raises:
-        ChestlabError: NotAChestPicture: If it is an intact file of another kind, such as a report, a segmentation or a
+        ChestlabError: NotAChestImage: If it is an intact file of another kind, such as a report, a segmentation or a
             localizer.
         ChestlabError: If it should hold an image, but has no pixels.
     """
     modality = str(header.get("Modality") or "")
     if "Rows" not in header or "PixelData" not in header:
-        if modality in _PAPERWORK | _MAPS or _has_class_without_picture(header):
-            raise NotAChestPicture("a DICOM object without an image, such as a report or a presentation state")
+        if modality in _PAPERWORK | _MAPS or _has_class_without_image(header):
+            raise NotAChestImage("a DICOM object without an image, such as a report or a presentation state")
         raise ChestlabError("is a DICOM file without an image; was it cut off?")
     if modality in _PAPERWORK | _MAPS:
-        raise NotAChestPicture("a document, a segmentation or a dose map")
+        raise NotAChestImage("a document, a segmentation or a dose map")
     if modality in _X_RAYS:  # an X-ray is kept even if it was saved from a screen
         return
 
@@ -42,10 +42,10 @@ def check_is_chest_picture(header: Dataset) -> None:
     if modality == "CT" and "AXIAL" not in image_type:
         words += f" {header.get('SeriesDescription') or ''}"
     if _LOCALIZER.search(words):
-        raise NotAChestPicture("a localizer (scout view)")
+        raise NotAChestImage("a localizer (scout view)")
 
     if _DOSE_PAGE.search(words) or (modality == "CT" and "SCREEN SAVE" in image_type):
-        raise NotAChestPicture("a dose report or another saved screen")
+        raise NotAChestImage("a dose report or another saved screen")
 
 
 def modality_of(header: Dataset) -> str:
@@ -54,7 +54,7 @@ def modality_of(header: Dataset) -> str:
     return "X-ray" if code in _X_RAYS else code if code in {"CT", *_OTHER_SCANS} else ""
 
 
-def _has_class_without_picture(header: Dataset) -> bool:
+def _has_class_without_image(header: Dataset) -> bool:
     sop_class = uid.UID(str(header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID") or ""))
     if sop_class.is_private:
         return sop_class.is_valid and "Rows" not in header

@@ -7,11 +7,11 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut, apply_voi, apply_windowing
 
+from chestlab.datamodules.readers.decoded_image import Preprocessing, apply_window, luminance
 from chestlab.datamodules.readers.dicom_frames import rescale_tags
 from chestlab.datamodules.readers.dicom_polarity import is_negative
 from chestlab.datamodules.readers.evidence import BONE, USUAL_CT_OFFSET, Evidence, examine, sample_of
 from chestlab.datamodules.readers.grey_scale import Scale, choose_scale, is_of_lower_depth
-from chestlab.datamodules.readers.picture import Preprocessing, apply_window, luminance
 
 Show = Callable[[np.ndarray], np.ndarray]
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chestlab.datamodules.readers.decoded_image import Preprocessing, apply_window
 from chestlab.datamodules.readers.evidence import AIR, BONE, OVERSHOOT, Evidence
-from chestlab.datamodules.readers.picture import Preprocessing, apply_window
 
 SCALE_SETTINGS = {"white_levels", "ct_offset"}
 

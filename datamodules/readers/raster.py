@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from chestlab.datamodules.readers.decoded_image import DecodedImage, Preprocessing, check_size, luminance
 from chestlab.datamodules.readers.evidence import examine
 from chestlab.datamodules.readers.grey_scale import choose_scale
-from chestlab.datamodules.readers.picture import Picture, Preprocessing, check_size, luminance
 from chestlab.errors import ChestlabError
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF")
 
 
-def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
+def read_raster(path: Path, preprocessing: Preprocessing) -> DecodedImage:
     """Read the file at `path` as a grey image, upright. Above 8 bits, `preprocessing` sets the grey scale.
 
     Raises:
@@ -32,11 +32,11 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> Picture:
             values = np.asarray(ImageOps.exif_transpose(image))
         else:
             grey = grey_on_black(ImageOps.exif_transpose(image))
-            return Picture(np.asarray(grey, np.float32) / 255, file_format, mode)
+            return DecodedImage(np.asarray(grey, np.float32) / 255, file_format, mode)
     evidence = examine(values)
     pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)
     pixels = luminance(pixels) if pixels.ndim == 3 else pixels
-    return Picture(1 - pixels if white_is_zero else pixels, file_format, mode, evidence=evidence)
+    return DecodedImage(1 - pixels if white_is_zero else pixels, file_format, mode, evidence=evidence)
 
 
 def grey_on_black(image: Image.Image) -> Image.Image:

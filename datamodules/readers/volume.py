@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from chestlab.datamodules.readers.decoded_image import MAX_SLICES, DecodedImage, Preprocessing, check_size
 from chestlab.datamodules.readers.evidence import examine
 from chestlab.datamodules.readers.grey_scale import choose_scale
-from chestlab.datamodules.readers.picture import MAX_SLICES, Picture, Preprocessing, check_size
 from chestlab.errors import ChestlabError
 
 VOLUME_SUFFIXES = (".mhd", ".mha", ".nii", ".nii.gz")
@@ -41,7 +41,7 @@ def voxel_file(path: Path) -> Path:
     return voxels
 
 
-def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
+def read_volume(path: Path, preprocessing: Preprocessing) -> list[DecodedImage]:
     """Return the slices that `preprocessing` chooses from the volume at `path`, from feet to head.
 
     Raises:
@@ -59,7 +59,7 @@ def read_volume(path: Path, preprocessing: Preprocessing) -> list[Picture]:
 
     modality = "CT" if evidence and evidence.kind == "hounsfield" else ""
     images = (
-        Picture(scaled(index), file_format, str(voxels.dtype), slice=index, modality=modality, evidence=evidence)
+        DecodedImage(scaled(index), file_format, str(voxels.dtype), slice=index, modality=modality, evidence=evidence)
         for index in choose_slices(scaled, len(voxels), preprocessing.slices_per_scan)
     )
     return [one.within_scan(preprocessing) for one in images]

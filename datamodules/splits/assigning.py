@@ -14,7 +14,9 @@ _CIRCLE = 2**64
 Assign = Callable[[pd.Series, pd.Series, list[float]], np.ndarray]  # either way, with its random generator bound
 
 
-def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator) -> np.ndarray:
+def assign_shuffled(
+    units: pd.Series, labels: pd.Series, shares: list[float], random: np.random.Generator
+) -> np.ndarray:
     """Assign units to parts in random order, so that each part gets about its share of each class's rows.
 
     Args:
@@ -43,7 +45,7 @@ def deal(units: pd.Series, labels: pd.Series, shares: list[float], random: np.ra
     return min((attempt() for _ in range(attempts)), key=lambda result: result[0])[1][unit]
 
 
-def place(
+def assign_by_name(
     units: pd.Series,
     labels: pd.Series,
     shares: list[float],
@@ -84,7 +86,7 @@ def place(
         cuts = _cuts(spots[members], np.array(shares) / sum(shares), slack)
         part_of[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
     if len(set(zip(part_of[unit], label, strict=True))) < len(shares) * (label.max() + 1):
-        return deal(units, labels, shares, random)  # that tries harder to give every part each class
+        return assign_shuffled(units, labels, shares, random)  # that tries harder to give every part each class
     return part_of[unit]
 
 

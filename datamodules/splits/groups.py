@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.duplicates.search import copies_within, duplicate_sets, join
+from chestlab.datamodules.duplicates.search import duplicate_sets, duplicates_within, join
 from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
 from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.patients.inferred import are_numbered, infer_patients, join_lookalikes
@@ -77,7 +77,7 @@ def _two_labels(images: ImageSet, sets: np.ndarray) -> list[str]:
     if not len(images):
         return []
     # Two films of one patient can look alike, and rightly differ in their labels.
-    rows, sets = images.rows, copies_within(sets, images.thumbnails, images.pixels, images.boxes)
+    rows, sets = images.rows, duplicates_within(sets, images.thumbnails, images.pixels, images.boxes)
     disputed = _has_two_labels(rows, sets)
     if not disputed.any():
         return []

@@ -10,7 +10,7 @@ import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.samples import SPLITS
-from chestlab.datamodules.splits.assigning import Assign, deal, place
+from chestlab.datamodules.splits.assigning import Assign, assign_by_name, assign_shuffled
 from chestlab.datamodules.splits.groups import Groups, KeptTogether, find_groups
 from chestlab.datamodules.splits.protocols import (
     Divider,
@@ -146,10 +146,12 @@ def _way_to_assign(
     # Assigning by name keeps units in their splits as a set grows. That is impossible with exact counts, or with groups
     # that are inferred anew each time.
     if settings.draw or kept_together in ("nothing", "inferred patients"):
-        return partial(deal, random=random)
+        return partial(assign_shuffled, random=random)
     if settings.nested:  # the outer split's random numbers would leave the inner test set empty
         random = random.spawn(1)[0]
-    return partial(place, random=random, sites=images.rows["source"], closely=not images.table.label_kind.are_classes)
+    return partial(
+        assign_by_name, random=random, sites=images.rows["source"], closely=not images.table.label_kind.are_classes
+    )
 
 
 def _only_one_fold(settings: SplitSettings) -> Concern:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.splits.assigning import deal
+from chestlab.datamodules.splits.assigning import assign_shuffled
 from chestlab.experiments.evaluation.scoring import features_of, node_logits, predictions_from, settle_decision
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.features import FeatureStore
@@ -67,4 +67,4 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
 
 
 def _folds(groups: pd.Series, labels: pd.Series) -> np.ndarray:
-    return deal(groups, labels, [1.0] * _FOLDS, np.random.default_rng(0))
+    return assign_shuffled(groups, labels, [1.0] * _FOLDS, np.random.default_rng(0))

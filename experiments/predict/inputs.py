@@ -16,7 +16,7 @@ from torch import Tensor
 from chestlab.datamodules.downloads.store import how_to_get, locate_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.layouts.files import walk_images
-from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, read_pictures
+from chestlab.datamodules.readers import LeftOutError, Preprocessing, UnreadableError, decode_file
 from chestlab.datamodules.readers.array import read_array
 from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
@@ -40,7 +40,7 @@ class Item(NamedTuple):
     size: tuple[int, int] = (0, 0)  # width and height as stored
     relative: str = ""  # its file, from the folder that was given
     slice: int = -1  # within that file
-    stack: str = ""  # as in `Picture`
+    stack: str = ""  # as in `DecodedImage`
     box: Box = WHOLE  # the part of the image that `pixels` show
 
 
@@ -87,13 +87,13 @@ def _read_files(
     surveyed = has_scale(preprocessing)
     for file, relative in _files(paths, on_failure, notices):
         try:
-            pictures = read_pictures(file, preprocessing)
+            pictures = decode_file(file, preprocessing)
             evidence = pictures[0].evidence
             if not surveyed and evidence and evidence.kind != "hounsfield":
                 # The model has no grey scale for such files, so they are a set of their own, as in `evaluate`.
                 preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
                 notices += inferred
-                surveyed, pictures = True, read_pictures(file, preprocessing)
+                surveyed, pictures = True, decode_file(file, preprocessing)
         except LeftOutError as error:
             notes.add(str(file), [error.note])
             continue
@@ -146,7 +146,7 @@ def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator
     """Faults are passed over here, since they are reported when their turn comes."""
     for file, _ in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
         with suppress(UnreadableError):
-            yield read_pictures(file, preprocessing)[0].evidence
+            yield decode_file(file, preprocessing)[0].evidence
 
 
 def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:

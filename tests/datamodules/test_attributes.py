@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from chestlab.datamodules.attributes import subgroups
-from chestlab.datamodules.splits.assigning import place
+from chestlab.datamodules.splits.assigning import assign_by_name
 
 
 @pytest.mark.parametrize(
@@ -27,5 +27,7 @@ def test_each_site_has_its_share_of_each_class_in_every_part(seed):
     random = np.random.default_rng(seed)
     sites = pd.Series(np.repeat(["large", "middle", "small"], [500, 120, 20]))
     units, labels = pd.Series([random.bytes(6).hex() for _ in sites]), pd.Series(["a", "b"] * 320)
-    shares = pd.crosstab([sites, labels], place(units, labels, [0.6, 0.2, 0.2], random, sites), normalize="index")
+    shares = pd.crosstab(
+        [sites, labels], assign_by_name(units, labels, [0.6, 0.2, 0.2], random, sites), normalize="index"
+    )
     assert shares[2].between(0.15, 0.25).all()

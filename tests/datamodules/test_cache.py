@@ -12,7 +12,7 @@ from chestlab.datamodules import Preprocessing
 from chestlab.datamodules.cache import decoding as cache
 from chestlab.datamodules.cache import packs as cache_packs
 from chestlab.datamodules.cache.decoding import cache_usage, clear_cache
-from chestlab.datamodules.cache.shelf import settings_key
+from chestlab.datamodules.cache.set_cache import settings_key
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.errors import ChestlabError
@@ -35,8 +35,8 @@ def contents(images):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that get decoded."""
-    names, read = [], cache.read_pictures
-    monkeypatch.setattr(cache, "read_pictures", lambda file, how: names.append(file.name) or read(file, how))
+    names, read = [], cache.decode_file
+    monkeypatch.setattr(cache, "decode_file", lambda file, how: names.append(file.name) or read(file, how))
     return names
 
 

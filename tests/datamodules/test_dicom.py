@@ -11,7 +11,7 @@ from pydicom.encaps import encapsulate
 from chestlab.datamodules import Preprocessing, read_image
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.datamodules.readers import LeftOutError, UnreadableError, read_pictures
+from chestlab.datamodules.readers import LeftOutError, UnreadableError, decode_file
 from chestlab.datamodules.scans import as_scans
 from chestlab.errors import ChestlabError
 from chestlab.experiments.predict.inputs import read_inputs, whole_scans
@@ -97,14 +97,14 @@ def test_enhanced_ct_is_turned_upright_and_ordered_by_position(tmp_path, shared)
     ]
     groups = {"PerFrameFunctionalGroupsSequence": frames, "SharedFunctionalGroupsSequence": [item(**common)] * shared}
     path = write_dicom(tmp_path / "a.dcm", voxels[stored_order, ::-1, ::-1] + 1024, Modality="CT", **groups)
-    pictures = read_pictures(path, Preprocessing(slices_per_scan=5))
+    pictures = decode_file(path, Preprocessing(slices_per_scan=5))
     np.testing.assert_allclose([one.pixels for one in pictures], lung_window(voxels[6:15:2]), atol=1e-6)
     assert stored_order[load(tmp_path).rows["slice"]].tolist() == [6, 8, 9, 10, 11, 12, 13, 14]
 
 
 def test_the_frames_of_a_file_share_one_scale(tmp_path):
     frames = np.stack([np.full((8, 8), value, np.uint16) for value in (4000, 1000)])
-    pictures = read_pictures(write_dicom(tmp_path / "a.dcm", frames), Preprocessing())
+    pictures = decode_file(write_dicom(tmp_path / "a.dcm", frames), Preprocessing())
     np.testing.assert_allclose([one.pixels for one in pictures], frames / 4095, atol=1e-6)
 
 

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.copies import CHANGES, KINDS, altered_pair, plant_copies, read_set, thumbnail
 from chestlab.datamodules.duplicates import neighbours
-from chestlab.datamodules.duplicates.search import copies_within, duplicate_sets, find_matches, is_blank, signatures
+from chestlab.datamodules.duplicates.search import duplicate_sets, duplicates_within, find_matches, is_blank, signatures
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
 from chestlab.datamodules.readers.margins import WHOLE, Box
 from tests.support.files import picture
@@ -86,7 +86,7 @@ def test_a_second_film_of_one_chest_is_kept_with_the_first_but_is_no_copy():
     images = [first, second, first.rotate(12, Image.Resampling.BILINEAR), first]
     sets = duplicate_sets(thumbnails(images))
     boxes = [WHOLE, WHOLE, Box(0.25, 0.125, 1, 0.875), WHOLE]
-    copies = copies_within(sets, thumbnails(images), lambda row: boxes[row].cut(np.asarray(images[row])), boxes)
+    copies = duplicates_within(sets, thumbnails(images), lambda row: boxes[row].cut(np.asarray(images[row])), boxes)
     assert (sets.tolist(), copies.tolist()) == ([0, 0, 0, 0], [0, 1, 0, 0])
 
 

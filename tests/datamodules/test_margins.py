@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from chestlab.datamodules import Preprocessing, trim_margins
 from chestlab.datamodules.layouts import Selection
 from chestlab.datamodules.masks.pairs import load_for_masks, read_pairs, with_masks
-from chestlab.datamodules.readers import Picture, read_pictures
+from chestlab.datamodules.readers import DecodedImage, decode_file
 from chestlab.datamodules.readers.margins import WHOLE, content_box
 from chestlab.datamodules.scans import with_all_slices
 from chestlab.experiments.config.documents import shipped
@@ -65,7 +65,7 @@ def test_blank_images_and_the_noisy_air_of_ct_are_left_whole():
 def test_margins_change_no_pixel_that_a_model_is_given_unless_the_recipe_is_a_papers(recipe, tmp_path):
     preprocessing = load_config(recipe).preprocessing
     plain, wide = (
-        read_pictures(save(tmp_path / "film.png", np.pad(FILM, pad)), preprocessing)[0].for_model(preprocessing)[0]
+        decode_file(save(tmp_path / "film.png", np.pad(FILM, pad)), preprocessing)[0].for_model(preprocessing)[0]
         for pad in (0, ((0, 0), (64, 64)))
     )
     assert np.array_equal(plain, wide) != recipe.endswith("-paper")
@@ -73,7 +73,7 @@ def test_margins_change_no_pixel_that_a_model_is_given_unless_the_recipe_is_a_pa
 
 def test_a_slice_of_a_whole_scan_is_trimmed_at_its_own_resolution():
     preprocessing = with_all_slices(Preprocessing(image_size=32))
-    alone = Picture(np.pad(FILM, 45).astype(np.float32) / 255, "NIfTI", "int16")
+    alone = DecodedImage(np.pad(FILM, 45).astype(np.float32) / 255, "NIfTI", "int16")
     pixels, box = alone.within_scan(preprocessing).for_model(preprocessing)
     np.testing.assert_array_equal(pixels, alone.for_model(preprocessing)[0])
     assert box.cut(alone.pixels).shape == FILM.shape

@@ -10,7 +10,7 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 from chestlab.datamodules import Preprocessing, read_image
-from chestlab.datamodules.readers import read_pictures
+from chestlab.datamodules.readers import decode_file
 from chestlab.errors import ChestlabError
 from tests.support.files import chest_volume, lung_window, picture, write_dicom, write_volume
 
@@ -87,9 +87,7 @@ def test_ct_goes_through_the_lung_window_whatever_its_own_window_and_padding(tmp
 )
 def test_volumes_give_their_lung_slices_in_one_orientation(tmp_path, name, compress, direction):
     voxels = chest_volume()
-    pictures = read_pictures(
-        write_volume(tmp_path / name, voxels, direction, compress), Preprocessing(slices_per_scan=5)
-    )
+    pictures = decode_file(write_volume(tmp_path / name, voxels, direction, compress), Preprocessing(slices_per_scan=5))
     assert [one.slice for one in pictures] == [6, 8, 10, 12, 14]
     for one in pictures:
         np.testing.assert_allclose(one.pixels, lung_window(voxels[one.slice]), atol=1e-6)
@@ -135,7 +133,7 @@ def test_a_volume_from_a_tilted_gantry_is_read_quietly(tmp_path, capfd, shear):
 
 def test_a_multi_frame_dicom_file_is_a_volume(tmp_path):
     path = write_dicom(tmp_path / "a.dcm", chest_volume(), Modality="CT")
-    assert [one.slice for one in read_pictures(path, Preprocessing(slices_per_scan=2))] == [7, 12]
+    assert [one.slice for one in decode_file(path, Preprocessing(slices_per_scan=2))] == [7, 12]
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.dcm", "a.nii", "a.nii.gz", "a.raw", "a.zraw"])

@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance
 from chestlab.datamodules import Preprocessing, SplitSettings
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.datamodules.splits.assigning import deal, place
+from chestlab.datamodules.splits.assigning import assign_by_name, assign_shuffled
 from chestlab.datamodules.splits.splitting import make_split
 from chestlab.errors import ChestlabError
 from chestlab.storage import fingerprint
@@ -28,10 +28,10 @@ def sides(split, by):
 
 
 def placed(names, labels, seed, shares=(0.6, 0.2, 0.2)):
-    return place(pd.Series(names), pd.Series(labels), list(shares), np.random.default_rng(seed))
+    return assign_by_name(pd.Series(names), pd.Series(labels), list(shares), np.random.default_rng(seed))
 
 
-@pytest.mark.parametrize("method", [deal, place])
+@pytest.mark.parametrize("method", [assign_shuffled, assign_by_name])
 @given(st.lists(st.integers(1, 30), min_size=6, max_size=40), st.integers(0, 100))
 def test_units_stay_whole_and_every_part_gets_every_class(method, sizes, seed):
     units = pd.Series(np.repeat(np.arange(len(sizes)), sizes))

@@ -13,7 +13,7 @@ from PIL import Image
 
 import chestlab
 from chestlab.datamodules.phantoms import write_scan_phantoms
-from chestlab.datamodules.readers.picture import apply_window
+from chestlab.datamodules.readers.decoded_image import apply_window
 from chestlab.lightning_modules.networks.pooling import ScanPooling
 from tests.experiments.running import chestlab as command
 from tests.experiments.running import read_json, results, smoke, succeed, succeed_in_process

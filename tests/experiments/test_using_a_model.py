@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import chestlab as package
 from chestlab.datamodules import read_image
-from chestlab.datamodules.readers import read_pictures
+from chestlab.datamodules.readers import decode_file
 from chestlab.datamodules.readers.margins import content_box
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.gradcam import grad_cam
@@ -35,7 +35,7 @@ def scored(demo, recipe):
 
 def model_input(predictor, files):
     preprocessing = predictor.model.card.preprocessing
-    pixels = [read_pictures(file, preprocessing)[0].for_model(preprocessing)[0] for file in files]
+    pixels = [decode_file(file, preprocessing)[0].for_model(preprocessing)[0] for file in files]
     return as_input(np.stack(pixels), predictor.device)
 
 

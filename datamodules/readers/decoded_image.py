@@ -36,12 +36,12 @@ class Preprocessing(Settings):
     )
 
 
-class NotAChestPicture(Exception):
+class NotAChestImage(Exception):
     """An intact file holds nothing to classify, such as a CT localizer. The message says what it holds."""
 
 
 @dataclass(frozen=True)
-class Picture:
+class DecodedImage:
     """One image or slice as it was read from a file, with what the file's header says of it."""
 
     pixels: np.ndarray  # float32 (H, W) in [0, 1], dense tissue bright
@@ -63,7 +63,7 @@ class Picture:
         """The width and height of the image in its file."""
         return self.stored_size or (self.pixels.shape[1], self.pixels.shape[0])
 
-    def within_scan(self, preprocessing: Preprocessing) -> "Picture":
+    def within_scan(self, preprocessing: Preprocessing) -> "DecodedImage":
         """Return the slice, scaled down at once if `preprocessing` reads all slices, to save memory."""
         if preprocessing.slices_per_scan < MAX_SLICES:
             return self

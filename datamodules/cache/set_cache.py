@@ -32,7 +32,7 @@ def scale_key(evidence: Evidence | None, preprocessing: Preprocessing) -> str:
     return f"{scale.black:.9g} to {scale.white:.9g}" if scale.ct_offset is None else f"CT + {scale.ct_offset:.9g}"
 
 
-class Shelf:
+class SetCache:
     """The part of the cache that holds one set's files.
 
     Args:

@@ -8,7 +8,7 @@ _SHORTCUT_MARGIN = 0.15  # above chance
 _LEAK_MARGIN = 0.10  # between a random and a grouped split
 
 
-def list_findings(audit: dict[str, Any], of_sites: list[str]) -> list[dict[str, str]]:
+def list_problems(audit: dict[str, Any], of_sites: list[str]) -> list[dict[str, str]]:
     """Return the problems of an audit, each as its `kind` and a `text` for the user.
 
     Args:
