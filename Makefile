@@ -5,7 +5,7 @@ READY := .venv/.installed
 TEST_WORKERS ?= 2
 BENCH_DATA ?= $(wildcard $(or $(CHESTLAB_TEST_DATA),../shared/data)/sarscov2-ct)
 
-.PHONY: install demo test test-all lint settings bench gpu-check
+.PHONY: install demo test test-all lint docs reference bench gpu-check
 
 install: $(READY)
 
@@ -29,7 +29,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 
-settings: $(READY)
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+reference: $(READY)
+	$(BIN)/python -m chestlab.experiments.cli.commands_page > docs/reference/commands.md
 	$(BIN)/python -m chestlab.experiments.commands.settings_page > docs/reference/settings.md
 
 bench: $(READY)

@@ -1,5 +1,6 @@
 """The examples in the manual, run as they are written."""
 
+import importlib
 import re
 import shlex
 import sys
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
+from chestlab.experiments.cli.commands_page import commands_page
 from chestlab.experiments.commands.settings_page import settings_page
 from tests.experiments.running import chestlab, succeed
 
@@ -19,7 +21,7 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/guides" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def desk(ct, second_ct, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -27,7 +29,7 @@ def desk(ct, second_ct, tmp_path, monkeypatch):
     Path("slices").symlink_to(second_ct)
 
 
-def test_the_extending_page():
+def test_the_extending_page(desk):
     for language, text in blocks("extending.md"):
         if language == "sh":
             for command in text.replace("\\\n", "").splitlines():
@@ -61,12 +63,16 @@ def test_the_extending_page():
     assert "reused from" not in succeed(*again, "runs/edited")
 
 
-def test_the_python_page():
-    names = {}
-    for _, text in blocks("python.md"):
-        exec(text, own := {})  # each by itself, as a reader pastes it
-        names |= own
-    assert names["difference"].shared == names["second"].results.test.n
+def test_the_python_page(desk):
+    images = sorted(Path("scans").glob("*/**/*.png"))
+    pd.DataFrame({"path": images, "label": [20 + index % 50 for index in range(len(images))]}).to_csv(
+        "ages.csv", index=False
+    )
+    functions, names, number = {}, {}, {}
+    for (_, text), scope in zip(blocks("python.md"), (functions, names, number), strict=True):
+        exec(text, scope)  # each by itself, as a reader pastes it
+    assert "predicted_low" in number["chestlab"].Predictor("runs/age").predict(images[0])
+    assert functions["difference"].shared == functions["second"].results.test.n
     assert {"test/f1", "test/auc"} <= names["trainer"].callback_metrics.keys()
     succeed("evaluate", "runs/own", "--data", "scans", "--out", "scored")
     assert pd.read_csv("scored/predictions.csv")["id"].tolist() == names["data"].parts["test"].rows["id"].tolist()
@@ -74,8 +80,17 @@ def test_the_python_page():
     succeed("export", "runs/own", "--out", "own.onnx")
 
 
-def test_the_page_of_settings_is_current():
-    assert (ROOT / "docs/reference/settings.md").read_text() == settings_page(), "Run `make settings`."
+@pytest.mark.parametrize(("name", "page"), [("commands", commands_page), ("settings", settings_page)])
+def test_a_generated_page_is_current(name, page):
+    assert (ROOT / f"docs/reference/{name}.md").read_text() == page(), "Run `make reference`."
+
+
+@pytest.mark.parametrize(
+    "package", ["chestlab", "chestlab.datamodules", "chestlab.heads", "chestlab.lightning_modules"]
+)
+def test_the_python_reference_has_every_public_name(package):
+    documented = re.findall(r"^::: (\S+)", (ROOT / "docs/reference/python.md").read_text(), re.MULTILINE)
+    assert {f"{package}.{name}" for name in importlib.import_module(package).__all__} <= set(documented)
 
 
 def test_links_between_pages_lead_somewhere():

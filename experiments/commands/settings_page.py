@@ -1,4 +1,4 @@
-"""docs/reference/settings.md, written from the settings' own types: `make settings`."""
+"""docs/reference/settings.md, written from the settings' own types: `make reference`."""
 
 import json
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ from chestlab.settings import Settings
 _INTRODUCTION = """# Settings
 
 Every setting, with the default that applies where the recipe gives none. `chestlab run RECIPE --print-config` shows a
-recipe's values, and [Recipes](../guides/training.md) says how to change them. `make settings` writes this page.
+recipe's values, and [the guide](../guides/training.md#changing-a-setting) says how to change them.
+`make reference` writes this page.
 """
 
 
