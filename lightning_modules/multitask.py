@@ -1,13 +1,11 @@
 """Pretraining a backbone on the labels of several sets at once."""
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pytorch_lightning import LightningModule
-from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
@@ -16,9 +14,11 @@ from chestlab.lightning_modules.gathering import SampleOutputs
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.patch_dropping import without_black_patches
 from chestlab.lightning_modules.optimization import Optimization
+from chestlab.lightning_modules.restorable import RestorableModule, describe, given, rebuild
+from chestlab.lightning_modules.segmenter import dice
 
 
-class MultiTask(LightningModule):
+class MultiTask(RestorableModule):
     """Trains one network with outputs for each task. An image counts only in the tasks that have a label for it.
 
     Logs `train/loss`, `val/loss`, `val/auc` (the mean over tasks), each task's `val/<task>/auc` or `val/<task>/mae`,
@@ -26,7 +26,7 @@ class MultiTask(LightningModule):
 
     Args:
         network: With one backbone, and the output layer of `task_outputs`. If the backbone has a lesion output, the
-            batches must have `lesions`.
+            batches must have `lesions`. A dict is its form in `hparams`.
         tasks: In the order of the outputs and of the columns of `Batch.label`.
         optimization: The optimizer and its schedule.
         keep_patches: The share of a vision transformer's patches that a training step keeps. Black ones go first.
@@ -34,15 +34,20 @@ class MultiTask(LightningModule):
 
     def __init__(
         self,
-        network: Network,
-        tasks: Sequence[Task],
-        optimization: Optimization | None = None,
+        network: Network | dict[str, Any],
+        tasks: Sequence[Task | dict[str, Any]],
+        optimization: Optimization | dict[str, Any] | None = None,
         keep_patches: float = 1,
     ) -> None:
-        super().__init__()
-        self.network, self.tasks, self.keep_patches = network, list(tasks), keep_patches
-        self.optimization = optimization or Optimization()
-        weights = [weight for task in tasks for weight in task.weights or [1.0] * len(task.outputs)]
+        super().__init__(optimization or Optimization())
+        self.tasks, self.keep_patches = [Task.model_validate(task) for task in tasks], keep_patches
+        if isinstance(network, dict):
+            network = rebuild(network)
+            network.output = task_outputs(network.num_features, self.tasks)
+        self.network: Network = given("network", network)
+        described = [task.model_dump() for task in self.tasks]
+        self.save_arguments(network=describe(self.network), tasks=described, keep_patches=keep_patches)
+        weights = [weight for task in self.tasks for weight in task.weights or [1.0] * len(task.outputs)]
         self.weights = nn.Buffer(torch.tensor(weights), persistent=False)
         self._outputs = SampleOutputs()
 
@@ -70,9 +75,6 @@ class MultiTask(LightningModule):
         known = {f"val/{name}": one for name, one in scores.items() if name == "loss" or not np.isnan(one)}
         self.log_dict(known, sync_dist=True)
 
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return self.optimization.configure(self)
-
     def _step(self, batch: Batch, keep_patches: float) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's loss, its outputs, and whether its lesion map peaks in a lesion (NaN if it has none)."""
         backbone = cast(Backbone, self.network.backbones[0])
@@ -92,7 +94,9 @@ class MultiTask(LightningModule):
         peak = log_odds.masked_fill(counts < 0.5, -torch.inf).flatten(1).argmax(dim=1, keepdim=True)
         hit = (masks.flatten(1).gather(1, peak)[:, 0] > 0.5).float()
         has_lesion = masks.amax(dim=(1, 2, 3)) > 0.5
-        return losses + (per_patch * counts).mean(dim=(1, 2, 3)), outputs, hit.where(has_lesion, torch.nan)
+        # A small lesion is a tiny share of the patches, so cross-entropy alone would hardly notice it.
+        missed = (1 - dice(log_odds.sigmoid() * (counts > 0.5), masks)) * has_lesion
+        return losses + (per_patch * counts).mean(dim=(1, 2, 3)) + missed, outputs, hit.where(has_lesion, torch.nan)
 
 
 def task_outputs(num_features: int, tasks: Sequence[Task]) -> nn.Module:

@@ -9,6 +9,7 @@ from chestlab.datamodules.attributes import column_of
 from chestlab.datamodules.batch import Task
 from chestlab.datamodules.findings import UNKNOWN, truth_of
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.layouts.numbers import parse_number
 from chestlab.errors import ChestlabError
 
 ANY_FINDING = "any finding"
@@ -40,8 +41,8 @@ def find_tasks(train: ImageSet, columns: Sequence[str] = (), balance: bool = Tru
             tasks += _classes_task(own.rows["label"], one.name, None, balance)
         for column in columns:
             cells = column_of(own, column, "stages.multitask.columns")
-            numbers = pd.to_numeric(cells, errors="coerce")
-            if numbers.nunique() > 2 and numbers.notna().sum() >= 0.9 * (cells != "").sum():
+            numbers = _numbers(cells)
+            if numbers.nunique() > 2 and numbers.notna().sum() > (cells != "").sum() / 2:
                 tasks += _number_task(numbers, one.name, column, column)
             else:
                 tasks += _classes_task(cells, one.name, column, balance)
@@ -83,6 +84,11 @@ def _number_task(numbers: pd.Series, set_name: str, column: str | None, name: st
         )
 
 
+def _numbers(cells: pd.Series) -> pd.Series:
+    """NaN where a cell holds no number."""
+    return cells.map({cell: parse_number(cell) for cell in cells.unique()}).astype(float)
+
+
 def _findings_task(images: ImageSet, set_name: str, findings: list[str], balance: bool) -> Iterator[Task]:
     """Nothing, if no image of the set has a label."""
     task = Task(set=set_name, kind="findings", outputs=[*findings, ANY_FINDING])
@@ -105,8 +111,7 @@ def _encode_findings(cells: pd.Series, task: Task) -> np.ndarray:
 
 
 def _encode_number(cells: pd.Series, task: Task) -> np.ndarray:
-    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
-    return (numbers[:, None] - task.mean) / task.deviation
+    return (_numbers(cells).to_numpy()[:, None] - task.mean) / task.deviation
 
 
 _ENCODERS = {"classes": _encode_classes, "findings": _encode_findings, "number": _encode_number}

@@ -21,13 +21,14 @@ from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.shares import mean_interval, share_of
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.framing import framed
-from chestlab.experiments.model.gradcam import field_of_view, grad_cam
+from chestlab.experiments.model.gradcam import field_of_view, grad_cam, lesion_map
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.segmenter import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.terminal import progress
 
 _MOST_MAPS = 100
+_HITS = ("peak_in_lesion", "lesion_map_peak_in_lesion")  # each is 0 or 1 for an image
 
 
 class LungEvidence(NamedTuple):
@@ -67,7 +68,7 @@ def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequen
     table = pd.DataFrame.from_dict(measured, "index")
     blocks = {
         "attention": _means(table.loc[of_lungs], ["in_lungs", "lung_area"]),
-        "lesions": _means(table.loc[of_lesions], ["peak_in_lesion", "chance", "chance_in_lungs"]),
+        "lesions": _means(table.loc[of_lesions], [*_HITS, "chance", "chance_in_lungs"]),
     }
     return LungEvidence(baselines, blocks, notices)
 
@@ -119,6 +120,8 @@ def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, 
     if lesion:
         spot = lesion.at(size)
         figures["peak_in_lesion"] = float(heat.any() and spot.flat[heat.argmax()])
+        if (marked := lesion_map(model, image)) is not None:
+            figures["lesion_map_peak_in_lesion"] = float(spot.flat[marked.argmax()])
         figures["chance"] = seen[spot].sum() / seen.sum()
         figures["chance_in_lungs"] = spot[inside].mean() if inside is not None and inside.any() else np.nan
     return figures
@@ -127,9 +130,8 @@ def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, 
 def _means(table: pd.DataFrame, names: list[str]) -> dict[str, Any] | None:
     if names[0] not in table or not len(table := table.dropna(subset=names[0])):
         return None
-    names = [name for name in names if table[name].notna().all()]
+    names = [name for name in names if name in table and table[name].notna().all()]
     group = pd.factorize(table["group"])[0]
     intervals = {name: mean_interval(table[name].to_numpy(), group) for name in names}
-    if "peak_in_lesion" in names:
-        intervals["peak_in_lesion"] = share_of(table["peak_in_lesion"].to_numpy(), group >= 0, group).bounds()
+    intervals |= {name: share_of(table[name].to_numpy(), group >= 0, group).bounds() for name in names if name in _HITS}
     return {"n": len(table), **table[names].mean(), "intervals": intervals}

@@ -116,7 +116,8 @@ class Attention(Figures):
 
 class Lesions(Figures):
     n: int
-    peak_in_lesion: float
+    peak_in_lesion: float  # of Grad-CAM
+    lesion_map_peak_in_lesion: float | None = None  # where the backbone was pretrained with lesion masks
     chance: float
     chance_in_lungs: float | None = None
 

@@ -170,6 +170,8 @@ def where_it_looks(results: AnyResults) -> Iterator[str]:
             f"The map's peak lies in a lesion in {lesions.peak_in_lesion:.0%} of {lesions.n} images, where chance is "
             f"{lesions.chance:.0%}."
         )
+        if lesions.lesion_map_peak_in_lesion is not None:
+            yield f"The peak of the backbone's lesion map does so in {lesions.lesion_map_peak_in_lesion:.0%}."
 
 
 def _worst_subgroups(results: Results) -> Iterator[str]:

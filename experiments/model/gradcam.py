@@ -1,6 +1,7 @@
 """Grad-CAM (Selvaraju et al. 2017): where the evidence for a class lies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import matplotlib
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.model import Model
+from chestlab.lightning_modules.networks import Backbone, Network
+from chestlab.lightning_modules.networks.network import visible_shares
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
@@ -33,19 +36,56 @@ def field_of_view(model: Model, image: Tensor) -> np.ndarray:
     return torch.stack(fields).amax(dim=0).cpu().numpy()
 
 
+@torch.no_grad()
+def lesion_map(model: Model, image: Tensor) -> np.ndarray | None:
+    """Return the probability of a lesion (H, W) in `image` (1, H, W), or None if the model was not pretrained for it.
+
+    It shows where the backbone sees disease, which need not be what decided the model's answer.
+    """
+    backbone = cast(Backbone, model.nodes[0].network.backbones[0])  # frozen, so all members have the same one
+    if backbone.lesion_output is None:
+        return None
+    shown, put_back = _shown(model, 0, image)
+    probabilities = backbone.lesion_output(backbone(shown)).sigmoid()
+    # Black places had no part in the loss, so what the output says of them means nothing.
+    return put_back(probabilities * visible_shares(shown, backbone, probabilities.shape[-1])).cpu().numpy()
+
+
 def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
     node, (picture, put_back) = model.nodes[place], _shown(model, place, image)
     with torch.no_grad():
         maps = node.network.feature_maps(picture)
     with torch.enable_grad():
         logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], picture))[0]
-        gradients = torch.autograd.grad(model.target.evidence(logits, choice), maps)
-    result = []
-    for activation, gradient in zip(maps, gradients, strict=True):
-        weighted = gradient.mean(dim=(2, 3), keepdim=True) * activation.detach()
-        evidence = put_back(weighted.sum(dim=1, keepdim=True).relu())
-        result.append((evidence / evidence.max().clamp(min=1e-20)).cpu().numpy())
-    return result
+        evidence = model.target.evidence(logits, choice)
+        gradients = torch.autograd.grad(evidence, maps)
+    heats = [put_back(one.relu()) for one in contributions(node.network, picture, maps, gradients, evidence)]
+    return [(heat / heat.max().clamp(min=1e-20)).cpu().numpy() for heat in heats]
+
+
+@torch.no_grad()
+def contributions(
+    network: Network, image: Tensor, maps: Sequence[Tensor], gradients: Sequence[Tensor], evidence: Tensor
+) -> list[Tensor]:
+    """Return what each place of each feature map adds to the evidence, as (1, 1, h, w).
+
+    Grad-CAM averages the gradients over all places, which suits a network that averages its features. It would miss
+    their spread, and weigh black places. With such pooling each place keeps its own gradient (as in HiResCAM, Draelos
+    and Carin 2020), and the bias is shared out. Under a linear head, the places then add up to the evidence exactly.
+
+    Args:
+        network: Whose `feature_maps` of `image` (1, 1, H, W) are `maps`.
+        gradients: Of `evidence`, with respect to each of `maps`.
+    """
+    pairs = list(zip(maps, gradients, strict=True))
+    if not (network.options["spread"] or network.options["ignore_black"]):
+        return [(gradient.mean(dim=(2, 3), keepdim=True) * one).sum(dim=1, keepdim=True) for one, gradient in pairs]
+    shares = [(gradient * one).sum(dim=1, keepdim=True) for one, gradient in pairs]
+    bias = (evidence - sum(share.sum() for share in shares)) / len(shares)
+    return [
+        share + bias * network.pooling_weights(image, cast(Backbone, backbone), share.shape[-1]) / share.numel()
+        for backbone, share in zip(network.backbones, shares, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -67,12 +107,14 @@ def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
     """Draw the evidence for `class_name` in uint8 images (n, H, W), with a row for each image.
 
     A row has the image and then, for each backbone, what the network saw of it with Grad-CAM laid over that.
+    The model's `lesion_map`, if it has one, comes last.
     """
     rows = []
     for one, image in zip(pixels, as_input(pixels, next(model.parameters()).device), strict=True):
         grey = np.repeat(one[..., None] / 255, 3, axis=2)
         seen = grey * field_of_view(model, image)[..., None]
-        rows.append(np.hstack([grey, *(_tinted(seen, heat) for _, heat in grad_cam(model, image, class_name))]))
+        heats = [*(heat for _, heat in grad_cam(model, image, class_name)), lesion_map(model, image)]
+        rows.append(np.hstack([grey, *(_tinted(seen, heat) for heat in heats if heat is not None)]))
     return Image.fromarray(np.rint(np.vstack(rows) * 255).astype(np.uint8))
 
 

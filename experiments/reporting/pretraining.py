@@ -23,7 +23,7 @@ def pretraining_lines(results: PretrainingResults) -> list[str]:
     for name, score in results.probe.items():
         lines.append(f"A probe {_PROBES[name]} went from an AUC of {score.before:.3f} to {score.after:.3f} {place}.")
     if not results.probe:
-        lines.append("No probe shows whether that helped, because no site has validation images of two classes.")
+        lines.append("No probe shows whether that helped, because no site has enough held-out patients of two classes.")
     return [*lines, *(f"Test set of {name}: {_described(score)}." for name, score in results.test.items())]
 
 

@@ -54,6 +54,7 @@ class Examples(NamedTuple):
         return example._asdict() | {
             "picture": image_url(explain(model, pixels[shown], about)),
             "backbones": backbones_deciding(model, about),
+            "has_lesion_map": model.nodes[0].card.network.lesion_output,
             "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
             "path": ", ".join(pictures.rows["path"][shown]),
         }

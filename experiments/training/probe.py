@@ -15,6 +15,7 @@ from chestlab.terminal import say
 
 PROBE_FIGURES = ("across_sites", "within_site")
 _FOLDS, _INVERSE_PENALTY = 3, 0.01
+_FEWEST_GROUPS = 3  # of a class; an AUC of fewer patients is mostly 0 or 1 by chance
 
 
 class SiteProbe(Callback):
@@ -33,7 +34,7 @@ class SiteProbe(Callback):
         if self._at_start is None:
             self._at_start = probe_scores(self._features(), self._rows)
             listed = "  ".join(f"probe/{name}_auc {auc:.3f}" for name, auc in self._at_start.items())
-            say(f"  before training  {listed}")
+            say(f"  before training  {listed}" if listed else "  Too few patients are held out for a probe.")
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not np.isfinite(features := self._features()).all():  # another callback reports the divergence
@@ -60,21 +61,25 @@ def probe_scores(features: np.ndarray, rows: pd.DataFrame) -> dict[str, float]:
         Mean AUCs, of which an undefined one is missing. For `across_sites` the regression is fitted at each other
         site in turn. For `within_site` it is fitted at the site itself, over three folds of whole groups.
     """
-    sites, labels = rows["source"].to_numpy(), rows["label"].to_numpy()
+    sites = rows["source"].to_numpy()
     fold = pd.factorize(rows["group"])[0] % _FOLDS
     aucs: dict[str, list[float]] = {name: [] for name in PROBE_FIGURES}
     for site in rows["source"][rows["held_out"]].unique():
         here = sites == site
         for other in set(sites) - {site}:
-            aucs["across_sites"] += _aucs(features, labels, sites == other, here)
+            aucs["across_sites"] += _aucs(features, rows, sites == other, here)
         for number in range(_FOLDS):
-            aucs["within_site"] += _aucs(features, labels, here & (fold != number), here & (fold == number))
+            aucs["within_site"] += _aucs(features, rows, here & (fold != number), here & (fold == number))
     return {name: float(np.mean(sorted(values))) for name, values in aucs.items() if values}
 
 
-def _aucs(features: np.ndarray, labels: np.ndarray, fitted: np.ndarray, scored: np.ndarray) -> list[float]:
+def _aucs(features: np.ndarray, rows: pd.DataFrame, fitted: np.ndarray, scored: np.ndarray) -> list[float]:
     """One AUC, or none if the two parts do not share two classes."""
-    shared = sorted(set(labels[fitted]) & set(labels[scored]))
+    in_fitted, in_scored = (rows[part].groupby("label")["group"].nunique() for part in (fitted, scored))
+    shared = sorted(
+        label for label, count in in_fitted.items() if min(count, in_scored.get(label, 0)) >= _FEWEST_GROUPS
+    )
+    labels = rows["label"].to_numpy()
     if len(shared) < 2:
         return []
     fitted, scored = (part & np.isin(labels, shared) for part in (fitted, scored))

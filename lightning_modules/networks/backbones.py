@@ -89,8 +89,9 @@ class Backbone(nn.Module):
     def add_lesion_output(self) -> None:
         """Add `lesion_output`, which gives the log odds of a lesion at each place of the feature map."""
         self.lesion_output = nn.Conv2d(self.num_features, 1, kernel_size=1)
-        for parameter in self.lesion_output.parameters():
-            nn.init.zeros_(parameter)
+        nn.init.zeros_(self.lesion_output.weight)
+        # Most places are healthy. Without this start, the weights would spend the first epochs learning only that.
+        nn.init.constant_(cast(Tensor, self.lesion_output.bias), -3)
 
     def use_statistics(self, statistics: Mapping[str, Any]) -> None:
         """Normalise images by the `mean` and `std` in `statistics`: one number each, or one for each colour."""

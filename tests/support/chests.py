@@ -42,7 +42,7 @@ def write_sets_with_own_labels(root):
     for number in range(40):
         findings = ["No Finding", "Fluid", "No Finding", "Fluid|Scar"][number % 4]
         save(root / f"ward/{number}.png", draw_xray(1000 + number, number % 2 == 1)[0])
-        rows.append(f"{number}.png,{findings},{20 + number if number else ''},{'AP' if number < 20 else 'PA'}")
+        rows.append(f"{number}.png,{findings},{f'{20 + number:03}Y' if number else ''},{'AP' if number < 20 else 'PA'}")
     (root / "ward/list.csv").write_text("\n".join(rows))
     for number in range(24):
         save(
