@@ -37,14 +37,14 @@ class LabelKind(ABC):
 
     @abstractmethod
     def encode(self, labels: pd.Series, outputs: Sequence[str]) -> np.ndarray:
-        """Return the labels as a loss takes them, with a row for each image."""
+        """Return `labels` as a loss takes them, with a row for each image. `outputs` names the network's outputs."""
 
     @abstractmethod
     def strata(self, labels: pd.Series) -> pd.Series:
-        """Return one class for each image, by which a split is kept even."""
+        """Return one class for each of `labels`, by which a split is stratified."""
 
     def counted(self, labels: pd.Series) -> pd.Series:
-        """Return the names under which each image is counted. An image's index repeats if it has several."""
+        """Return the names under which each of `labels` is counted. An image's index repeats if it has several."""
         return labels
 
     def indicators(self, labels: pd.Series) -> pd.DataFrame:

@@ -82,7 +82,8 @@ def _xray(chest: _Chest, label: str) -> tuple[np.ndarray, list[Lesion]]:
     body = chest.oval(0, 0.2, 0.9, 1.3) * (chest.tone + 0.08 * chest.texture)
     inside = 0.2 + 0.04 * np.sin(22 * (chest.y - 0.6 * chest.x**2) + random.uniform(0, 6))
     lesions = []
-    for side in (-1, 1) if label != "normal" else ():
+    diseased_lungs = [] if label == "normal" else [-1, 1]
+    for side in diseased_lungs:
         # COVID is drawn as round, even patches; other pneumonia as larger, mottled ones.
         radius = random.uniform(0.13, 0.17) if label == "covid" else random.uniform(0.26, 0.32)
         patch, lesion = chest.lesion(side * random.uniform(0.38, 0.46), random.uniform(-0.35, 0.2), radius)

@@ -53,8 +53,10 @@ def _classes_with_own_sources(classes: Collection[str], sources: dict[str, dict[
 
     `sources` holds each site's image counts by class.
     """
+    if len(classes) < 2:
+        return []
     sentences = []
-    for name in classes if len(classes) > 1 else []:
+    for name in classes:
         own = [counts for counts in sources.values() if name in counts]
         if own and len(own) < len(sources) and all(len(counts) == 1 for counts in own):
             sentences.append(

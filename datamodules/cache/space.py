@@ -87,7 +87,7 @@ def evict(cache: Path, limit: float, needed: Collection[Path]) -> None:
 
 
 def segmenter_file(cache: Path, key: str) -> Path:
-    """Return where the segmenter with this key is kept. It is small and slow to train, so it is never evicted."""
+    """Return where in `cache` the segmenter with this `key` is kept. Segmenters are small, and never evicted."""
     return cache / f"chestlab-segmenter-{key}.safetensors"
 
 

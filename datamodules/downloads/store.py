@@ -26,7 +26,7 @@ def store_folder() -> Path:
 
 
 def downloaded_folder(name: str) -> Path | None:
-    """Return the folder that `chestlab data NAME` made, or None if there is no complete one."""
+    """Return the folder that `chestlab data` made for the set `name`, or None if there is no complete one."""
     folders = [store_folder() / name]
     if elsewhere := _content(_pointer(name)):
         folders.insert(0, Path(elsewhere))
@@ -34,7 +34,7 @@ def downloaded_folder(name: str) -> Path | None:
 
 
 def downloaded_data(name: str) -> Path | None:
-    """Return the folder or manifest that is read for a downloaded set, or None if the set is not here."""
+    """Return the folder or manifest that is read for the set `name`, or None if it has not been downloaded."""
     folder = downloaded_folder(name)
     return folder and folder / catalogue()[name]["path"]
 

@@ -1,4 +1,4 @@
-"""From a folder or manifest to a sample table. A layout is recognised by its files."""
+"""Reading a folder or a manifest into a sample table. The layout is recognised from the files."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -40,7 +40,14 @@ def find_samples(
 ) -> SampleTable:
     """List the images of a folder or a manifest, with their labels and patients. No image is decoded.
 
-    The keywords are the fields of `Selection`, and `labelled`, which says whether labels are needed.
+    Args:
+        location: The folder or the manifest.
+        labelled: Whether labels are needed.
+        columns: A manifest's headings, where they are not the usual ones.
+        classes: The classes to use; by default all.
+        where: For a column of the manifest, the values whose rows are kept, with commas between them.
+        patient_pattern: A regular expression for the patient id in a path, or `none`. By default ids are inferred.
+        **other_settings: The other fields of `Selection`.
 
     Raises:
         ChestlabError: If the data cannot be read, or has rows that cannot be used while `skip_bad` is off.
@@ -92,7 +99,7 @@ def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTabl
 def _read_layout(root: Path, paths: list[str], selection: Selection, labelled: bool, notices: list[str]) -> SampleTable:
     infer_ids = selection.patient_pattern is None
     if not labelled:
-        with suppress(ChestlabError):  # unlabelled images are of use without the set's lists
+        with suppress(ChestlabError):  # unlabelled images are usable even if the set's lists cannot be read
             if covid_ct := read_covid_ct(root, paths, []):
                 patients = {sample.path: sample.patient for sample in covid_ct.samples}
                 return SampleTable(root, UNLABELLED, [Sample(p, patient=patients.get(p, "")) for p in paths], notices)
@@ -112,6 +119,7 @@ def _read_layout(root: Path, paths: list[str], selection: Selection, labelled: b
 
 
 def _without_unsorted(table: SampleTable, label_map: LabelMap) -> SampleTable:
+    """Leave out folders with a name such as `todo`, unless the map names them or there are no others."""
     labels = {sample.label for sample in table.samples}
     unsorted = {label for label in labels if is_placeholder(label) and not label_map.names(label)}
     if not unsorted or unsorted == labels:

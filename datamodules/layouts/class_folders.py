@@ -1,4 +1,4 @@
-"""Folders of class folders: `[wrapper/][split/]class/[split/][patient/]image`."""
+"""Reading images that are sorted into class folders: `[wrapper/][split/]class/[split/][patient/]image`."""
 
 from itertools import groupby
 from pathlib import Path
@@ -22,15 +22,23 @@ from chestlab.errors import ChestlabError, some_of
 UNLABELLED = "unlabelled images"
 NEUTRAL_FOLDERS = {"images", "image", "imgs", "img"}  # these name neither a class nor a patient
 
-Folders = dict[str, list[str]]  # for each folder with images, the names on the way to it that mean something
+# For each folder with images, the names in its path without wrappers, splits and neutral folders.
+Folders = dict[str, list[str]]
 
 
 class NoClassFoldersError(ChestlabError):
-    pass
+    """A folder holds images, but its subfolders are not classes."""
 
 
 def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
-    """Has no samples if no image lies in a class folder."""
+    """Return a table in which each image's class is its folder. Images in no class folder are left out.
+
+    Args:
+        root: The set's folder.
+        paths: The images' paths, relative to `root`.
+        notices: A list to which any notice is appended. It becomes the table's.
+        infer_ids: Whether to infer patient ids from the paths.
+    """
     folders = _from_the_class_down(paths, notices)
     splits = {folder: next(filter(None, map(split_name, folder.split("/"))), "") for folder in folders}
     if len(set(splits.values())) == 1:  # a lone `train` folder is a wrapper, not a split
@@ -48,7 +56,10 @@ def read_class_folders(root: Path, paths: list[str], notices: list[str], infer_i
 
 
 def read_unlabelled(root: Path, paths: list[str], notices: list[str], infer_ids: bool) -> SampleTable:
-    """Where the images lie in class folders all the same, their patients get the ids that they have with labels."""
+    """Return a table of images without labels. The arguments are those of `read_class_folders`.
+
+    If the images do lie in class folders, their patients get the same ids as they would with labels.
+    """
     folders = _from_the_class_down(paths, [])
     top = {parts[0] for parts in folders.values() if parts}
     in_classes = len(top) > 1 and not look_like_ids(top) and not mostly(map(names_a_person, top))
@@ -61,7 +72,7 @@ def read_unlabelled(root: Path, paths: list[str], notices: list[str], infer_ids:
 
 
 def are_no_classes(names: set[str]) -> bool:
-    """Whether these folders are evidently patients, or the parts of a download."""
+    """Return whether the folder `names` are clearly patients or parts of a download, and so not classes."""
     return mostly(map(names_a_person, names)) or all(map(is_storage, names))
 
 
@@ -88,7 +99,7 @@ def _meaningful(folder: str) -> list[str]:
 
 
 def _below_uneven_wrappers(folders: Folders) -> Folders:
-    """In `train/a` beside `x/test/a`, `x` is a wrapper and no class."""
+    """Drop wrappers that only some splits have. In `train/a` beside `x/test/a`, `x` is not a class."""
     below, wrappers = {}, set()
     for folder in folders:
         parts = folder.split("/")
@@ -100,7 +111,7 @@ def _below_uneven_wrappers(folders: Folders) -> Folders:
 
 
 def _wrapper_depth(folders: list[list[str]]) -> int:
-    """How many leading folders hold everything. One with the name of a public class is a class, even alone."""
+    """Count the leading folders that hold everything. One named like a public class is a class, even alone."""
     depth = 0
     while True:
         names = {parts[depth] for parts in folders if len(parts) > depth}
@@ -113,7 +124,7 @@ def _wrapper_depth(folders: list[list[str]]) -> int:
 
 
 def _class_first(folders: Folders, notices: list[str]) -> Folders:
-    """`patient/class/` and `site/class/` are told from `class/patient/` by the names on either level."""
+    """Swap the first two levels if their names show that the layout is `patient/class/` or `site/class/`."""
     pairs = {(parts[0], "".join(parts[1:2])) for parts in folders.values() if parts}
     first, second = {name for name, _ in pairs}, {name for _, name in pairs}
     if len(second) < 2 or "" in second or any(map(is_public_class, first)):

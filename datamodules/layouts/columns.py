@@ -16,7 +16,7 @@ from chestlab.settings import Settings
 
 NO_COLUMN = "none"
 _ID = "(id|ids|no|nr|num|number|code|key|identifier|uid|hash|ref)"
-# PT alone is a blood test.
+# `pt` needs an ending such as `id`, because a column PT alone is a blood test.
 _PERSON = "(patient|patienten|paciente|paziente|subject|subj|participant|person|individual|pat|pt(?=.))"
 _IMAGE = "(image|img|dicom|dcm|scan|study|series|volume|ct|xray|cxr|nifti|png|jpg)"
 _PATIENT = [
@@ -71,39 +71,56 @@ class Columns(Settings):
 
     @property
     def named(self) -> dict[str, str]:
+        """The headings that were given, by role."""
         return self.model_dump(exclude_none=True)
 
 
 class Roles(NamedTuple):
-    """Positions in a sheet's rows."""
+    """What the columns of a sheet hold, by their positions. `of` maps a role, such as `path`, to its column."""
 
     of: dict[str, int]
     one_hot: list[int]  # a column for each class, where there is no label column
-    findings: list[int]  # or a column for each finding, of which a row may tick several
-    split_flags: dict[int, str]  # such as `is_test`
+    findings: list[int]  # a column for each finding, if a row may tick several
+    split_flags: dict[int, str]  # yes-or-no columns such as `is_test`, with the split that each marks
     by_case: bool  # the patient column names cases or studies
 
 
 def is_ticked(cell: str) -> bool:
+    """Return whether `cell` says yes, as `1`, `true` and `x` do."""
     return class_key(cell) in _YES
 
 
 def state_of(cell: str) -> str:
-    """What a finding's cell says: present, absent, uncertain or blank. Empty for any other text."""
+    """Return `present`, `absent`, `uncertain` or `blank` for a finding's `cell`, or an empty string for other text."""
     return _STATES.get(class_key(cell.replace("\u2212", "-").replace("\u2013", "-")), "")
 
 
 def rate_header(cells: list[str], columns: Columns) -> int:
-    """0 without a path column. A row that also has a label column is rated above one that has not."""
+    """Rate `cells` as a header: 0 without a path column, 1 with one, and 2 with a label column too.
+
+    `columns` holds the headings that the user named.
+    """
     found = _by_heading([heading_key(cell) for cell in cells], columns)
     return 0 if "path" not in found else _FULL_HEADER if "label" in found else 1
 
 
 def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -> Roles:
+    """Decide what each column of a sheet holds.
+
+    Args:
+        manifest: The file, for messages.
+        sheet: One of its sheets, which must have a path column.
+        columns: The headings that the user named.
+        labelled: Whether labels are needed.
+
+    Raises:
+        ChestlabError: If a named column is missing, a needed heading occurs twice, or labels are needed and no column
+            holds them.
+    """
     keys = [heading_key(heading) for heading in sheet.header]
     found = _by_heading(keys, columns)
     if "patient" in found and not columns.patient and not sheet.values(found["patient"]):
-        keys[found["patient"]] = ""  # emptied to anonymise the table, which may have another id
+        keys[found["patient"]] = ""  # this column was emptied to anonymise the table, so look for another
         found = _by_heading(keys, columns) | {"path": found["path"]}
     for role, heading in columns.named.items():
         if role not in found and heading_key(heading) != NO_COLUMN:
@@ -124,7 +141,7 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
     free = [position for position, key in enumerate(keys) if key and position not in found.values()]
     flags = {}
     if "split" not in found and not columns.split:
-        flags = {position: side for position in free if (side := _flagged_split(sheet, position))}
+        flags = {position: split for position in free if (split := _flagged_split(sheet, position))}
         if by_content := [position for position in free if _holds_splits(sheet, position)]:
             found["split"], flags = by_content[0], {}
     free = [] if "label" in found else [position for position in free if position not in flags]
@@ -137,6 +154,7 @@ def find_roles(manifest: Path, sheet: Sheet, columns: Columns, labelled: bool) -
 
 
 def missing_column(manifest: Path, sheet: Sheet, role: str) -> ChestlabError:
+    """Return the error which says that `sheet` of `manifest` has no column for `role`."""
     usual = " or ".join(_HEADINGS[role][:3])
     return ChestlabError(
         f"{manifest} needs a {role} column ({usual}). {_found(sheet)} Name it with --data.columns.{role} HEADING."
@@ -151,7 +169,7 @@ def _by_heading(keys: list[str], columns: Columns) -> dict[str, int]:
     named = {role: heading_key(heading) for role, heading in columns.named.items()}
     found = {role: keys.index(key) for role, key in named.items() if key in keys}
     for role, patterns in _HEADINGS.items():
-        # The patient's column may name the files too; no other serves twice.
+        # The patient column may also name the files. No other column has two roles.
         taken = [position for other, position in found.items() if {role, other} != {"path", "patient"}]
         position = _first(["" if position in taken else key for position, key in enumerate(keys)], patterns)
         if role not in named and position is not None:
@@ -164,7 +182,7 @@ def _first(keys: list[str], patterns: list[str]) -> int | None:
 
 
 def _widest_ids(sheet: Sheet, keys: list[str], found: dict[str, int], patterns: list[str]) -> int:
-    """Of columns with the same kind of heading, the one whose ids hold those of the others, as studies hold series."""
+    """Return the id column whose values group those of the similar columns, as studies group series."""
     widest = found["patient"]
     for position, key in enumerate(keys):
         if position not in found.values() and any(re.fullmatch(pattern, key) for pattern in patterns):
@@ -181,7 +199,7 @@ def _widest_ids(sheet: Sheet, keys: list[str], found: dict[str, int], patterns: 
 
 
 def _names_cases(sheet: Sheet, found: dict[str, int]) -> bool:
-    """`id` may count rows, and `case` may say yes or no. They name cases only if they group the files."""
+    """Return whether the column holds case ids. A column `id` may just count rows, and `case` may say yes or no."""
     position = found["patient"]
     if re.fullmatch(_CASE[0], heading_key(sheet.header[position])):
         return True
@@ -230,7 +248,7 @@ def _finding_columns(sheet: Sheet, free: list[int]) -> list[int]:
 
 
 def _one_hot(sheet: Sheet, free: list[int]) -> list[int]:
-    """The longest run of yes-or-no columns of which a row ticks just one. A few rows may tick none."""
+    """Return the longest run of yes-or-no columns of which a row ticks just one. A few rows may tick none."""
     candidates = [position for position in _may_be_labels(sheet, free) if _is_yes_or_no(sheet, position)]
     ticks = Counter(tuple(is_ticked(cells[position]) for position in candidates) for _, cells in sheet.rows)
     for length in range(len(candidates), 1, -1):

@@ -1,4 +1,4 @@
-"""A manifest's rows, from all of its sheets, with each cell in its role."""
+"""Reading the rows of a manifest from all of its sheets, with each cell assigned to its role."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _BLANK = re.compile(
 
 @dataclass(slots=True)
 class Entry:
-    """One row. An empty field is unknown; `label` is as written, since a dash can be a class."""
+    """One row of a manifest. An empty field is unknown. `label` is as written, because even a dash can be a class."""
 
     sheet: Sheet
     line: int
@@ -39,35 +39,36 @@ class Entry:
 
     @property
     def image(self) -> tuple[str, str, str]:
-        """Equal for the rows of one image. Patients may each have a file of the same name."""
+        """A key that is equal for all rows of one image. It includes the patient, as file names may repeat."""
         return self.folder, self.path, patient_key(self.patient)
 
     def cell(self, key: str) -> str:
-        """The text under the heading with this `heading_key`."""
+        """Return the text in the column whose `heading_key` is `key`, or an empty string if there is none."""
         return self.cells[self.sheet.positions[key]] if key in self.sheet.positions else ""
 
 
 @dataclass(frozen=True)
 class Entries:
-    """`bad` and `left_out` grow as the rows are read. Each has a row and the reason why it cannot be used."""
+    """All rows of a manifest. Later steps append unusable rows to `bad` and `left_out`, each with its reason."""
 
     rows: list[Entry]
     roles: dict[Sheet, Roles]
     notices: list[str]
-    bad: list[tuple[Entry, str]] = field(default_factory=list)  # these refuse the manifest, unless `skip_bad` is on
+    bad: list[tuple[Entry, str]] = field(default_factory=list)  # these raise an error, unless `skip_bad` is on
     left_out: list[tuple[Entry, str]] = field(default_factory=list)  # these only get a notice
 
     def place(self, entry: Entry) -> str:
-        """The line's number, and its sheet if there are several."""
+        """Return the line number of `entry` for a message, with its sheet if there are several."""
         return f"{entry.line} of {entry.sheet.name}" if len(self.roles) > 1 else str(entry.line)
 
     @property
     def headings(self) -> dict[str, str]:
-        """By `heading_key`."""
+        """The headings of all sheets, by their `heading_key`."""
         return {key: sheet.header[place] for sheet in self.roles for key, place in sheet.positions.items()}
 
     @property
     def unused_headings(self) -> dict[str, str]:
+        """The headings of the columns that have no role, by their `heading_key`."""
         used = {
             heading_key(sheet.header[position])
             for sheet, roles in self.roles.items()
@@ -77,10 +78,21 @@ class Entries:
 
 
 def is_blank(cell: str) -> bool:
+    """Return whether `cell` is empty, or holds a mark for a missing value such as `N/A` or `-`."""
     return not cell or bool(_BLANK.fullmatch(cell))
 
 
 def read_entries(manifest: Path, columns: Columns, labelled: bool) -> Entries:
+    """Read the rows of a manifest. No image file is looked for yet.
+
+    Args:
+        manifest: A CSV or xlsx file, or a text list without a header.
+        columns: The headings that the user named.
+        labelled: Whether labels are needed.
+
+    Raises:
+        ChestlabError: If the file cannot be read, or a needed column is missing.
+    """
     notices: list[str] = []
     sheets = read_sheets(manifest, lambda cells: rate_header(cells, columns))
     if any(sheet.fit for sheet in sheets) and not (columns.path or "").isdigit():
@@ -92,9 +104,11 @@ def read_entries(manifest: Path, columns: Columns, labelled: bool) -> Entries:
     rows = [entry for sheet in roles for entry in _entries(sheet, roles[sheet], notices)]
     if len(roles) > 1 and not any(entry.split for entry in rows):
         splits = {sheet: split_of_list(sheet.name) for sheet in roles}
-        for entry in rows if all(splits.values()) else []:
-            entry.split = splits[entry.sheet]
-    for sheet, found in list(roles.items())[:1]:
+        if all(splits.values()):
+            for entry in rows:
+                entry.split = splits[entry.sheet]
+    if roles:
+        sheet, found = next(iter(roles.items()))
         if found.one_hot:
             notices.append(
                 f"Each of these columns is read as a class: {some_of(sheet.header[p] for p in found.one_hot)}."
@@ -123,14 +137,15 @@ def _usable_sheets(
         raise errors[0]
 
     def rank(sheet: Sheet) -> tuple[bool, bool, bool]:
-        # A sheet of patients beside a sheet of images names no files.
+        # Prefer a sheet of images to a sheet of patients, whose only path column is the patient id.
         return bool(sheet.rows), not sheet.hidden, usable[sheet].of["path"] != usable[sheet].of.get("patient")
 
     best = max(map(rank, usable))
     chosen = {sheet: usable[sheet] for sheet in sheets if sheet in usable and rank(sheet) == best}
     if len(chosen) > 1:
         notices.append(f"Read the sheets {some_of(sheet.name for sheet in chosen)}.")
-    if left := [sheet.name + " (hidden)" * sheet.hidden for sheet in sheets if sheet.header and sheet not in chosen]:
+    unread = [sheet for sheet in sheets if sheet.header and sheet not in chosen]
+    if left := [f"{sheet.name} (hidden)" if sheet.hidden else sheet.name for sheet in unread]:
         notices.append(f"Sheets not read, being hidden or without the needed columns: {some_of(left)}.")
     return chosen
 

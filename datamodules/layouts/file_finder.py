@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from chestlab.datamodules.layouts.files import relative_images, without_nested_copies
+from chestlab.datamodules.layouts.files import relative_images, without_nested_duplicates
 from chestlab.errors import ChestlabError
 
 _ABSOLUTE = re.compile(r"[a-z][a-z\d]*:|[/~]")
@@ -18,19 +18,38 @@ _BEFORE_NUMBER = re.compile(r"(?<![^/])(p|s|patient|sub|subject|study|case)?[ _-
 
 
 class MissingFileError(ChestlabError):
+    """A manifest names a file that does not exist."""
+
     pass
 
 
 class FileFinder:
-    """Finds a path, a series' folder, a name without its folder or extension, or a path from another machine."""
+    """Finds a path, a series' folder, a name without its folder or suffix, or a path from another machine.
+
+    Args:
+        root: The folder to search beneath.
+        images: The images' paths relative to `root`, if they are already listed.
+        by_id: The names are ids. `7` then means the folder 7, else a file 7, and else a folder such as p7.
+    """
 
     def __init__(self, root: Path, images: list[str] | None = None, *, by_id: bool = False) -> None:
-        """`by_id`: the names are ids, so `7` is the folder 7 sooner than someone's slice 7, and else the folder p7."""
         self._root, self._listed, self._by_id = root, images, by_id
         self._written_as: dict[str, str] = {}
 
     def find(self, written: str, hints: Sequence[str] = ()) -> list[str]:
-        """Paths from the root. `hints` are folders that may decide between files of the same name."""
+        """Find the images that a manifest's cell names.
+
+        Args:
+            written: The cell's text.
+            hints: Names of folders that may decide between files with the same name.
+
+        Returns:
+            Paths relative to the root: one file, or all images in a folder.
+
+        Raises:
+            MissingFileError: If nothing matches.
+            ChestlabError: If the cell is empty or ambiguous.
+        """
         written = written.replace("\\", "/")
         if not written.strip("/"):
             raise ChestlabError("no file is named")
@@ -44,7 +63,7 @@ class FileFinder:
         raise MissingFileError(f"'{written}' was not found beneath {self._root}")
 
     def has(self, written: str) -> bool:
-        """Whether any file or folder has this name."""
+        """Return whether any file or folder matches the name `written`."""
         return bool(self._fits(_folded(written)))
 
     def _search(self, written: str, hints: Sequence[str]) -> list[str]:
@@ -67,7 +86,10 @@ class FileFinder:
         return []
 
     def _has_moved(self, parts: list[str], start: int, fits: list[str], is_absolute: bool) -> bool:
-        """Whether the folders before the tail are another machine's. If the last is here too, the file is missing."""
+        """Return whether the folders before the tail are another machine's.
+
+        If the last of them also exists here, the data has not moved, and the file is simply missing.
+        """
         if _folded(fits[0]).count("/") == len(parts) - start - 1:  # the tail is the whole path
             return True
         return is_absolute and parts[start - 1] not in self._folders
@@ -83,7 +105,7 @@ class FileFinder:
 
     @cached_property
     def _images(self) -> list[str]:
-        return self._listed or without_nested_copies(self._root, list(relative_images(self._root, [])), [])
+        return self._listed or without_nested_duplicates(self._root, list(relative_images(self._root, [])), [])
 
     @cached_property
     def _contents(self) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ _MASK_FILE = re.compile(r".+[_-]mask(\.\w+)+", re.IGNORECASE)
 _COMPANIONS = {".csv", ".tsv", ".xlsx", ".txt", ".md", ".json", ".raw", ".zraw"}
 _ARCHIVES = {".zip", ".tar", ".tgz", ".gz", ".7z", ".rar"}
 _ARRAY_FILES = {".npz", ".npy", ".h5", ".hdf5", ".mat", ".pt", ".pkl", ".parquet", ".tfrec", ".tfrecord"}
-_COPIES_COMPARED = 5
+_PAIRS_COMPARED = 5
 
 
 def walk_images(folder: Path, notices: list[str]) -> Iterator[Path]:
@@ -26,7 +26,7 @@ def walk_images(folder: Path, notices: list[str]) -> Iterator[Path]:
 
 
 def relative_images(folder: Path, notices: list[str]) -> Iterator[str]:
-    """Like `walk_images`, as paths from `folder` with forward slashes."""
+    """Like `walk_images`, but yield paths relative to `folder`, with forward slashes."""
     masks: list[str] = []
     others: list[str] = []
 
@@ -55,47 +55,55 @@ def relative_images(folder: Path, notices: list[str]) -> Iterator[str]:
 
 
 def list_images(folder: Path, notices: list[str]) -> list[str]:
-    """The relative paths of the images beneath `folder`, of which there must be some."""
+    """Return the paths of the images relative to `folder`, and append to `notices` what was left out.
+
+    Raises:
+        ChestlabError: If there are no images.
+    """
     if paths := list(relative_images(folder, notices)):
-        return without_nested_copies(folder, paths, notices)
+        return without_nested_duplicates(folder, paths, notices)
     packed = next(filter(None, map(why_packed, sorted(folder.rglob("[!.]*.*")))), "")
     raise ChestlabError(f"No images in {folder}. {packed or 'Expected one folder of images per class.'}")
 
 
 def why_packed(path: Path) -> str:
-    """What to do about a file that holds many images; empty for any other file."""
+    """Return advice for the user if `path` is an archive or an array file, and otherwise an empty string."""
     if path.suffix.lower() in _ARRAY_FILES:
         return (
-            f"{path.name} is an array file, which chestlab does not read. Save its pictures as PNG files in one "
+            f"{path.name} is an array file, which chestlab does not read. Save its images as PNG files in one "
             f"folder per class (split/class/image keeps a given split), and give that folder."
         )
     return f"Unzip {path.name} first, as it is an archive." if path.suffix.lower() in _ARCHIVES else ""
 
 
-def without_nested_copies(root: Path, paths: list[str], notices: list[str]) -> list[str]:
-    """Some archives hold everything twice: `x/train/1.png` and `x/x/train/1.png`."""
+def without_nested_duplicates(root: Path, paths: list[str], notices: list[str]) -> list[str]:
+    """Return `paths`, which start at `root`, without a folder that repeats the one around it.
+
+    Some archives hold everything twice, as `x/train/1.png` and `x/x/train/1.png`. What was left out is appended to
+    `notices`.
+    """
     present, sizes = set(paths), Counter[str]()
     twins = defaultdict(list)
     for path in paths:
         parts = path.split("/")
-        # The innermost folder may be a class of pictures that were copied from beside it, unless it is x/x/.
+        # Skip the innermost folder unless it is x/x/, as it may be a class whose images were copied from beside it.
         for depth in range(1, len(parts) - (parts[-3:-2] != parts[-2:-1])):
             folder = "/".join(parts[:depth])
             sizes[folder] += 1
             if (outer := "/".join(parts[: depth - 1] + parts[depth:])) in present:
                 twins[folder].append((path, outer))
-    copies: set[str] = set()
+    duplicates: set[str] = set()
     for folder, pairs in twins.items():
-        pairs = [pair for pair in pairs if copies.isdisjoint(pair)]
+        pairs = [pair for pair in pairs if duplicates.isdisjoint(pair)]
         is_split = split_name(folder.rpartition("/")[2])
-        if 2 * len(pairs) > sizes[folder] and not is_split and _are_copies(root, pairs):
-            copies.update(path for path, _ in pairs)
+        if 2 * len(pairs) > sizes[folder] and not is_split and _are_identical(root, pairs):
+            duplicates.update(path for path, _ in pairs)
             notices.append(f"Left out {len(pairs)} images in {folder}/, which repeats the folder around it.")
-    return [path for path in paths if path not in copies]
+    return [path for path in paths if path not in duplicates]
 
 
-def _are_copies(root: Path, pairs: list[tuple[str, str]]) -> bool:
-    compared = pairs[:: max(1, len(pairs) // _COPIES_COMPARED)]
+def _are_identical(root: Path, pairs: list[tuple[str, str]]) -> bool:
+    compared = pairs[:: max(1, len(pairs) // _PAIRS_COMPARED)]
     try:
         return all(filecmp.cmp(root / inner, root / outer, shallow=False) for inner, outer in compared)
     except OSError:

@@ -1,4 +1,4 @@
-"""One file under two patient ids: both are one person."""
+"""Merging the patient ids under which one file is listed, since they must be one person."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,9 +13,9 @@ def with_joined_patients(samples: list[Sample], shared: Iterable[Sequence[str]],
     """Give the patients that share a file, directly or through others, the first of their ids.
 
     Args:
-        samples: With their patients' ids.
+        samples: The samples, with their patients' ids.
         shared: For each file that has several ids, those ids.
-        notices: Is added to.
+        notices: A list to which any notice is appended.
     """
     people, spelling = DisjointSet(), dict[str, str]()
     for ids in shared:

@@ -32,7 +32,19 @@ class _Listing(NamedTuple):
 
 
 def check_class_folders(table: SampleTable, paths: list[str]) -> list[str]:
-    """Refuse folders that are no classes, naming the file that has the labels. Return notices on what is not used."""
+    """Check that a set's folders really are its classes, by comparing them with any tables beside them.
+
+    Args:
+        table: The set as it was read from its folders.
+        paths: All of its images.
+
+    Returns:
+        Notices about tables that offer other labels or patient ids.
+
+    Raises:
+        ChestlabError: If a table gives the images other labels. The message names it.
+        NoClassFoldersError: If the folders are clearly patients or parts of a download.
+    """
     root, classes = table.root, {sample.label for sample in table.samples}
     files = _tables_beside(root, paths)
     listings = sorted(_listings(table, files, paths), key=_preference)
@@ -67,7 +79,7 @@ def _what_is_not_used(listing: _Listing, has_ids: bool) -> str:
 
 
 def _tables_beside(root: Path, paths: list[str]) -> list[Path]:
-    """Tables in the folders that hold nearly everything, and in split folders."""
+    """List the tables in the wrapper folders that hold all images, and in split folders."""
     folders, prefix = [root], ""
     while True:
         counts = Counter(rest.partition("/")[0] for path in paths if "/" in (rest := path.removeprefix(prefix)))
@@ -88,7 +100,7 @@ def _listings(table: SampleTable, files: list[Path], paths: list[str]) -> Iterat
         try:
             entries = read_entries(file, Columns(), labelled=False)
         except (ChestlabError, OSError):
-            continue  # it is about something else
+            continue  # the file is not a table of images
         name_classes(entries.rows)
         rows = []
         for row in entries.rows[:: max(1, len(entries.rows) // _ROWS_COMPARED)]:
@@ -108,12 +120,12 @@ def _contradicts(listing: _Listing, classes: set[str]) -> bool:
         return True
     if len({row.label for row, _ in listing.rows} - {""}) < 2:
         return False
-    # A table about one class among several says more about that class.
+    # A table that covers only one of several class folders refines that class, and contradicts nothing.
     return len(classes) == 1 or len({folder for _, folder in listing.rows}) > 1
 
 
 def _agrees(listing: _Listing) -> bool:
-    """Whether the labels are the folders, finer or coarser ones, or the folders follow another column."""
+    """Return whether the table's labels equal, refine or merge the folders, or another column matches them."""
     folders = {folder for _, folder in listing.rows}
     if len(folders) < 2:
         return False
@@ -129,7 +141,7 @@ def _agrees(listing: _Listing) -> bool:
 
 
 def _decides(pairs: list[tuple[str, str]]) -> bool:
-    """Whether the first of a pair tells the second, with few exceptions, and better than always guessing one."""
+    """Return whether the first of a pair predicts the second, with few exceptions and better than a constant guess."""
     usual: dict[str, int] = {}
     for (first, _), count in Counter(pairs).most_common():
         usual.setdefault(first, count)

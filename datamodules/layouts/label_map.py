@@ -17,16 +17,24 @@ _WITHOUT_FINDINGS = (NO_FINDING, "No Findings", "normal", "healthy")
 
 
 class Relabelled(NamedTuple):
+    """The result of applying a map to a set's labels."""
+
     labels: dict[str, str | None]  # for each label as it was, the new one, or None if its images are left out
-    findings: list[str]  # if a new label can list several
+    findings: list[str]  # the names of the findings, if a new label can list several
     notices: list[str]
 
 
 class LabelMap:
-    """New names for labels. A label that it does not name takes the name of `*`, or else keeps its own."""
+    """New names for labels. A label that the map does not name takes the name for `*`, or else keeps its own.
+
+    Args:
+        mapping: For each label, a list with its one new name, or an empty list to leave its images out.
+
+    Raises:
+        ChestlabError: If a label is given several names, or a name that holds a bar or ends in a question mark.
+    """
 
     def __init__(self, mapping: Mapping[str, Sequence[str]]) -> None:
-        """Raises ChestlabError if a label is given several names."""
         spelling = class_names(name for names in mapping.values() for name in names)
         self._written = [label for label in mapping if label != EVERY_OTHER]
         self._names: dict[str, str | None] = {}
@@ -41,7 +49,7 @@ class LabelMap:
                 raise ChestlabError(f"The map gives '{label}' two meanings, under two spellings. Remove one.")
 
     def names(self, label: str) -> bool:
-        """Whether the map has an entry for this very label."""
+        """Return whether the map has an entry for `label` itself, and not just `*`."""
         return class_key(label) in self._names
 
     def apply(self, labels: Sequence[str], findings: Sequence[str], as_findings: bool | None) -> Relabelled:
@@ -50,10 +58,10 @@ class LabelMap:
         Args:
             labels: Each image's label.
             findings: The set's findings, or none if it has classes.
-            as_findings: Whether findings stay findings. None: unless the map gives a name to images without any.
+            as_findings: Whether findings stay findings. With None they do, unless the map names images that have none.
 
         Raises:
-            ChestlabError: If no image is left.
+            ChestlabError: If no image is left, or `*` would put a healthy label into a class of disease.
         """
         counts, notices = Counter(labels), list[str]()
         if not findings:
@@ -85,7 +93,7 @@ class LabelMap:
         return Relabelled(new, list(findings), notices)
 
     def unmatched(self, labels: Iterable[str]) -> list[str]:
-        """The map's entries that name none of these labels, nor a finding within one."""
+        """Return the map's entries that name none of `labels`, nor a finding within one."""
         labels = set(labels)
         known = set(map(class_key, labels)) | self._names.keys()
         known = {class_key(part.rstrip("?")) for label in labels for part in [label, *findings_in(label, known)]}
@@ -112,7 +120,7 @@ class LabelMap:
         if self.names(label):
             return self._names[class_key(label)]
         if not label or is_placeholder(label) or (label == "-1" and "0" in known):
-            return label  # `*` gives no class to an image that nobody has decided on
+            return label  # `*` does not give a class to an image that nobody has labelled
         classes = self._classes_of(findings_in(label, known))
         return classes.pop() if len(classes) == 1 else label
 
@@ -145,7 +153,9 @@ class LabelMap:
     def _key_for_combination(self, present: list[str]) -> str | None:
         """The entry for just these findings together, such as `COVID-19, ARDS`."""
         wanted = set(map(class_key, present))
-        for label in self._written if len(present) > 1 else []:
+        if len(present) < 2:
+            return None
+        for label in self._written:
             if set(map(class_key, findings_in(label, wanted))) == wanted:
                 return class_key(label)
         return None
@@ -162,14 +172,14 @@ class LabelMap:
 
 
 def keeping_only(labels: Iterable[str]) -> dict[str, list[str]]:
-    """The map that leaves out all other labels."""
+    """Return the map that keeps `labels` as they are, and leaves out all others."""
     return {label: [label] for label in labels} | {EVERY_OTHER: []}
 
 
 def with_mapped_labels(
     table: SampleTable, mapping: Mapping[str, Sequence[str]], as_findings: bool | None
 ) -> SampleTable:
-    """Apply a map to a table that has been read. The arguments are those of `LabelMap`."""
+    """Return `table` relabelled by `mapping`. `as_findings` and the errors are those of `LabelMap.apply`."""
     labels, label_map = [sample.label for sample in table.samples], LabelMap(mapping)
     new = label_map.apply(labels, table.findings, as_findings)
     written = {*labels, *table.findings, NO_FINDING} if table.findings else set(labels)

@@ -1,4 +1,4 @@
-"""Which of a manifest's labels are classes."""
+"""Deciding which of a manifest's labels are classes, and which rows have one."""
 
 import re
 from collections import Counter
@@ -18,7 +18,10 @@ _MINUS = str.maketrans("\u2212\u2013", "--")
 
 
 def name_classes(rows: list[Entry]) -> None:
-    """Give each row its class's one name, or none. A dash means no label, except beside a plus."""
+    """Change the label of each of `rows` to one spelling of its class, or to an empty string if it is blank.
+
+    A dash is blank too, unless another label is a plus.
+    """
     written = {row.label for row in rows}
     has_plus = any(re.fullmatch(r"\++", label) for label in written)
     tidy = {}
@@ -38,7 +41,20 @@ def labelled_rows(
     notices: list[str],
     skip_bad: bool,
 ) -> list[Entry]:
-    """The rows that have one class, and if `wanted` is given one of those. Naming a label there makes it a class."""
+    """Return the rows that have exactly one class, and record the others in `entries` as left out.
+
+    Args:
+        manifest: The file, for messages.
+        entries: All of its rows.
+        rows: The rows to choose from.
+        wanted: The classes to keep, or None for all. A label named here is a class, whatever it looks like.
+        notices: A list to which any notice is appended.
+        skip_bad: Leave out rows with several findings instead of refusing them.
+
+    Raises:
+        ChestlabError: If no row has a class, a wanted class is missing, most labels differ, or rows have several
+            findings.
+    """
     if unlabelled := [entries.place(row) for row in rows if not row.label]:
         notices.append(
             f"Left out {count_rows(len(unlabelled))} of the manifest without a label: lines {some_of(unlabelled)}."
@@ -79,6 +95,11 @@ def labelled_rows(
 
 
 def matching_classes(data: Path | str, present: set[str], wanted: Sequence[str]) -> set[str]:
+    """Return the labels in `present` that `wanted` names, in any spelling. `data` names the set in messages.
+
+    Raises:
+        ChestlabError: If a wanted class is not present.
+    """
     by_key = {class_key(label): label for label in present}
     for name in wanted:
         if class_key(name) not in by_key:
@@ -88,16 +109,21 @@ def matching_classes(data: Path | str, present: set[str], wanted: Sequence[str])
 
 
 def count_rows(count: int) -> str:
-    return f"{count} row{'s' * (count != 1)}"
+    """Return `count` in words for a message: `1 row` or `3 rows`."""
+    return "1 row" if count == 1 else f"{count} rows"
 
 
 def _marks_doubt(labels: set[str]) -> bool:
-    """CheXpert's convention. Without 0, -1 is the negative class; beside -2, it is a grade."""
+    """Return whether -1 means uncertain, as in CheXpert. Without 0 it is the negative class, and beside -2 a grade."""
     return "0" in labels and bool({"1", "+1"} & labels) and "-2" not in labels
 
 
 def findings_in(label: str, labels: set[str]) -> list[str]:
-    """A comma, plus or slash may be part of one name, so it separates only findings that also occur alone."""
+    """Split `label` into the findings that it lists. A label that lists only one is returned whole.
+
+    A comma, plus or slash may be part of a name, so it separates only findings that also occur alone, which means that
+    their `class_key` is in `labels`.
+    """
     if re.fullmatch(r"\[.*\]", label):  # a list, as pandas writes it
         return [name.strip("'\" ") for name in label[1:-1].split(",") if name.strip()] or [NO_FINDING]
     if re.search(r"\w\W*[|;]\W*\w", label):

@@ -18,9 +18,14 @@ _IMAGE_NAME = re.compile(r"[^\t]+\.(png|jpe?g|tiff?|bmp|webp|gif|dcm|dicom|ima|n
 
 
 def read_lists(manifest: Path) -> tuple[list[Sheet], Columns]:
-    """A sheet for the list, and for its siblings if it is the training list; none if it is no list of images.
+    """Read the text list `manifest`, together with its `siblings`.
 
-    The headings are the columns' numbers. The `Columns` say what they seem to hold.
+    Returns:
+        A sheet for each file, with the columns' numbers as headings, and a guess at which column has which role. There
+        are no sheets if the file is not a list of images.
+
+    Raises:
+        ChestlabError: If the file is not text, or a line with spaces between its cells names no image.
     """
     if not (rows := _rows(manifest)):
         return [], Columns()
@@ -35,7 +40,7 @@ def read_lists(manifest: Path) -> tuple[list[Sheet], Columns]:
 
 
 def siblings(manifest: Path) -> list[Path]:
-    """For `train_x.txt`, the files `val_x.txt` and `test_x.txt` beside it."""
+    """If `manifest` is named like `train_x.txt`, return the files `val_x.txt` and `test_x.txt` beside it."""
     if split_of_list(manifest.name) != "train":
         return []
     others = [path for path in sorted(manifest.parent.iterdir()) if split_of_list(path.name) in ("val", "test")]
@@ -43,26 +48,33 @@ def siblings(manifest: Path) -> list[Path]:
 
 
 def split_of_list(name: str) -> str:
-    """`train_val_list.txt` is for training, as the validation set is then taken from it."""
+    """Return the split that the file `name` mentions, or an empty string.
+
+    `train_val_list.txt` is for training, because the validation set is then taken from it.
+    """
     named = {split_name(word) for word in words(name).split()} - {""}
     return "train" if named == {"train", "val"} else named.pop() if len(named) == 1 else ""
 
 
 def with_listed_splits(manifest: Path, samples: list[Sample], notices: list[str]) -> list[Sample]:
-    """The split that text files beside the manifest give, by naming a file or a patient on each line."""
+    """Return `samples` with the split that text files beside `manifest` give, by a file or a patient on each line.
+
+    They are unchanged if there are no such files, or these do not give one clear split. `notices` gets a sentence on
+    which files were used or ignored.
+    """
     files = [path for path in sorted(manifest.parent.glob("[!.]*.txt")) if split_of_list(path.name)]
     lists = {path.name: listed for path in files if path != manifest and any(listed := _listed(path, samples))}
     by_split = {split_of_list(name): listed for name, listed in lists.items()}
     if not by_split.keys() - {"train"}:
         return samples
-    sides = [""] * len(samples) if "train" in by_split else ["train"] * len(samples)
+    splits = [""] * len(samples) if "train" in by_split else ["train"] * len(samples)
     for split in filter(by_split.__contains__, SPLITS):  # a file in two lists stays out of training
-        sides = [split if listed else side for side, listed in zip(sides, by_split[split], strict=True)]
-    if len(by_split) < len(lists) or not mostly(sides):
+        splits = [split if listed else earlier for earlier, listed in zip(splits, by_split[split], strict=True)]
+    if len(by_split) < len(lists) or not mostly(splits):
         notices.append(f"{some_of(lists, 3)} give no single split of these images, so they are not used.")
         return samples
     notices.append(f"The split is taken from {some_of(lists)}.")
-    return [sample._replace(split=side) for sample, side in zip(samples, sides, strict=True)]
+    return [sample._replace(split=split) for sample, split in zip(samples, splits, strict=True)]
 
 
 def _listed(path: Path, samples: list[Sample]) -> list[bool]:
@@ -109,7 +121,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _around_the_file(path: Path, rows: list[Row]) -> list[Row]:
-    """With spaces between cells, an id or a label may have spaces too. The file's name is the fixed point."""
+    """Regroup cells that were split at spaces around the file's name, since an id or a label may hold spaces too."""
     parts = []
     for number, cells in rows:
         place = next((place for place, cell in enumerate(cells) if _IMAGE_NAME.fullmatch(cell)), None)
@@ -122,7 +134,7 @@ def _around_the_file(path: Path, rows: list[Row]) -> list[Row]:
     one_label = len({len(after) for *_, after in parts}) > 1 and all(len(found) == 1 for found in endings.values())
     has_before = any(before for _, before, _, _ in parts)
     return [
-        (number, [before] * has_before + [file] + ([" ".join(after)] if one_label else after))
+        (number, ([before, file] if has_before else [file]) + ([" ".join(after)] if one_label else after))
         for number, before, file, after in parts
     ]
 

@@ -15,7 +15,11 @@ Votes = set[tuple[str, str, str]]  # of one image: a reader, a finding, and `pre
 
 
 def name_readers(entries: Entries, rows: list[Entry], notices: list[str]) -> list[str]:
-    """Give each row its reader, if a column shows that some image has several. Return that column's key, if any."""
+    """Set the `reader` of each of `rows`, if a column of `entries` shows that some image has several readers.
+
+    Returns:
+        A list with that column's key, or an empty one. A sentence on it is appended to `notices`.
+    """
     for key in filter(_READER.fullmatch, entries.unused_headings):
         readers = Counter(image for image, _ in {(row.image, class_key(row.cell(key))) for row in rows})
         if shared := sum(count > 1 for count in readers.values()):
@@ -30,7 +34,10 @@ def name_readers(entries: Entries, rows: list[Entry], notices: list[str]) -> lis
 
 
 def rows_of_majority(entries: Entries, rows: list[Entry]) -> list[Entry]:
-    """The rows whose class more than half of the image's readers gave. Where no class has as many, they are bad."""
+    """Return those of `rows` whose class more than half of the image's readers gave.
+
+    The rows of an image without a majority are recorded in `entries` as bad.
+    """
     if not any(row.reader for row in rows):
         return rows
     votes: dict[tuple[str, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
@@ -53,7 +60,10 @@ def rows_of_majority(entries: Entries, rows: list[Entry]) -> list[Entry]:
 
 
 def findings_of_majority(votes: Votes, findings: set[str]) -> str:
-    """An image's label. A finding is present or absent if more than half of the readers say so, and else unknown."""
+    """Return an image's label from its readers' `votes` on `findings`.
+
+    A finding is present or absent if more than half of the readers say so, and otherwise unknown.
+    """
     half = len({reader for reader, _, _ in votes}) / 2
     seen = Counter(name for _, name, state in votes if state == "present")
     possible = Counter(name for _, name in {(reader, name) for reader, name, state in votes if state != "absent"})

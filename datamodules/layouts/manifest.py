@@ -1,4 +1,4 @@
-"""A table of the user's own or of a download, with a row per image."""
+"""Reading a manifest, which is a table with a row for each image, into a sample table."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -32,6 +32,17 @@ _OTHER_COLUMN = "If another column names the files, give it as --data.columns.pa
 
 
 def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> SampleTable:
+    """Read a manifest's labels, patients, sites and split, and find the files that it names.
+
+    Args:
+        manifest: A CSV or xlsx file, or a text list.
+        selection: Which rows and columns to use.
+        labelled: Whether labels are needed.
+
+    Raises:
+        ChestlabError: If the file cannot be read, or has no usable images or labels.
+        BadRowsError: If some rows cannot be used, unless `selection.skip_bad` is set.
+    """
     entries = read_entries(manifest, selection.columns, labelled)
     if not entries.rows:
         refuse_bad_rows(manifest, entries)
@@ -64,7 +75,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     rows = rows_of_majority(entries, rows)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
         for row in [*rows, *entries.rows]:
-            row.patient = ""  # ids of files say nothing about patients
+            row.patient = ""  # the column only names files, and says nothing about patients
 
     files = finder.files_of(rows, notices)
     samples = as_listed = samples_of(entries, files, labelled)
@@ -131,7 +142,8 @@ def _mapped_rows(
         said: list[str] = []
         rows, findings = rows_with_findings(manifest, entries, rows, as_written, said)
         written |= {*findings, NO_FINDING}
-        notices += [notice for notice in said if findings[0] not in notice]  # the map gives other findings, or none
+        # Drop the notice that lists the findings, as the map changes them.
+        notices += [notice for notice in said if findings[0] not in notice]
     new = LabelMap(selection.map).apply([row.label for row in rows], findings, selection.findings)
     notices += new.notices
     rows = _relabelled(rows, new)
@@ -180,7 +192,8 @@ def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) ->
     for sample, old in zip(widened, samples, strict=True):
         if old.patient in wider:
             sites[sample.patient].add(class_key(sample.source))
-    if before == after or mostly(len(found) > 1 for found in sites.values()):  # 11a and 11b, of the sites a and b
+    # The letters may name sites, as in 11a and 11b.
+    if before == after or mostly(len(found) > 1 for found in sites.values()):
         return samples
     notices.append(
         f"Ids that differ only in a scan's letter, number or date are one patient: {before} ids are {after} patients. "
@@ -192,11 +205,11 @@ def _with_wider_ids(samples: list[Sample], by_case: bool, notices: list[str]) ->
 def _with_patients_from_paths(
     samples: list[Sample], by_case: bool, are_numbers: bool, notices: list[str]
 ) -> list[Sample]:
-    """Paths give the ids that the manifest lacks, and replace its cases where a patient has several."""
+    """Infer missing patient ids from the paths. These also replace case ids if a patient has several cases."""
     if all(sample.patient for sample in samples) and not by_case:
         return samples
     inferred: list[str] = []
-    # Ids are told from classes by being many more, which they are not beside a measurement with many values.
+    # Ids are told from classes by outnumbering them. A measurement has too many values for that, so it is ignored.
     is_measured = are_numbers and not mostly(sample.label in sample.path.split("/") for sample in samples)
     places = [_place(sample._replace(label="") if is_measured else sample) for sample in samples]
     ids, scans = infer_patients(places, inferred, within_classes=False)

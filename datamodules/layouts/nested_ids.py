@@ -16,7 +16,7 @@ _DATED_PART = re.compile(r"(.+?)[ _.-]((?:19|20)\d\d[_.-]?\d\d[_.-]?\d\d)")
 _LETTERED_PART = re.compile(r"((?:.*[\W_])?[a-z]*\d+)[ _.-]?([a-z])(?:[ _.-]\d\d?)?", re.IGNORECASE)
 _NUMBERED_PART = re.compile(r"(.*\d)[ _.-](\d\d?)")
 _FEWEST_PATIENTS = 5
-_MOST_SCANS = 6  # of a typical patient; a site or a batch holds more
+_MOST_SCANS = 6  # a typical patient has at most this many scans; a site or a batch has more
 
 
 def wider_ids(ids: Iterable[str], *, may_be_scans: bool) -> dict[str, str]:
@@ -24,8 +24,8 @@ def wider_ids(ids: Iterable[str], *, may_be_scans: bool) -> dict[str, str]:
 
     Args:
         ids: All the ids of a set.
-        may_be_scans: Nothing says that they name patients. Only then is `7_2` read as the second scan of patient 7,
-            since a trial numbers the second patient of site 7 in the same way.
+        may_be_scans: True if nothing says that they name patients. Only then is `7_2` read as the second scan of
+            patient 7, since a trial numbers the second patient of site 7 in the same way.
 
     Returns:
         The patient's id for each id that has a wider one. Other ids are left out.
@@ -42,23 +42,23 @@ def wider_ids(ids: Iterable[str], *, may_be_scans: bool) -> dict[str, str]:
 
 
 def lettered_ids(ids: Iterable[str]) -> dict[str, str]:
-    """`7` for `7a`, `7b` and `7_c_1`, if the letters of the set count scans. Other ids are left out."""
+    """Map `ids` such as `7a`, `7b` and `7_c_1` to `7`, if the set's letters count scans. Other ids are left out."""
     return _counted(set(ids), _LETTERED_PART, "a")
 
 
 def possible_patient(key: str) -> str:
-    """The `patient_key` that `key` would have if its ending named a scan. It takes no other ids to tell."""
+    """Return `key` without an ending that could name a scan, judging by this id alone."""
     found = _NAMED_PART.fullmatch(key) or _LETTERED_PART.fullmatch(key)
     return found[1] if found else key
 
 
 def hold_few_each(sizes: Collection[int]) -> bool:
-    """Whether ids that hold so many narrower ones are patients with scans, and not sites with patients."""
+    """Return whether ids that hold `sizes` narrower ids each are patients with scans, and not sites with patients."""
     return len(sizes) >= _FEWEST_PATIENTS and mostly(size <= min(_MOST_SCANS, len(sizes) - 1) for size in sizes)
 
 
 def _are_patients(wider: dict[str, str]) -> bool:
-    """`covid_ct1` to `covid_ct80` are not one patient's scans."""
+    """Return whether the wider ids could be patients. `covid_ct1` to `covid_ct80` are not one patient's scans."""
     members = defaultdict(list)
     for name, patient in wider.items():
         members[patient].append(name)
@@ -68,7 +68,10 @@ def _are_patients(wider: dict[str, str]) -> bool:
 
 
 def _counted(names: set[str], pattern: re.Pattern[str], first: str) -> dict[str, str]:
-    """Endings count a patient's scans if they mostly start at `first`. A check letter, or M and F, do not."""
+    """Map names to their stems if the endings count scans, which means that they mostly start at `first`.
+
+    That rules out a check letter, or M and F.
+    """
     parts = {name: (found[1], patient_key(found[2])) for name in names if (found := pattern.fullmatch(name))}
     endings = defaultdict(set)
     for stem, ending in parts.values():

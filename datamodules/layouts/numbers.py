@@ -20,7 +20,7 @@ _YEARS = {"Y": 1, "M": 1 / 12, "W": 7 / 365.25, "D": 1 / 365.25}
 _MINUS = str.maketrans("\u2212\u2013", "--")
 _LARGEST = 1e15  # squares of larger numbers could overflow in float32
 _MOST_NUMBERED_CLASSES = 10
-_FAR_OUT = 3  # times the span of the middle 90% of values, beyond its ends
+_FAR_OUT = 3  # a value is an outlier if it lies this many spans of the middle 90% beyond their ends
 _UNNAMED = "number"
 
 
@@ -39,14 +39,18 @@ def parse_number(cell: str) -> float | None:
 
 
 def name_of_number(entries: Entries) -> str:
-    """Return the heading of the manifest's column of labels."""
+    """Return the heading of the column of labels in `entries`, or `number` if it has none."""
     headings = (sheet.header[roles.of["label"]] for sheet, roles in entries.roles.items() if "label" in roles.of)
     heading = next(headings, "").strip()
     return _UNNAMED if not heading or heading.isdigit() else heading
 
 
 def refuse_numbers_as_classes(manifest: Path, entries: Entries, rows: list[Entry]) -> None:
-    """Raise a ChestlabError if the labels of these rows are many different numbers."""
+    """Check that the labels of `rows`, from the `entries` of `manifest`, can be meant as classes.
+
+    Raises:
+        ChestlabError: If they are many different numbers, so that the user must say what to predict.
+    """
     counts = Counter(row.label for row in rows if row.label)
     values = {label: value for label in counts if (value := parse_number(label)) is not None}
     if len(values) > _MOST_NUMBERED_CLASSES and sum(counts[label] for label in values) > counts.total() / 2:
@@ -59,10 +63,10 @@ def refuse_numbers_as_classes(manifest: Path, entries: Entries, rows: list[Entry
 
 
 def rows_with_numbers(manifest: Path, entries: Entries, rows: list[Entry], notices: list[str]) -> list[Entry]:
-    """Return the rows that have a number, each labelled with it in one spelling.
+    """Return those of `rows` that have a number, each labelled with it in one spelling.
 
-    Blank rows are left out with a notice, and rows with other text are recorded as bad. An image with several readers
-    gets the mean of their numbers.
+    Blank rows are left out with a sentence in `notices`, and rows with other text are recorded in `entries` as bad.
+    An image with several readers gets the mean of their numbers.
 
     Raises:
         ChestlabError: If the manifest has no column of labels, or most of its labels are not numbers.
@@ -73,10 +77,13 @@ def rows_with_numbers(manifest: Path, entries: Entries, rows: list[Entry], notic
     # One cell such as `2,5` shows that the column's commas are decimal ones, which settles `1,250` too.
     has_decimal_commas = any("," in label and parse_number(label) is not None for label in {row.label for row in rows})
     for row in rows:
-        if (value := parse_number(row.label.replace(",", ".") if has_decimal_commas else row.label)) is not None:
+        value = parse_number(row.label.replace(",", ".") if has_decimal_commas else row.label)
+        if value is not None:
             numbered.append((row, value))
+        elif is_blank(row.label) or is_placeholder(row.label):
+            blank.append(row)
         else:
-            (blank if is_blank(row.label) or is_placeholder(row.label) else text).append(row)
+            text.append(row)
     if len(numbered) <= len(text):
         found = f"text such as {some_of(dict.fromkeys(row.label for row in text), 3)}" if text else "only blanks"
         raise ChestlabError(
@@ -93,7 +100,7 @@ def rows_with_numbers(manifest: Path, entries: Entries, rows: list[Entry], notic
 
 
 def with_number_labels(table: SampleTable) -> SampleTable:
-    """Return a set whose labels, such as the names of its folders, are taken for numbers.
+    """Return `table` with its labels, such as the names of its folders, taken for numbers.
 
     Raises:
         ChestlabError: If a label is not a number.
@@ -132,10 +139,11 @@ def _with_mean_of_readers(numbered: list[tuple[Entry, float]], notices: list[str
 
 
 def _far_out(name: str, values: Collection[float]) -> list[str]:
-    """A code for a missing value, such as -999, would otherwise be learnt and scored as a measurement."""
+    """Warn of outliers, because a code for a missing value, such as -999, would be learnt as a measurement."""
     low, high = np.quantile(list(values), [0.05, 0.95])
     reach = _FAR_OUT * (high - low)
-    if not reach or not (far := sorted({value for value in values if not low - reach <= value <= high + reach})):
+    far = sorted({value for value in values if not low - reach <= value <= high + reach})
+    if not reach or not far:
         return []
     return [
         Concern(

@@ -1,4 +1,4 @@
-"""Which of the folders above an image is a patient's, where no name says so outright."""
+"""Deciding which of the folders above an image is its patient's, when no name says so outright."""
 
 import re
 from collections import defaultdict
@@ -29,13 +29,18 @@ class Branch(NamedTuple):
 
 
 class PatientFolders(NamedTuple):
+    """The patient's folder of each branch that has one, and the folder names that were not taken for patients."""
+
     patients: dict[Branch, str]
     dates: dict[Branch, str]  # a day's folder may hold one scan, so it stands in where nothing else names a patient
     passed_over: list[str]
 
 
 def find_patient_folders(branches: Iterable[Branch], within_classes: bool) -> PatientFolders:
-    """The first level that does not evidently hold many patients. Outside class folders it must also look like ids."""
+    """Take as patients the first level of `branches` whose folders do not clearly hold many patients each.
+
+    Unless the branches lie `within_classes`, that level's names must also look like ids.
+    """
     below = {branch: branch.folders for branch in branches if branch.folders}
     dates: dict[Branch, str] = {}
     passed_over: set[str] = set()
@@ -62,7 +67,7 @@ def find_patient_folders(branches: Iterable[Branch], within_classes: bool) -> Pa
 
 
 def look_like_ids(names: Collection[str]) -> bool:
-    """The less the names look like numbers, the more of them it takes."""
+    """Return whether the folder `names` look like ids. The less they look like numbers, the more of them it takes."""
     if mostly(re.search(r"\d{3}", name) for name in names):
         return len(names) > 1
     return len(names) > (_FEW if mostly(map(has_digit, names)) else 3 * _FEW)
@@ -83,7 +88,7 @@ def _patients_named_like_parts(below: dict[Branch, tuple[str, ...]]) -> set[str]
 
 
 def _dates(names: set[str]) -> set[str]:
-    """2020 is a year beside 2019, but a patient beside 2051; so is May beside Smith."""
+    """Return the names that are dates. 2020 is a year beside 2019 but a patient beside 2051, as May is beside Smith."""
     numbered = {name for name in names if re.fullmatch(r"\d+([\W_]\d+)?", name)}
     dates = set(filter(is_day, names - numbered))
     if all(is_numeric_date(name) or is_day(name) for name in numbered):
@@ -97,7 +102,7 @@ def _are_months_or_days(below: Collection[tuple[str, ...]]) -> bool:
 
 
 def _are_collections(below: dict[Branch, tuple[str, ...]]) -> bool:
-    """Sites and batches, whatever they are called: a few folders that recur in the classes or hold many ids each."""
+    """Return whether the folders are sites or batches: few, and repeated across classes or holding many ids each."""
     labels: dict[str, set[str]] = defaultdict(set)
     children: dict[tuple[str, str], set[str]] = defaultdict(set)
     for branch, (first, *rest) in below.items():

@@ -13,7 +13,7 @@ from chestlab.datamodules.samples import class_key
 _NUMBER = r"(?:[ _-]?(?:id|no|nr))?(?:[ _#.-]*[\da-f]{8,}(?![a-z])|[ _#.-]*\d+|[ _-][a-z]{1,2}\d+| ?\(\d+\))"
 _PERSON = r"patient|person|subject|participant|subj|pat|pt|pid|mrn|paciente|paziente"
 
-# Names that say whose image this is, the surest first. The first group is the id.
+# Patterns that mark a patient id, the most reliable first. The first group is the id.
 _MARKS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -38,33 +38,37 @@ _OTHER_NUMBER = re.compile(
 )
 # A DICOM UID's beginning names a maker or a device, and is often followed by a date. No part of it is a patient's id.
 _UID = re.compile(r"(?<!\d)(?:(?:1([._-])[23]|2([._-])16)(?:(?:\1|\2)\d+){4,}|2[._-]25[._-]\d{20,})")
-# P003S1, but no hash.
+# Matches P003 in P003S1, but nothing in a hexadecimal hash.
 _TWO_NUMBERS = re.compile(r"(?<![^\W_])(?![\da-f]{6})([a-z]*\d\d+)(?=[a-z]+\d+(?![^\W_]))", re.IGNORECASE)
 _FEWEST_NAMES = 10
 
 
 class Mark(NamedTuple):
+    """A patient id that a word such as `patient`, or a well-known form, marks in a path."""
+
     patient: str
-    longer: str  # with the number that follows, as in `case_2020_001`
+    longer: str  # the id with the number that follows it, as in `case_2020_001`
     part: str  # the name that it was found in
 
 
 def bare_name(file_name: str) -> str:
-    """Without its extension, or the ending that Roboflow gives each of its altered copies."""
+    """Return `file_name` without its extension, and without the ending that Roboflow gives its augmented copies."""
     return _ROBOFLOW_COPY.sub("", _EXTENSION.sub("", file_name))
 
 
 def original_of_copy(file_name: str) -> str:
+    """Return the name of the original if `file_name` is a Roboflow augmented copy, and otherwise an empty string."""
     return bare_name(file_name) if ".rf." in file_name else ""
 
 
 def find_mark(folders: Sequence[str], name: str) -> Mark | None:
-    """The id that a word such as `patient`, or a well-known form, marks in a path."""
+    """Return the most reliable marked id in a path's `folders` and bare file `name`, or None."""
     found = [mark for mark in (*map(_folder_mark, folders), _mark(name, _MARKS)) if mark]
     return min(found, key=lambda mark: mark[0])[1] if found else None
 
 
 def names_a_person(folder: str) -> bool:
+    """Return whether the name of `folder` holds a marked patient id, such as `patient_12` or `sub-01`."""
     return any(pattern.search(folder) for pattern in _MARKS[:3])
 
 
@@ -82,8 +86,17 @@ def _mark(part: str, patterns: list[re.Pattern[str]]) -> tuple[int, Mark] | None
 
 
 def ids_in_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """For each bare name, the beginning that it shares with a patient's other images; empty where there is none."""
-    ids = [found[1] if (found := _SHORT_MARK.search(name) or _KERMANY_NORMAL.match(name)) else "" for name in names]
+    """Infer patient ids from the beginnings that file names share.
+
+    Args:
+        names: The files' names, from `bare_name`.
+        labels: The class of each file.
+
+    Returns:
+        An id for each name, or an empty string where none is found.
+    """
+    matches = (_SHORT_MARK.search(name) or _KERMANY_NORMAL.match(name) for name in names)
+    ids = [match[1] if match else "" for match in matches]
     if len(set(ids) - {""}) < 3 and sum(map(bool, ids)) >= _FEWEST_NAMES:  # viewers export everything as IM-0001-…
         ids = [""] * len(names)
     tokens = {row: _tokens(names[row], labels[row]) for row, found in enumerate(ids) if not found}
@@ -127,13 +140,13 @@ def _would_be_cut(uid: str) -> bool:
 
 
 def _counted(name: str) -> tuple[str, ...]:
-    """Slice numbers and dates go last, without digits: they tell a patient's images apart, but are never an id."""
+    """Return a name's slice numbers and dates with letters for digits, so that they are never taken for an id."""
     found = "".join(match[0] for match in _OTHER_NUMBER.finditer(name))
     return (found.translate(str.maketrans("0123456789", "abcdefghij")),) if found else ()
 
 
 def _length_of_id(names: list[tuple[str, ...]], opening: int, classes: int) -> int:
-    """How many parts make an id: the fewest that give each class several patients, if these have several images."""
+    """Return the fewest leading parts that give each class several patients with several images, or 0."""
     distinct = set(names)
     for length in _lengths(distinct, opening):
         sizes: dict[tuple[str, ...], int] = defaultdict(int)

@@ -35,11 +35,21 @@ class Ids(NamedTuple):
 
     @classmethod
     def unknown(cls, count: int) -> "Ids":
+        """Return empty ids for `count` images."""
         return cls([""] * count, [""] * count)
 
 
 def infer_patients(places: Sequence[Place], notices: list[str], *, within_classes: bool) -> Ids:
-    """An id for each image, or an empty one: a marked id, else the patient's folder, else the start of its name."""
+    """Infer each image's patient from a marked id, or else from its folder, or else from the start of its name.
+
+    Args:
+        places: Where each image lies.
+        notices: A list to which any notice is appended.
+        within_classes: Whether the folders lie inside class folders, which makes them likelier to be patients.
+
+    Returns:
+        The ids, which are empty where nothing was found.
+    """
     labels = [place.branch.label for place in places]
     names = [bare_name(place.file_name) for place in places]
     folders = find_patient_folders({place.branch for place in places}, within_classes)
@@ -66,7 +76,13 @@ def infer_patients(places: Sequence[Place], notices: list[str], *, within_classe
 
 
 def with_patients_by_pattern(table: SampleTable, pattern: str) -> SampleTable:
-    """The id is what the pattern's groups match in the path, or without groups the whole match."""
+    """Return `table` with the patient ids that the regular expression `pattern` finds in its paths.
+
+    The id is what the pattern's groups match, or without groups the whole match. Other samples keep their ids.
+
+    Raises:
+        ChestlabError: If the pattern is invalid, or matches no path.
+    """
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -81,16 +97,17 @@ def with_patients_by_pattern(table: SampleTable, pattern: str) -> SampleTable:
     samples = [
         s._replace(patient=found, scan_id="") if found else s for s, found in zip(table.samples, ids, strict=True)
     ]
-    notices = [f"{_SETTING} does not match {ids.count('')} of {len(ids)} paths."] * (not all(ids))
+    notices = [] if all(ids) else [f"{_SETTING} does not match {ids.count('')} of {len(ids)} paths."]
     return replace(table, samples=samples, notices=table.notices + notices)
 
 
 def count_patients(ids: Iterable[str]) -> int:
+    """Return how many different patients `ids` name, ignoring spelling and empty ids."""
     return len({patient_key(one) for one in set(ids) if one})
 
 
 def _find_marks(places: Sequence[Place], names: list[str]) -> list[Mark | None]:
-    """A folder that holds everything, such as `case2021`, is a patient's only if nothing speaks of several."""
+    """Find each path's marked id. A folder that holds everything, such as `case2021`, counts only as a last resort."""
 
     def below(depth: int) -> list[Mark | None]:
         return [find_mark(place.branch.folders[depth:], name) for place, name in zip(places, names, strict=True)]
@@ -121,13 +138,13 @@ def _marked_ids(marks: list[Mark | None], folders: list[str], names: list[str], 
 
 
 def _are_large_and_unnumbered(ids: list[str]) -> bool:
-    """Such folders may be collections that no rule knows."""
+    """Return whether the ids may really be collections that no rule knows, which deserves a notice."""
     distinct = set(ids) - {""}
     return not mostly(map(has_digit, distinct)) and sum(map(bool, ids)) >= _LARGE_FOLDER * len(distinct)
 
 
 def _inferred(places: Sequence[Place], ids: list[str]) -> str:
-    """Says where the ids were found without showing one, as notices are published with the results."""
+    """Say where the ids were found, without showing one, because notices are published with the results."""
     in_folders = {any(one in name for name in p.branch.folders) for p, one in zip(places, ids, strict=True) if one}
     where = " and ".join("folder" if answer else "file" for answer in sorted(in_folders))
     return (

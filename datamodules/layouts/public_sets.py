@@ -1,4 +1,4 @@
-"""What the public downloads say beyond their class folders. Each function returns None for any other data."""
+"""Recognising public data sets, and reading their patients, sites and splits beyond what class folders give."""
 
 import re
 from dataclasses import replace
@@ -19,6 +19,7 @@ _COVID_CT_FOLDERS = {"CT_COVID": ("covid", "COVID"), "CT_NonCOVID": ("non_covid"
 
 
 def as_sarscov2_ct(table: SampleTable) -> SampleTable | None:
+    """Return `table` marked as numbered by patient if it is the SARS-CoV-2 CT set, and otherwise None."""
     if {sample.label for sample in table.samples} != {"covid", "non_covid"} or not _named(
         table.samples, _SARSCOV2_NAME
     ):
@@ -27,6 +28,11 @@ def as_sarscov2_ct(table: SampleTable) -> SampleTable | None:
 
 
 def as_radiography(table: SampleTable) -> SampleTable | None:
+    """Return `table` with each image's source if it is the COVID-19 Radiography Database, and otherwise None.
+
+    Raises:
+        ChestlabError: If one of the set's metadata sheets cannot be read.
+    """
     telling = [[s for s in table.samples if s.label == label] for label in ("covid", "viral_pneumonia")]
     if not all(_named(samples, _RADIOGRAPHY_NAME) for samples in [*telling, table.samples]):
         return None
@@ -40,7 +46,16 @@ def as_radiography(table: SampleTable) -> SampleTable | None:
 
 
 def as_nlm_tuberculosis(table: SampleTable, paths: list[str], notices: list[str]) -> SampleTable | None:
-    """The Montgomery and Shenzhen sets, whose class is a name's last digit, unless they were sorted into classes."""
+    """Read the Montgomery and Shenzhen sets, in which the last digit of a file's name is its class.
+
+    Args:
+        table: The set as it was read from its folders.
+        paths: All of its images.
+        notices: The notices with which the new table starts.
+
+    Returns:
+        The table, or None for other data and for a copy that was sorted into class folders.
+    """
     folders = {sample.label for sample in table.samples}
     has_classes = len(folders) > 1 and not all(_NLM_FOLDER.search(name) or is_storage(name) for name in folders)
     if has_classes or not mostly(map(_NLM_NAME.fullmatch, paths)):
@@ -66,7 +81,16 @@ def as_nlm_tuberculosis(table: SampleTable, paths: list[str], notices: list[str]
 
 
 def read_covid_ct(root: Path, paths: list[str], notices: list[str]) -> SampleTable | None:
-    """UCSD COVID-CT, with its official split and patient ids."""
+    """Read UCSD COVID-CT with its official split and patient ids, or return None for other data.
+
+    Args:
+        root: The set's folder.
+        paths: The images' paths, relative to `root`.
+        notices: A list to which any notice is appended.
+
+    Raises:
+        ChestlabError: If the split and the ids lie in the folder above `root`, or cannot be read.
+    """
     by_folder = {name: [p for p in paths if p.split("/")[-2:-1] == [name]] for name in _COVID_CT_FOLDERS}
     if not all(by_folder.values()):
         return None
@@ -90,7 +114,7 @@ def read_covid_ct(root: Path, paths: list[str], notices: list[str]) -> SampleTab
 
 
 def _named(samples: list[Sample], pattern: re.Pattern[str]) -> bool:
-    """Most files, not all: a stray copy must not switch the set's safeguards off."""
+    """Return whether most names match. A few stray files must not switch the set's safeguards off."""
     return mostly(pattern.fullmatch(sample.path.rpartition("/")[2]) for sample in samples)
 
 
@@ -107,7 +131,7 @@ def _covid_ct_patients(root: Path, suffix: str) -> dict[str, str]:
 
 
 def _bare(name: str) -> str:
-    return name.removesuffix(".png")  # many names in the sheet lack it
+    return name.removesuffix(".png")  # many names in the sheet have no suffix
 
 
 def _find(root: Path, pattern: str) -> Path | None:

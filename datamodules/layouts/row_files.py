@@ -23,7 +23,7 @@ Files = list[tuple[Entry, list[str]]]
 
 
 class RowFinder:
-    """Finds the files of a manifest's rows."""
+    """Finds the files that the rows in `entries` name, beneath the folder of `manifest`."""
 
     def __init__(self, manifest: Path, entries: Entries) -> None:
         self._entries, self._own_split = entries, split_of_list(manifest.name)
@@ -33,10 +33,10 @@ class RowFinder:
         self._finder = FileFinder(manifest.parent, by_id=self._by_patient or by_study)
 
     def narrow_to_studies(self) -> list[str]:
-        """Where rows name only a patient and a study, have each mean its study's files, if the paths show studies.
+        """If rows name only a patient and a study, and the paths show studies, point each row at its study's files.
 
         Returns:
-            The key of the column of studies, if it was used.
+            A list with the key of the column of studies if that was used, or else an empty one.
         """
         rows, has = self._entries.rows, self._finder.has
         for key in filter(_STUDY.fullmatch, self._entries.unused_headings if self._by_patient else []):
@@ -51,7 +51,11 @@ class RowFinder:
         return []
 
     def files_of(self, rows: list[Entry], notices: list[str]) -> Files:
-        """Each row with its files. A row without any is recorded as bad."""
+        """Return each of `rows` with its files. A row without any is recorded as bad.
+
+        If the manifest also lists volumes and none of them is here, those rows are only left out, with a sentence in
+        `notices`.
+        """
         files, entries = [], self._entries
         absent_volumes: list[tuple[Entry, str]] = []
         for row in rows:
@@ -60,7 +64,7 @@ class RowFinder:
             except ChestlabError as error:
                 is_volume = isinstance(error, MissingFileError) and row.path.lower().endswith(_VOLUMES)
                 (absent_volumes if is_volume else entries.bad).append((row, str(error)))
-        # Beside images, volumes are often a separate download. If some are here, the others are missing.
+        # A set's volumes are often a separate download. But if some of them are here, the absent ones are an error.
         if len(absent_volumes) >= len(files) or any(paths[0].lower().endswith(_VOLUMES) for _, paths in files):
             entries.bad.extend(absent_volumes)
         elif absent_volumes:
@@ -69,11 +73,13 @@ class RowFinder:
         return files
 
     def ids_of_shared_files(self) -> list[list[str]]:
-        """The patient ids of each file that has several. Even a row that is not used shows that they are one person."""
+        """Return the patient ids of each file that has several. Rows that are not used count too."""
         by_name, by_file = defaultdict(list), defaultdict(list)
-        for row in (row for row in self._entries.rows if row.patient):
-            by_name[PurePosixPath(row.path.replace("\\", "/")).stem.casefold()].append(row)
-        for row in (row for alike in by_name.values() if len({one.patient for one in alike}) > 1 for row in alike):
+        for row in self._entries.rows:
+            if row.patient:
+                by_name[PurePosixPath(row.path.replace("\\", "/")).stem.casefold()].append(row)
+        suspects = [row for alike in by_name.values() if len({one.patient for one in alike}) > 1 for row in alike]
+        for row in suspects:
             with suppress(ChestlabError):
                 for path in self._find(row):
                     by_file[path].append(row.patient)
@@ -84,7 +90,11 @@ class RowFinder:
 
 
 def samples_of(entries: Entries, files: Files, labelled: bool) -> list[Sample]:
-    """One sample for each file. Where a file's rows contradict each other, all of them are recorded as bad."""
+    """Return one sample for each of `files`, merging the rows that name the same file.
+
+    Rows are recorded in `entries` as bad if their split is unknown, or if they disagree on a file's site, its split or,
+    when `labelled`, its label.
+    """
     rows_of: dict[str, list[tuple[Entry, Sample]]] = defaultdict(list)
     for row, paths in files:
         split = split_name(row.split)
@@ -112,14 +122,18 @@ def samples_of(entries: Entries, files: Files, labelled: bool) -> list[Sample]:
 
 
 def refuse_bad_rows(manifest: Path, entries: Entries, advice: str = "") -> None:
-    """Raise a BadRowsError that lists the bad rows, if there are any."""
+    """Refuse `manifest` if its `entries` have bad rows.
+
+    Raises:
+        BadRowsError: With a list of those rows, followed by `advice`.
+    """
     if entries.bad:
         listed = bullet_list(f"line {entries.place(row)}: {reason}" for row, reason in _in_order(entries.bad))
         raise BadRowsError(f"{manifest} has rows that cannot be used:{listed}\n{advice}".rstrip())
 
 
 def skipped_rows(manifest: Path, entries: Entries, files: Files) -> tuple[list[Skipped], dict[str, Skipped]]:
-    """The `skipped` and the `skippable` of the manifest's `SampleTable`."""
+    """Return the `skipped` and the `skippable` of the `SampleTable` for `manifest`, from its `entries` and `files`."""
 
     def entry(row: Entry, path: str, reason: str = "") -> Skipped:
         return Skipped(str(manifest), entries.place(row), path, row.label, reason)

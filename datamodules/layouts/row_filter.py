@@ -16,7 +16,17 @@ from chestlab.errors import ChestlabError, did_you_mean, some_of
 
 
 def filter_rows(manifest: Path, entries: Entries, where: Mapping[str, str], notices: list[str]) -> list[Entry]:
-    """The rows that have, in each named column, one of the values between its commas."""
+    """Return the rows that pass every filter.
+
+    Args:
+        manifest: The file, for messages.
+        entries: Its rows.
+        where: For a column's heading, the values to keep, with commas between them.
+        notices: A list to which a count of the rows that each filter keeps is appended.
+
+    Raises:
+        ChestlabError: If a column does not exist, or a filter leaves no row.
+    """
     rows = entries.rows
     for heading, text in where.items():
         read = _reader(manifest, entries, heading)
@@ -37,7 +47,7 @@ def filter_rows(manifest: Path, entries: Entries, where: Mapping[str, str], noti
 
 
 def mixed_views(entries: Entries, rows: list[Entry]) -> list[str]:
-    """A notice, with the filter to use, if a column shows that CT, lateral and frontal images are mixed."""
+    """Return a notice that suggests a filter, if a column of `entries` shows that `rows` mix views or modalities."""
     mixed = []
     for key, heading in entries.unused_headings.items():
         counts = Counter(filter(None, (row.cell(key) for row in rows)))
@@ -67,7 +77,8 @@ def _reader(manifest: Path, entries: Entries, heading: str) -> Callable[[Entry],
         return attrgetter(key)
     if key == "sheet":
         return attrgetter("sheet.name")
-    if key and len(longer := [other for other in headings if other.startswith(key)]) == 1:  # view, for View Position
+    longer = [other for other in headings if other.startswith(key)]
+    if key and len(longer) == 1:  # view, for View Position
         return methodcaller("cell", longer[0])
     raise ChestlabError(
         f"{manifest} has no column '{heading}' for --data.where, only {some_of(headings.values(), 25)}."

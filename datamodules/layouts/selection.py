@@ -13,20 +13,23 @@ from chestlab.settings import Listed, Settings, as_list
 
 
 def _as_text(values: Any) -> Any:
-    """A YAML file may give a list, or a truth value."""
+    """Convert a list or a boolean, which a YAML file may give, to the text that the command line would give."""
     if isinstance(values, list | tuple):
         return ",".join(map(str, values))
     return str(values) if isinstance(values, bool) else values
 
 
 def _as_names(value: Any) -> Any:
-    """Nothing, as in `todo:` or `--map todo=`, leaves the label out."""
+    """Return a label's new names as a list. It is empty for `todo:` or `--map todo=`, which leave the label out."""
     names = as_list([] if value is None else value)
     return [_as_text(name) for name in names if name != ""] if isinstance(names, list) else names
 
 
 class Selection(Settings):
-    """Each field is a keyword of `find_samples`, and a `data.*` setting."""
+    """The settings that choose a set's images and find their labels and patients.
+
+    Each field is a `data.*` setting, and a keyword of `find_samples`.
+    """
 
     classes: Annotated[list[str], Listed] | None = Field(
         default=None, description="The classes or findings; by default all"
@@ -71,12 +74,16 @@ class Selection(Settings):
         return self
 
     def for_other_sets(self) -> "Selection":
-        """The settings that also hold for a command's further sets, such as its unlabelled one."""
+        """Return only the settings that also apply to a command's other sets, such as its unlabelled one."""
         return Selection(patient_ids=self.patient_ids, skip_bad=self.skip_bad)
 
 
 def choose_classes(table: SampleTable, wanted: Sequence[str] | None) -> SampleTable:
-    """Keep the `wanted` classes; by default, all that the layout does not mark as optional."""
+    """Return `table` with only the `wanted` classes, or by default all that are not marked as optional.
+
+    Raises:
+        ChestlabError: If a wanted class is not in the table.
+    """
     if not table.label_kind.are_classes:  # findings were chosen as the manifest was read
         return table
     present = {sample.label for sample in table.samples}

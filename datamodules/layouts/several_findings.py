@@ -14,7 +14,7 @@ from chestlab.datamodules.samples import class_key, class_names
 from chestlab.errors import ChestlabError, some_of
 
 MAX_FINDINGS = 200
-_FEWEST_REPEATED, _LEAST_SHARE = 3, 0.05  # fewer images with two labels are more likely mistakes or remarks
+_FEWEST_REPEATED, _LEAST_SHARE = 3, 0.05  # if fewer images have two labels, those are more likely mistakes or remarks
 _POLICIES = {
     "unknown": "left out of the loss and the figures",
     "present": "taken as present",
@@ -23,13 +23,17 @@ _POLICIES = {
 
 
 def has_several_findings(entries: Entries, rows: list[Entry], selection: Selection) -> bool:
+    """Return whether the labels of `rows` are findings, of which an image can have several, and not classes.
+
+    `selection` decides if it says so. Otherwise it is inferred from the columns of `entries` and from the labels.
+    """
     if selection.findings is not None or selection.target:
         return bool(selection.findings)
     if any(roles.findings for roles in entries.roles.values()):
         return True
     known, wanted = {class_key(row.label) for row in entries.rows}, selection.classes
     if wanted and (len(wanted) < 2 or any(sounds_healthy(name, wanted) or "|" in name for name in wanted)):
-        return False  # these are classes, of which each chosen image has one
+        return False  # the wanted labels are classes, of which each chosen image has one
     labels = defaultdict(set)
     for row in rows:
         labels[row.image, row.reader].update([row.label] if row.label else [])
@@ -46,7 +50,21 @@ def has_several_findings(entries: Entries, rows: list[Entry], selection: Selecti
 def rows_with_findings(
     manifest: Path, entries: Entries, rows: list[Entry], selection: Selection, notices: list[str]
 ) -> tuple[list[Entry], list[str]]:
-    """The labelled rows, each with all of its image's findings as its label, and the names of the findings."""
+    """Label each row with all findings of its image. Unusable rows are recorded in `entries`.
+
+    Args:
+        manifest: The file, for messages.
+        entries: All of its rows.
+        rows: The rows to label.
+        selection: Which findings to use, and what uncertain and blank cells count as.
+        notices: A list to which any notice is appended.
+
+    Returns:
+        The rows that have a label, and the names of the findings.
+
+    Raises:
+        ChestlabError: If a wanted finding is missing, or there are fewer than two or more than `MAX_FINDINGS`.
+    """
     known = {class_key(row.label) for row in entries.rows}
     rows = [row for row in rows if _has_valid_states(row, entries, selection.classes)]
     said = [_said_in(row, entries, known) for row in rows]

@@ -28,7 +28,11 @@ Rating = Callable[[list[str]], int]
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    """A table whose rows are as long as its header. Without a header that fits, it has its widest row, and no rows."""
+    """A table whose rows are as long as its header.
+
+    `fit` is the rating of the header. If it is 0, no header was found: `header` is then the widest row, and there are
+    no rows.
+    """
 
     name: str
     header: list[str]
@@ -44,15 +48,25 @@ class Sheet:
         return {key: keys.index(key) for key in keys if key}
 
     def values(self, position: int) -> set[str]:
+        """Return the different values in the column at `position`, without the empty one."""
         return {cells[position] for _, cells in self.rows} - {""}
 
 
 def heading_key(text: str) -> str:
+    """Return a key for the heading `text` that ignores case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold().replace("#", "no"))
 
 
 def read_sheets(path: Path, rate: Rating) -> list[Sheet]:
-    """Each sheet's header is the first of its top rows that `rate` rates highest. 0 is for no header at all."""
+    """Read every sheet of a CSV or xlsx file as text.
+
+    Args:
+        path: The file.
+        rate: Rates a row as a header, with 0 for one that cannot be. The best of a sheet's top rows is its header.
+
+    Raises:
+        ChestlabError: If the file is too large, damaged, or in another format.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise ChestlabError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
     if path.suffix.lower() in _OTHER_FORMATS:
@@ -68,7 +82,18 @@ def read_sheets(path: Path, rate: Rating) -> list[Sheet]:
 
 
 def read_columns(path: Path, columns: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
-    """The rows of the first sheet that has all `columns`, each of which lists its possible headings."""
+    """Read some columns from the first sheet that has them all.
+
+    Args:
+        path: A CSV or xlsx file.
+        columns: For each key of the result, the headings that its column may have.
+
+    Returns:
+        A dict for each row.
+
+    Raises:
+        ChestlabError: If the file cannot be read, a column is missing, or a row has more cells than the header.
+    """
     wanted = {key: [heading_key(name) for name in names] for key, names in columns.items()}
     sheets = read_sheets(path, lambda cells: all({*map(heading_key, cells)} & {*keys} for keys in wanted.values()))
     sheet = max(sheets, key=lambda sheet: (sheet.fit, not sheet.hidden))
@@ -82,10 +107,12 @@ def read_columns(path: Path, columns: Mapping[str, Sequence[str]]) -> list[dict[
 
 
 def clean(text: str) -> str:
+    """Return a cell's `text` without invisible characters and surrounding spaces."""
     if not text.isascii():
         text = re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ")
     text = text.strip()
-    return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # ="007" guards leading zeros
+    # Spreadsheets write ="007" to keep leading zeros.
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
 
 
 def _sheet(path: Path, raw_rows: Iterator[Row], rate: Rating, name: str = "", hidden: bool = False) -> Sheet:

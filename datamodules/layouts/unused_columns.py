@@ -8,6 +8,7 @@ from chestlab.errors import some_of
 
 
 def unused_notice(headings: Sequence[str]) -> str:
+    """Return the notice which says that the columns with these `headings` are not used."""
     return f"Columns not used: {some_of(headings, 12)}."
 
 

@@ -1,4 +1,4 @@
-"""What the name of a folder, or the text in a cell, says by itself."""
+"""Recognising what a folder's name or a cell's text stands for, such as a date, a site, a scan or a view."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ _VIEWS = {
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> str:
-    """`Batch_02b` -> `batch 02 b`."""
+    """Return `name` as lower-case words and numbers, so that `Batch_02b` becomes `batch 02 b`."""
     return " ".join(re.findall(r"\d+|[^\W\d_]+", name.casefold()))
 
 
@@ -66,23 +66,27 @@ is_placeholder = _named(
 
 
 def view_kind(name: str) -> str:
-    """`frontal`, `lateral`, `CT` or `X-ray` for the name of a view or modality; otherwise empty."""
+    """Return `frontal`, `lateral`, `CT` or `X-ray` if `name` is such a view or modality, or else an empty string."""
     return next((kind for kind, pattern in _VIEWS.items() if re.fullmatch(pattern, words(name))), "")
 
 
 def is_public_class(name: str) -> bool:
+    """Return whether `name` spells a class of the public sets, such as `COVID-19` or `Normal`."""
     return class_key(name) in PUBLIC_CLASSES
 
 
 def holds_many_patients(name: str) -> bool:
+    """Return whether a folder with this `name` is a batch, site, period, view or class, and so not one patient's."""
     is_view = len(name) > 1 and bool(view_kind(name))
     return is_storage(name) or is_site(name) or is_period(name) or is_view or is_public_class(name)
 
 
 def has_digit(name: str) -> bool:
+    """Return whether `name` contains a digit."""
     return any(map(str.isdigit, name))
 
 
 def mostly(answers: Iterable[object]) -> bool:
+    """Return whether more than half of `answers` are true. It is False if there are none."""
     found = list(map(bool, answers))
     return 2 * sum(found) > len(found)

@@ -12,12 +12,15 @@ _CHUNK, _OVERLAP = 1 << 20, 100
 
 
 class Worksheet(NamedTuple):
+    """One sheet of a workbook. `rows` yields each line number with the text of its cells."""
+
     name: str
     hidden: bool
     rows: Iterator[tuple[int, list[str]]]
 
 
 def read_worksheets(path: Path) -> list[Worksheet]:
+    """Return the sheets of the xlsx file at `path`. Their rows are parsed only as they are read."""
     from openpyxl import load_workbook
 
     workbook = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)

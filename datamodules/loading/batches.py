@@ -156,7 +156,7 @@ class BatchDataModule(LightningDataModule):
         return batch._replace(image=self._augmented(image.flatten(0, -4)).unflatten(0, image.shape[:-3]))
 
     def dataset(self, part: str) -> CachedDataset:
-        """Return the dataset of `train`, `val` or `test`."""
+        """Return the dataset of `part`, which is `train`, `val` or `test`."""
         return CachedDataset(self.parts[part], self.classes, self.sampled_slices)
 
     def _augmented(self, images: torch.Tensor) -> torch.Tensor:

@@ -25,7 +25,7 @@ def vary(images: Tensor, masks: Tensor, is_ct: bool) -> tuple[Tensor, Tensor]:
 
 
 def with_opaque_lungs(images: Tensor, masks: Tensor) -> Tensor:
-    """Return X-rays in which much of a lung, or of both, is about as dense as the heart.
+    """Return the X-ray `images` with much of one or both lungs in `masks` made about as dense as the heart.
 
     That is how a large effusion, a collapse or a lobar pneumonia looks. Sets of masks hold few such films, so a
     segmenter would learn that lungs are dark, and cut the worst disease out of what the classifier sees.

@@ -36,7 +36,9 @@ Files = dict[str, list[Path]]  # by the sample's path
 
 
 def find_masks(table: SampleTable, kind: MaskKind = LUNGS) -> dict[str, Mask]:
-    """Find the masks of a set, in a manifest's columns or else by their names. Fixed masks are not sought again.
+    """Find the masks of one `kind` for `table`, in a manifest's columns or else by their names.
+
+    A table from `with_fixed_masks` gives the masks that were found then.
 
     Returns:
         The mask of each sample that has one, by the sample's path.

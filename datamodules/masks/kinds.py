@@ -31,5 +31,5 @@ LESIONS = MaskKind(r"infection[ _-]?masks?", r"(infection|lesion)mask(path|file|
 
 
 def names_masks(key: str) -> bool:
-    """Whether the column with this `heading_key` names masks of any kind."""
+    """Return whether the column whose `heading_key` is `key` names masks of any kind."""
     return any(re.fullmatch(kind.headings, key) for kind in (LUNGS, *LUNGS.parts, LESIONS))

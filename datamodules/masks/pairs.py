@@ -135,9 +135,10 @@ def _digest(mask: Mask) -> str:
 
 
 def masks_of(images: ImageSet) -> Iterator[np.ndarray | None]:
-    """Yield each image's mask as bool (H, W), at the resolution of its file and without the image's margins.
+    """Yield the mask of each of `images`, which come from `with_masks` and must all have one.
 
-    It is None where the rule cannot be trusted.
+    A mask is bool (H, W), at the resolution of its file and without the image's margins. It is None where the threshold
+    rule cannot be trusted.
     """
     if is_by_rule(images):
         return (rule_mask(images.pixels(row)) for row in range(len(images)))

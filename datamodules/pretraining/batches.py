@@ -13,7 +13,7 @@ from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import BatchDataModule, CachedDataset
 from chestlab.datamodules.pretraining.tasks import encode_labels
 
-LESION_SIZE = 32  # the side of a stored lesion mask, which is finer than most feature maps
+LESION_SIZE = 32  # the width of a stored lesion mask, which is finer than most feature maps
 _NEARLY_BLACK = 0.02
 
 LesionMasks = Mapping[str, np.ndarray]  # uint8 (LESION_SIZE, LESION_SIZE), by the image's id
@@ -24,10 +24,10 @@ class MultiTaskDataModule(BatchDataModule):
 
     Args:
         parts: The images of `train` and `val`.
-        tasks: Whose labels fill `Batch.label`, as `encode_labels` gives them.
+        tasks: The tasks whose labels fill `Batch.label`, as `encode_labels` gives them.
         lesions: The masks that fill `Batch.lesions`. If there are none, that stays None.
         keeps_black: Whether black stays black under augmentation, as it must around masked lungs.
-        **options: Those of `BatchDataModule`.
+        **options: The other arguments of `BatchDataModule`.
     """
 
     def __init__(

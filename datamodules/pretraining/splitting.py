@@ -18,7 +18,7 @@ from chestlab.errors import ChestlabError, did_you_mean, some_of
 HEALTHY, ILL = "healthy", "ill"
 _MOST_AT_HELD_OUT_SITE, _MOST_AT_OTHER_SITE, _MOST_SITES = 400, 200, 20
 _FEWEST_OF_CLASS, _FEWEST_SITES_TO_SPARE_ONE = 20, 3
-_MOST_SPARED = 0.15  # of the labelled images, for a site that the user has not named
+_MOST_SPARED = 0.15  # a site that is held out unasked has at most this share of the labelled images
 
 
 def split_for_pretraining(
@@ -29,10 +29,10 @@ def split_for_pretraining(
     Images without labels are all trained on, unless their set comes with a split or they show a held-out patient.
 
     Args:
-        images: Joined from described sets. Those without labels have the label "".
-        groups: Of `images`.
+        images: The images, joined from described sets. Those without labels have the label "".
+        groups: The groups of `images`.
         settings: The shares of the labelled images for validation and testing.
-        seed: Of the split.
+        seed: The seed of the split.
         probe_sites: The sites that are not trained on. None chooses a small one, if there are three or more.
 
     Returns:
@@ -69,7 +69,7 @@ def split_for_pretraining(
 
 
 def healthy_or_ill(images: ImageSet) -> pd.Series:
-    """Return each image's label as `HEALTHY` or `ILL`, which all sets have in common.
+    """Return the label of each of `images` as `HEALTHY` or `ILL`, which all sets have in common.
 
     A set without a healthy class keeps its own classes. The label is "" where it is not known.
     """

@@ -64,7 +64,7 @@ def encode_labels(images: ImageSet, tasks: Sequence[Task]) -> np.ndarray:
 
 
 def _classes_task(cells: pd.Series, set_name: str, column: str | None, balance: bool) -> Iterator[Task]:
-    """Nothing, if there are not two classes to tell apart."""
+    """Yield the task of classifying `cells`, unless there are fewer than two classes."""
     counts = cells[cells != ""].value_counts().sort_index()
     if len(counts) > _MOST_CLASSES:
         raise ChestlabError(
@@ -77,7 +77,7 @@ def _classes_task(cells: pd.Series, set_name: str, column: str | None, balance: 
 
 
 def _number_task(numbers: pd.Series, set_name: str, column: str | None, name: str) -> Iterator[Task]:
-    """Nothing, if the number is always the same."""
+    """Yield the task of predicting `numbers`, unless they are all equal."""
     if numbers.nunique() > 1:
         yield Task(
             set=set_name, column=column, kind="number", outputs=[name], mean=numbers.mean(), deviation=numbers.std()
@@ -90,7 +90,7 @@ def _numbers(cells: pd.Series) -> pd.Series:
 
 
 def _findings_task(images: ImageSet, set_name: str, findings: list[str], balance: bool) -> Iterator[Task]:
-    """Nothing, if no image of the set has a label."""
+    """Yield the task of predicting `findings`, unless no image of the set has a label."""
     task = Task(set=set_name, kind="findings", outputs=[*findings, ANY_FINDING])
     labels = images.rows["label"]
     if len(truth := _encode_findings(labels[labels != ""], task)):

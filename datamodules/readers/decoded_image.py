@@ -71,7 +71,7 @@ class DecodedImage:
         return replace(self, pixels=small, stored_size=self.size, prepared=self.for_model(preprocessing))
 
     def for_model(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Box]:
-        """Return the uint8 square that a model is given, and the part of the image that it shows."""
+        """Return the uint8 square that a model with this `preprocessing` is given, and the part that it shows."""
         if self.prepared:
             return self.prepared
         box = content_box(self.pixels) if preprocessing.trim_margins else WHOLE

@@ -24,7 +24,7 @@ class Box(NamedTuple):
     bottom: float = 1.0
 
     def cut(self, image: np.ndarray) -> np.ndarray:
-        """Return this part of an array (H, W)."""
+        """Return this part of `image`, an array (H, W)."""
         return image[self.slices(image.shape)]
 
     def slices(self, shape: tuple[int, ...]) -> tuple[slice, slice]:

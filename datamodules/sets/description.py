@@ -31,11 +31,11 @@ class DataSet(Selection):
         return Selection(**{name: getattr(self, name) for name in Selection.model_fields})
 
     def beneath(self, folder: Path) -> Self:
-        """This description, with a relative path made to start at `folder`, unless it names a downloaded set."""
+        """Return a copy whose relative path starts at `folder`, unless the path names a downloaded set."""
         return self.model_copy(update={"path": locate(self.path.expanduser(), folder)})
 
     def with_defaults(self, defaults: Selection) -> Self:
-        """This description, with `defaults` for the settings, columns and filters that it does not give itself."""
+        """Return a copy that takes from `defaults` the settings, columns and filters that it does not give itself."""
         changes = {name: value for name, value in defaults if name not in self.model_fields_set}
         changes["columns"] = defaults.columns.model_copy(update=self.columns.named)
         changes["where"] = defaults.where | self.where
@@ -43,11 +43,12 @@ class DataSet(Selection):
 
 
 def is_sets_file(path: Path) -> bool:
+    """Return whether `path` names a YAML file, which is taken for a list of sets."""
     return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
 
 
 def read_sets_file(path: Path) -> dict[str, DataSet]:
-    """Read a sets.yaml.
+    """Read the sets.yaml at `path`.
 
     Returns:
         Each set by its name, in the file's order, with paths that start at the file's folder.

@@ -21,8 +21,8 @@ def join_sets(
     """Join sets whose labels already fit together.
 
     Args:
-        sets: Their descriptions, by name.
-        tables: Each as it was read, by name.
+        sets: The sets' descriptions, by name.
+        tables: Each set's table as it was read, by name.
         root: Where the joined paths start. Those of a set that lies elsewhere are absolute.
         common: The settings for all sets.
 
@@ -63,7 +63,7 @@ def _prefix(own_root: Path, root: Path) -> str:
 
 
 def _issuer(name: str, sets: Mapping[str, DataSet], table: SampleTable) -> str:
-    """Sets that are cut from one manifest have the same patients, and so may those that are given one site."""
+    """Return who issued a set's patient ids. Sets from one manifest share an issuer, as do those given one site."""
     if table.patient_ids == "shared":
         return ""
     first = next(other for other, one in sets.items() if one.path.resolve() == sets[name].path.resolve())

@@ -19,7 +19,7 @@ _AS_CLASSES = "To turn findings into classes, map them, as in --map 'No Finding=
 
 
 def with_common_labels(tables: Mapping[str, SampleTable], as_findings: bool | None) -> dict[str, SampleTable]:
-    """Give all sets classes, all numbers, or all the same findings.
+    """Return `tables` with labels that fit together: all classes, all numbers, or all the same findings.
 
     If any set has findings, or with `as_findings`, each class but the healthy one becomes a finding. A finding that
     a set does not label is unknown for all of its images.
@@ -46,7 +46,7 @@ def with_common_labels(tables: Mapping[str, SampleTable], as_findings: bool | No
 
 
 def with_one_spelling(tables: Mapping[str, SampleTable]) -> dict[str, SampleTable]:
-    """Of sets with classes: `PNEUMONIA` in one and `Pneumonia` in another become one class."""
+    """Return `tables` with one spelling for each class, so that `PNEUMONIA` and `Pneumonia` become one."""
     spelling = class_names(label for table in tables.values() for label in _classes(table))
     return {name: _relabelled(table, spelling) for name, table in tables.items()}
 
@@ -54,7 +54,16 @@ def with_one_spelling(tables: Mapping[str, SampleTable]) -> dict[str, SampleTabl
 def without_stray_classes(
     sets: Mapping[str, DataSet], tables: Mapping[str, SampleTable], common: Selection
 ) -> dict[str, SampleTable]:
-    """Where a set's own map gives two classes or more, leave out the labels that nobody names and no other set has."""
+    """Leave out the labels that no map names and no other set has, in each set whose map gives two classes or more.
+
+    Args:
+        sets: The sets' descriptions, by name.
+        tables: Each set's table, by name.
+        common: The settings for all sets.
+
+    Returns:
+        The tables, each with a notice of what it lost.
+    """
     result = dict(tables)
     for name, table in tables.items():
         targets = {class_key(target) for names in sets[name].map.values() for target in names}
@@ -77,8 +86,11 @@ def check_classes_differ(table: SampleTable, selections: Sequence[Selection]) ->
     """Refuse classes of different sets that may hold the same kind of image, such as `normal` and `non_covid`.
 
     Args:
-        table: Joined from several sets.
+        table: A table joined from several sets.
         selections: The user's settings. Two classes that their maps or `classes` name are taken to differ.
+
+    Raises:
+        ChestlabError: If two such classes are found. The message says how to merge or separate them.
     """
     if not table.label_kind.are_classes:
         return

@@ -14,12 +14,12 @@ from chestlab.ownership import data_places
 
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-# These say nothing about a set, so the folder above names it.
+# Such names say nothing about a set, so it is named after the folder above.
 _GENERIC = re.compile(r"(manifest|meta_?data|labels?|annotations?|index|data(set)?|images?|imgs?)([\W_].*)?|\W*", re.I)
 
 
 def as_paths(data: Data) -> list[Path]:
-    """Each path once, in the given order, with a path for a downloaded set's name.
+    """Return each path in `data` once and in order, with a downloaded set's name replaced by its path.
 
     Raises:
         ChestlabError: If there is none.
@@ -33,13 +33,13 @@ def as_paths(data: Data) -> list[Path]:
 
 
 def is_one_plain_set(data: Data) -> bool:
-    """Whether this is one folder or manifest, which is read as it is and has no name."""
+    """Return whether `data` is a single folder or manifest, which is read as it is and has no name."""
     first, *others = as_paths(data)
     return not others and not is_sets_file(first)
 
 
 def describe_sets(data: Data) -> dict[str, DataSet]:
-    """List the sets that some paths stand for.
+    """List the sets that the paths in `data` stand for.
 
     Returns:
         Each set by its name, with an absolute path. A download keeps its name, and any other is named after its path.
@@ -60,7 +60,7 @@ def describe_sets(data: Data) -> dict[str, DataSet]:
 
 
 def root_of(data: Data) -> Path:
-    """The folder at which the paths in the table of this data start. For several, these are absolute."""
+    """Return the folder at which the paths in the table of `data` start. For several paths it is the disk's root."""
     first, *others = as_paths(data)
     if others:
         return Path(first.absolute().anchor)
@@ -68,11 +68,11 @@ def root_of(data: Data) -> Path:
 
 
 def places_of(data: Data, files: Iterable[str] = ()) -> list[Path]:
-    """Where nothing may be written: each set's folder, or its manifest and the folders of its images.
+    """Return the paths that must not be written to: each set's folder, or its manifest and its images' folders.
 
     Args:
-        data: As it was given.
-        files: Paths from its table.
+        data: The data as the user gave it.
+        files: The paths in its table.
     """
     if is_one_plain_set(data):
         return data_places(as_paths(data)[0], files)
@@ -96,7 +96,7 @@ def _names_for(paths: list[Path]) -> dict[Path, str]:
 
 
 def _possible_names(path: Path) -> list[str]:
-    """From the shortest to the longest."""
+    """List the names that a set at `path` could have, from the shortest to the longest."""
     path = Path(os.path.normpath(path))
     parts = [*path.parts[1:-1], path.name if path.is_dir() else path.stem]
     telling = set_around(path) or next((part for part in reversed(parts) if not _GENERIC.fullmatch(part)), parts[-1])

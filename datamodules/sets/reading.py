@@ -53,7 +53,11 @@ def find_sets(data: Data, selection: Selection | None = None, *, labelled: bool 
 
 
 def find_sets_to_train_on(data: Data, selection: Selection) -> SampleTable:
-    """Like `find_sets`, without optional classes unless they are asked for, and refusing classes that may overlap."""
+    """Like `find_sets`, but leave out optional classes unless `selection` asks for them.
+
+    Raises:
+        ChestlabError: As `find_sets` does, and if classes of different sets may overlap or only one finding is left.
+    """
     table = choose_classes(find_sets(data, selection), selection.classes)
     _check_has_findings(table)
     if table.sets:
@@ -139,7 +143,7 @@ def _labelled(one: DataSet, common: Selection) -> SampleTable:
     """A set with its own map and classes applied, and then those for all sets."""
     own = one.with_defaults(common.model_copy(update={"map": {}, "classes": None})).selection
     wanted = common.classes or []
-    # Classes are chosen set by set, as a set may lack some. Findings are chosen once the sets are joined.
+    # Classes are chosen set by set, as some may be missing from a set. Findings are chosen once the sets are joined.
     are_classes = not common.findings and any(sounds_healthy(name, wanted) for name in wanted)
     maps = [mapping for mapping in (common.map, keeping_only(wanted) if are_classes else {}) if mapping]
     if maps and not own.map and not own.classes:
@@ -174,7 +178,8 @@ def _with_one_label_or_none(one: DataSet, common: Selection) -> SampleTable:
             raise
         table = _unlabelled(one, common)
         return replace(table, notices=[f"No labels are used: {error}", *table.notices])
-    if (kind := table.label_kind).are_classes:
+    kind = table.label_kind
+    if kind.are_classes:
         return table
     labels = kind.strata(pd.Series([sample.label for sample in table.samples]))
     return replace(

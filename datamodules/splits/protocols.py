@@ -57,7 +57,7 @@ class SplitProtocol(ABC):
 
 
 def protocol_for(images: ImageSet, settings: SplitSettings) -> SplitProtocol:
-    """Return the protocol that `settings` asks for. A nested split applies it within `Inner`.
+    """Return the protocol that `settings` asks for on `images`. A nested split applies it within `Inner`.
 
     Raises:
         ChestlabError: If the column to leave out is missing, or has too few or too many values.

@@ -111,7 +111,7 @@ def make_split(images: ImageSet, settings: SplitSettings, seed: int, groups: Gro
 
 
 def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: Groups | None = None) -> Split:
-    """Split as `make_split` does, but allow all images to have the same label, as those of a segmenter may."""
+    """Like `make_split`, but allow all images to have the same label, as those of a segmenter may."""
     random = np.random.default_rng(seed if settings.seed is None else settings.seed)
     groups = groups or find_groups(images)
     rows = images.with_one_label().rows.assign(group=groups.names)

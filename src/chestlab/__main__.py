@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m chestlab`."""
+
 import sys
 
 from chestlab.experiments.cli import main
