@@ -89,7 +89,7 @@ class ImageSet:
         """Return the images of the rows at `positions`, as uint8 (n, size, size)."""
         return np.asarray(self.cached_pixels[self.rows["cache_row"].to_numpy()[positions]])
 
-    def pictures(self, most: int | None = None) -> tuple["ImageSet", np.ndarray]:
+    def single_images(self, most: int | None = None) -> tuple["ImageSet", np.ndarray]:
         """Return the set as single images, with the slices of each scan in its place.
 
         Args:

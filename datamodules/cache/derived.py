@@ -60,7 +60,7 @@ def derive_once(images: ImageSet, name: str, size: int, derive: Derive, descript
     Raises:
         ChestlabError: If the cache cannot be written.
     """
-    singles, altered = images.pictures()[0], f"{images.altered} {name}"
+    singles, altered = images.single_images()[0], f"{images.altered} {name}"
     preprocessing, ids = images.preprocessing.model_copy(update={"image_size": size}), singles.rows["id"].tolist()
     key = fingerprint([altered, settings_key(images.preprocessing), images.preprocessing.model_dump()])
 

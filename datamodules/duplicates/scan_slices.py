@@ -26,7 +26,7 @@ def scan_thumbnails(images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
         uint8 thumbnails (n, 32, 32), and for each a row of `images` from the same scan. Both are empty if the set
         has no scans and no volumes.
     """
-    slices, owner = images.pictures() if images.level == "scan" else all_slices_of_volumes(images)
+    slices, owner = images.single_images() if images.level == "scan" else all_slices_of_volumes(images)
     thumbnails = slices.thumbnails
     kept = [rows[_distinct_slices(thumbnails[rows])] for rows in pd.Series(owner).groupby(owner).indices.values()]
     rows = np.concatenate([np.empty(0, int), *kept])

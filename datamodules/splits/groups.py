@@ -30,7 +30,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         duplicates: The result of `duplicate_sets` for the images, if it is already known.
     """
     if images.slices is not None:
-        slices, owner = images.pictures(None if images.table.numbered_by_patient else KEY_SLICES)
+        slices, owner = images.single_images(None if images.table.numbered_by_patient else KEY_SLICES)
         groups = find_groups(slices)
         return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows

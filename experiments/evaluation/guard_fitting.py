@@ -44,7 +44,7 @@ def modalities_of(images: ImageSet) -> list[str]:
 
 
 def _some_of(images: ImageSet) -> Tensor:
-    images = images.pictures()[0]
+    images = images.single_images()[0]
     chosen = np.random.default_rng(0).permutation(len(images))[:_MOST_EXAMPLES]
     portions = np.array_split(chosen, len(chosen) // 64 + 1)
     return torch.cat([shrink(as_input(images.pixels(one), torch.device("cpu")), SIDE) for one in portions])

@@ -86,7 +86,7 @@ def predictions_from(model: Model, logits: Sequence[np.ndarray], images: ImageSe
 
 def screen_set(model: Model, images: ImageSet, executor: Executor) -> Encoding:
     """Return the encoding of each image or scan without its features, so that no classifier's network runs."""
-    singles, _ = images.pictures()
+    singles, _ = images.single_images()
     marked, opacity = map(torch.from_numpy, executor.apply(model, Model.screen, singles))
     marked = model.with_other_modalities(marked, singles.rows["modality"])
     if images.level == "image":

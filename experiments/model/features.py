@@ -37,7 +37,7 @@ class FeatureStore:
             return self.of_pictures(network, mirror, images, view)
         portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
         for scans in (images.where(portion == number) for number in portion.unique()):
-            slices = torch.from_numpy(self.of_pictures(network, mirror, scans.pictures()[0], view))
+            slices = torch.from_numpy(self.of_pictures(network, mirror, scans.single_images()[0], view))
             with torch.no_grad():
                 pooled += map(network.pooling.cpu(), slices.split(scans.rows["count"].tolist()))
         return torch.stack(pooled).numpy()

@@ -45,5 +45,5 @@ class Lungs:
             ChestlabError: If the segmenter finds no lungs in most images, as when it learnt from another modality.
         """
         view = self.view(size)
-        check_fits(view.finder, images.pictures()[0])
+        check_fits(view.finder, images.single_images()[0])
         return framed(view, images, Cluster(device)).images

@@ -44,7 +44,7 @@ class Examples(NamedTuple):
     def picture(self, example: Example) -> dict[str, Any]:
         """Return what the page needs to show an example. Of a scan, the slices that decided are shown."""
         pictures, model = (
-            self.images.where(self.images.rows["id"] == example.id).pictures()[0],
+            self.images.where(self.images.rows["id"] == example.id).single_images()[0],
             self.models[example.fold],
         )
         own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))

@@ -35,7 +35,9 @@ class MoCoStage(TrainingStage, MoCoSettings):
     def plan_once(self, name: str, planner: Planner) -> None:
         split, whole = planner.data.split, override(planner.config.network, self.network, f"stages.{name}.network")
         labelled = replace(split, images=split.images.with_one_label())
-        train, val = (labelled.part(part).pictures(planner.config.data.slices_per_scan)[0] for part in ("train", "val"))
+        train, val = (
+            labelled.part(part).single_images(planner.config.data.slices_per_scan)[0] for part in ("train", "val")
+        )
         images = train if self.images == "train" else planner.data.unlabeled
         if images is None:
             return

@@ -82,7 +82,7 @@ class SegmenterStage(FittingStage):
 
     def plan_once(self, name: str, planner: Planner) -> None:
         config, source = planner.config, planner.config.data.masks
-        own = {part: planner.data.split.part(part).pictures(config.data.slices_per_scan)[0] for part in _MOST}
+        own = {part: planner.data.split.part(part).single_images(config.data.slices_per_scan)[0] for part in _MOST}
         mode: Literal["crop", "mask"] = "crop" if config.lungs == "crop" else "mask"
         framing = Framing(mode=mode, standardise=self.standardise, size=config.data.image_size)
         if source and (has_card(source) or (source / "run.json").is_file()):

@@ -113,7 +113,7 @@ class Step:
 
     def _preprocessing(self) -> dict[str, Any]:
         """Trimming counts only where some image has margins, as it changes nothing otherwise."""
-        is_trimmed = any(set(part.pictures()[0].boxes) - {WHOLE} for part in self.parts.values())
+        is_trimmed = any(set(part.single_images()[0].boxes) - {WHOLE} for part in self.parts.values())
         return self.parts["train"].preprocessing.model_dump() | {"trim_margins": is_trimmed}
 
 

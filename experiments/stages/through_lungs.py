@@ -27,7 +27,7 @@ def through_lungs(step: Step, context: Context) -> Step:
     """All ranks call this together."""
     if (view := view_of(step, context)) is None:
         return step
-    context.cluster.on_leader(lambda: check_fits(view.finder, step.parts["train"].pictures()[0]))
+    context.cluster.on_leader(lambda: check_fits(view.finder, step.parts["train"].single_images()[0]))
     if step.stage.frames_itself:
         return step
     return replace(step, parts={name: framed(view, one, context.cluster).images for name, one in step.parts.items()})

@@ -136,7 +136,7 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
             selection = selection.model_copy(update={"patient_ids": "shared"})
             table = choose_classes(find_samples(Path(data["path"]), **dict(selection)), selection.classes)
             scans = load_at_level(table, reading.model_copy(update={"image_size": SMALL_SIZE}), "scan")
-            return scans.where(scans.pictures(1)[0].rows["series"].isin(series))
+            return scans.where(scans.single_images(1)[0].rows["series"].isin(series))
     return None
 
 

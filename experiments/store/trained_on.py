@@ -42,7 +42,7 @@ class Seen:
         sets = list(sets)
         thumbnails = [images.thumbnails for images in sets if images.level == "image"]
         thumbnails += [scan_thumbnails(images)[0] for images in sets if whole_volumes or images.level == "scan"]
-        rows = pd.concat(images.pictures()[0].rows for images in sets)
+        rows = pd.concat(images.single_images()[0].rows for images in sets)
         return cls(np.concatenate(thumbnails), patients_of(rows), set(rows["series"]) - {""})
 
     @staticmethod

@@ -118,13 +118,13 @@ def test_a_long_scan_of_thin_slices_is_recorded_in_few_and_recognised_by_all(tmp
     scan = load_at_level(find_samples(tmp_path, labelled=False), Preprocessing(image_size=32), "scan")
     seen = Seen.of([scan])
     assert len(seen.thumbnails) < 60
-    assert seen.pictures_in(scan.pictures()[0], None).sum() == 300
+    assert seen.pictures_in(scan.single_images()[0], None).sum() == 300
 
 
 def test_an_older_record_of_eight_slices_is_completed_from_the_runs_data(volumes, tmp_path):
     plan = make_plan(load_config("probe", {"profile": "smoke", "data": {"path": volumes / "list.csv"}}))
     folder, used = RunFolder(tmp_path), plan.data.split.part("train", "val")
-    Seen.of([used.pictures(8)[0]]).write(folder)
+    Seen.of([used.single_images(8)[0]]).write(folder)
     (folder / "config.yaml").write_text(dump_config(plan.config))
     (folder / "run.json").write_text(json.dumps({"format": 3, "identity": {"level": "scan"}}))
     slices = load_images(find_samples(volumes / "slices", labelled=False), plan.config.preprocessing)
