@@ -52,7 +52,7 @@ def test_pretraining_learns_each_task_and_logs_a_probe_at_a_site_it_never_saw(da
 
     before = results(pretrained)
     (pretrained / "metrics.json").unlink()
-    assert "Stage multitask: already done" in succeed(*command(data, pretrained))
+    assert "Stage multitask: already done" in succeed("run", pretrained / "config.yaml", "--out", pretrained)
     assert results(pretrained) == before
 
 
