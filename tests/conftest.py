@@ -8,6 +8,7 @@ from hypothesis import settings
 from PIL import Image
 
 from chestlab.datamodules.phantoms import write_ct_phantoms, write_xray_phantoms
+from tests.support.running import smoke, succeed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -73,3 +74,18 @@ def hospitals(tmp_path_factory):
         Image.open(folder / file).point(lambda grey: 60 + 0.7 * grey).save(folder / file, compress_level=0)
     rows.to_csv(folder / "list.csv", index=False)
     return folder / "list.csv"
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo's folder, whose models have really learned, and what it printed. Tests must not change it."""
+    out = tmp_path_factory.mktemp("demo")
+    return out, succeed("demo", "--out", out)
+
+
+@pytest.fixture(scope="session")
+def small_run(tmp_path_factory, ct):
+    """`tsrnet` on `ct` with the smoke profile. Tests must not change it."""
+    out = tmp_path_factory.mktemp("small_run")
+    succeed(*smoke("tsrnet", ct, out))
+    return out

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from chestlab.experiments.cli.commands_page import commands_page
 from chestlab.experiments.commands.settings_page import settings_page
-from tests.experiments.running import chestlab, succeed
+from tests.support.running import chestlab, succeed
 
 ROOT = Path(__file__).parents[1]
 

@@ -21,8 +21,8 @@ from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import as_it_ran, format_1_key, format_1_stage
 from chestlab.experiments.store.stored import StoredRun, split_fingerprint
 from chestlab.experiments.store.tables import read_csv, write_csv
-from tests.experiments.running import chestlab, read_json, smoke, succeed
 from tests.support.files import write_pictures
+from tests.support.running import chestlab, read_json, smoke, succeed
 
 OWN = Path(__file__).with_name("format1")
 AS_TRAINED = ["--hardware.precision", "32-true", "--stages.finetune.epochs", 30, "--stages.head.components", 2]

@@ -8,7 +8,7 @@ import pytest
 
 from chestlab import Predictor
 from tests.compat.test_format_1 import contents, resume
-from tests.experiments.running import smoke, succeed
+from tests.support.running import smoke, succeed
 
 IMAGES = "../format1/images"
 

@@ -10,8 +10,8 @@ import pytest
 from chestlab.lightning_modules import Classifier
 from tests.compat.format3.commands import PREDICTED_ON, RUNS, WITH_TRANSFORMERS
 from tests.compat.test_format_1 import contents, resume
-from tests.experiments.running import succeed
 from tests.lightning_modules.training import changed, plain_trainer, small_batches, snapshot
+from tests.support.running import succeed
 
 STORED = Path(__file__).with_name("format3")
 COMMANDS = RUNS | WITH_TRANSFORMERS

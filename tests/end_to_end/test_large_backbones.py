@@ -9,9 +9,9 @@ import torch
 from chestlab import Predictor
 from chestlab.experiments.training.callbacks import EpochRecord
 from chestlab.lightning_modules.networks.transfer import read_weights
-from tests.experiments.running import chestlab, read_json, results, smoke, succeed
 from tests.lightning_modules.families_of_transformers import publish
-from tests.lightning_modules.test_chest_models import publish_narrow
+from tests.lightning_modules.networks.test_chest_models import publish_narrow
+from tests.support.running import chestlab, read_json, results, smoke, succeed
 
 TUNED = ("--network.adapter", "lora", "--network.tuned_blocks", 2, "--network.gradient_checkpointing", "true")
 

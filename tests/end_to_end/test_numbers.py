@@ -17,9 +17,9 @@ from chestlab.datamodules.layouts import Columns
 from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules import Network, Optimization, Regressor, create_backbone
-from tests.experiments.running import chestlab as command
-from tests.experiments.running import read_json, smoke, succeed, wandb_records
-from tests.experiments.test_using_a_model import model_input
+from tests.end_to_end.test_using_a_model import model_input
+from tests.support.running import chestlab as command
+from tests.support.running import read_json, smoke, succeed, wandb_records
 
 NUMBER = ["--data.columns.label", "Density", "--data.target", "number"]
 ANSWERS = ["predicted", "predicted_low", "predicted_high"]

@@ -10,8 +10,8 @@ import torch
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.store.folder import CHECKPOINT
 from chestlab.lightning_modules.multitask import MultiTask
-from tests.experiments.running import COMPLETE, Job, chestlab, read_json, results, smoke, succeed, wandb_records
 from tests.support.chests import write_sets_with_own_labels, write_xrays
+from tests.support.running import COMPLETE, Job, chestlab, read_json, results, smoke, succeed, wandb_records
 
 pytestmark = pytest.mark.slow
 

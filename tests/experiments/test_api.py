@@ -9,7 +9,7 @@ from PIL import Image
 import chestlab
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.stages.stage import Stage
-from tests.experiments.running import read_json
+from tests.support.running import read_json
 
 
 class Notes(Stage):

@@ -12,7 +12,7 @@ from chestlab import Predictor
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.executor import Executor
-from tests.experiments.running import chestlab, succeed
+from tests.support.running import chestlab, succeed
 
 CPU = torch.device("cpu")
 
