@@ -29,6 +29,7 @@ def desk(ct, second_ct, tmp_path, monkeypatch):
     Path("slices").symlink_to(second_ct)
 
 
+@pytest.mark.slow
 def test_the_extending_page(desk):
     for language, text in blocks("extending.md"):
         if language == "sh":
@@ -63,6 +64,7 @@ def test_the_extending_page(desk):
     assert "reused from" not in succeed(*again, "runs/edited")
 
 
+@pytest.mark.slow
 def test_the_python_page(desk):
     images = sorted(Path("scans").glob("*/**/*.png"))
     pd.DataFrame({"path": images, "label": [20 + index % 50 for index in range(len(images))]}).to_csv(
