@@ -38,7 +38,7 @@ def main(data: Path, out: Path, seed: int) -> None:
                 data=manifest,
                 profile="cpu",
                 seed=seed,
-                balance=balance,
+                settings={"balance": balance},
                 out=out / name,
                 reuse=list(out.glob(f"*-{seed}")),
             )

@@ -1,4 +1,7 @@
-"""What the commands do, as functions with typed results. Each imports what it needs when it runs."""
+"""The commands of chestlab as Python functions with typed results.
+
+Each function imports what it needs when it is called, so that `import chestlab` and `--help` stay fast.
+"""
 
 import json
 import os
@@ -39,7 +42,13 @@ R = TypeVar("R")
 
 
 class RunResult(NamedTuple):
-    """Of a run or an evaluation. `path` is its folder."""
+    """The result of `run` or `evaluate`.
+
+    Attributes:
+        path: The output folder.
+        results: The contents of metrics.json, as in `results.test.auc`.
+        predictions: One prediction for each scored sample. `to_table()` gives the rows of predictions.csv.
+    """
 
     path: Path
     results: "AnyResults"
@@ -47,15 +56,26 @@ class RunResult(NamedTuple):
 
 
 class SegmenterResult(NamedTuple):
-    """In place of a `RunResult`, where the model is a lung segmenter alone."""
+    """The result of `run` or `evaluate` when the model is only a lung segmenter.
+
+    Attributes:
+        path: The output folder.
+        results: The contents of metrics.json.
+        predictions: The rows of predictions.csv.
+    """
 
     path: Path
     results: "SegmenterResults"
-    predictions: "DataFrame"  # predictions.csv
+    predictions: "DataFrame"
 
 
 class PretrainingResult(NamedTuple):
-    """In place of a `RunResult`, where the run made a backbone. Give `path` to another run as `network.checkpoint`."""
+    """The result of `run` when the recipe only pretrains a backbone.
+
+    Attributes:
+        path: The run folder. Give it to another run as `network.checkpoint`.
+        results: The contents of metrics.json.
+    """
 
     path: Path
     results: "PretrainingResults"
@@ -64,18 +84,65 @@ class PretrainingResult(NamedTuple):
 def run(
     recipe: Location,
     *,
+    data: Locations | None = None,
+    unlabeled: Locations | None = None,
+    pretrain_data: Locations | None = None,
+    lungs: str | None = None,
+    mask_data: Location | None = None,
+    profile: str | None = None,
+    split: str | None = None,
+    level: str | None = None,
+    folds: int | None = None,
+    leave_out: str | None = None,
+    seed: int | None = None,
+    devices: int | None = None,
+    workers: int | None = None,
+    wandb: str | None = None,
     out: Location | None = None,
     reuse: Locations = (),
     mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
-    **options: Any,
 ) -> RunResult | SegmenterResult | PretrainingResult:
-    """Train and score a recipe, or resume it.
+    """Train a recipe and score it on the test split. The same call resumes a run that was interrupted.
 
-    `options` are the command's: `data`, `unlabeled`, `pretrain_data`, `lungs`, `mask_data`, `profile`, `split`,
-    `folds`, `leave_out`, `seed`, `devices`, `workers` and `wandb`. `settings` has any others, by dotted keys or nested.
-    The first three take a set, a sets.yaml or a list of these. `mapping` is `--map`: for a label, its new name, or None
-    to leave it out.
+    An argument that is left as None keeps the recipe's value.
+
+    Args:
+        recipe: The name of a built-in recipe, such as `"robust"`, or the path of a YAML file.
+        data: The labelled images: the name of a public set, a folder, a manifest, a sets.yaml, or a list of these.
+        unlabeled: Images for MoCo pretraining, in the same forms as `data`.
+        pretrain_data: Other labelled images to pretrain on, in the same forms as `data`.
+        lungs: `"crop"` cuts each image to the box around its lungs, and `"mask"` also blacks out the rest of the box.
+            `"auto"` masks if a segmenter can be trained or loaded, and `"off"` uses whole images.
+        mask_data: For `lungs`: images with lung masks, or a run that has a segmenter. By default the masks of `data`
+            are used.
+        profile: The size of the recipe: `"full"` for GPUs, `"cpu"`, or `"smoke"` for a quick trial.
+        split: `"grouped"` keeps each patient in one split. `"random"` does not, and so leaks.
+        level: Whether one sample is an `"image"` or a `"scan"`. By default it is a scan for volumes and CT series.
+        folds: The number of cross-validation folds. The model is then the ensemble of the folds.
+        leave_out: A column, such as `"site"`. Each of its values is the test set of one fold.
+        seed: The seed of the split and of training.
+        devices: The number of GPUs, or of CPU processes, to train on. The further processes are started here, and do
+            not run the calling script again.
+        workers: The number of folds to train at the same time, one on each device.
+        wandb: The Weights & Biases project to log to.
+        out: The run folder. By default it is under `runs/`, and named by a hash of the settings and data.
+        reuse: Runs, studies, or folders of them. Their matching stages are reused instead of being trained again.
+        mapping: New names for labels. None leaves a label out, and the key `"*"` stands for every other label.
+        settings: Any other settings, nested or with dotted keys.
+
+    Returns:
+        A `RunResult`. A recipe that makes only a lung segmenter gives a `SegmenterResult`, and one that only pretrains
+        gives a `PretrainingResult`.
+
+    Raises:
+        ChestlabError: If the settings or the data cannot be used, or `out` holds a different run.
+
+    Example:
+        ```python
+        result = chestlab.run("finetune", data="scans", profile="cpu", settings={"stages.finetune.epochs": 3})
+        print(result.path, result.results.test.auc)
+        ```
     """
     adopt_launcher()
     from chestlab.experiments.config.recipes import load_config
@@ -85,7 +152,25 @@ def run(
     from chestlab.experiments.run.preparation import prepare
     from chestlab.experiments.run.products import PRODUCTS
 
-    overrides, file = _overrides(options, settings, mapping), Path(recipe)
+    overrides = _overrides(
+        settings,
+        mapping,
+        data=data,
+        unlabeled=unlabeled,
+        pretrain_data=pretrain_data,
+        lungs=lungs,
+        mask_data=mask_data,
+        profile=profile,
+        split=split,
+        level=level,
+        folds=folds,
+        leave_out=leave_out,
+        seed=seed,
+        devices=devices,
+        workers=workers,
+        wandb=wandb,
+    )
+    file = Path(recipe)
     config = load_config(os.fspath(recipe), overrides)
     repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
@@ -110,18 +195,70 @@ def run(
 def study(
     name: Location,
     *,
+    data: Locations | None = None,
+    unlabeled: Locations | None = None,
+    pretrain_data: Locations | None = None,
+    lungs: str | None = None,
+    mask_data: Location | None = None,
+    profile: str | None = None,
+    split: str | None = None,
+    level: str | None = None,
+    folds: int | None = None,
+    leave_out: str | None = None,
+    seed: int | None = None,
+    devices: int | None = None,
+    workers: int | None = None,
+    wandb: str | None = None,
     out: Location | None = None,
     reuse: Locations = (),
     mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
-    **options: Any,
 ) -> "StudyResult":
-    """Run a recipe's variants over seeds or folds. The arguments are those of `run`."""
+    """Run each variant of a recipe over several seeds or folds, and compare the variants.
+
+    The arguments from `data` to `wandb`, and `mapping`, are those of `run`, and apply to every run of the study.
+
+    Args:
+        name: The name of a built-in study, such as `"split"`, or the path of a YAML file.
+        out: The study's folder, which gets a folder for each variant. By default it is under `runs/`.
+        reuse: Runs, studies, or folders of them. Their matching stages are reused instead of being trained again.
+        settings: Any other settings, nested or with dotted keys. Those under `study`, such as `study.seeds`, change the
+            study itself.
+
+    Returns:
+        The study's `path`, the `runs` of each variant, and the tables `means` and `differences`.
+
+    Raises:
+        ChestlabError: If the study, the settings of any variant, or the data cannot be used.
+
+    Example:
+        ```python
+        result = chestlab.study("split", data="scans", profile="cpu", settings={"study.seeds": [0, 1]})
+        print(result.means)
+        ```
+    """
     adopt_launcher()
     os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the study's runs into one
     from chestlab.experiments.study.study import check_study, load_study, read_study, run_study
 
-    overrides = _overrides(options, settings, mapping)
+    overrides = _overrides(
+        settings,
+        mapping,
+        data=data,
+        unlabeled=unlabeled,
+        pretrain_data=pretrain_data,
+        lungs=lungs,
+        mask_data=mask_data,
+        profile=profile,
+        split=split,
+        level=level,
+        folds=folds,
+        leave_out=leave_out,
+        seed=seed,
+        devices=devices,
+        workers=workers,
+        wandb=wandb,
+    )
     loaded = load_study(os.fspath(name), overrides)
     return _on_devices(
         loaded.trials[0].config.hardware,
@@ -140,7 +277,27 @@ def audit(
     mapping: LabelNames | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "AuditResult":
-    """Check one set or several for duplicates, leaks and shortcuts. `settings` chooses rows and columns."""
+    """Check labelled images for duplicates, leaks between splits, and shortcuts to the label.
+
+    Args:
+        data: The name of a public set, a folder, a manifest, a sets.yaml, or a list of these.
+        against: A second set, to look for images that are in both.
+        out: The folder for audit.json and the HTML report.
+        mapping: New names for labels, as in `run`.
+        settings: The `data` settings that choose rows and columns, such as `data.where` and `data.columns`.
+
+    Returns:
+        The contents of audit.json.
+
+    Raises:
+        ChestlabError: If the data cannot be read, or `out` holds something else.
+
+    Example:
+        ```python
+        result = chestlab.audit("scans", against="other-scans")
+        print([finding.text for finding in result.findings])
+        ```
+    """
     from chestlab.experiments.reporting.audit import write_audit
 
     selection = _selection(_with_map(nest(settings or {}), mapping))
@@ -161,7 +318,37 @@ def evaluate(
     devices: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult | SegmenterResult:
-    """Score a model on another set. `mapping` gives the model's classes that are right for a class of the data."""
+    """Score a trained model on another set. Images and patients that it was trained on are left out.
+
+    Args:
+        run: The model's folder, or the result of `run` or `adapt`.
+        data: The labelled images, in any form that `run` takes.
+        out: The folder for metrics.json, predictions.csv and report.html.
+        mapping: For a label of the data, the class or classes of the model that count as right. None leaves the label
+            out, and the key `"*"` stands for every other label.
+        only: Score only the `"train"`, `"val"` or `"test"` part of the set's own split.
+        blank: The fraction of the width and height to hide at the centre of each image. This shows how much the model
+            relies on what lies outside the lungs.
+        other_patients: The set numbers its patients independently, so an id that the run also has is a different
+            person.
+        trust: Import the user-defined classes that the model names. Importing runs their code.
+        rule: `"most_probable"` or `"threshold"`: how the predicted class is chosen. By default the run's rule is used.
+        devices: The number of GPUs, or of CPU threads, to use.
+        settings: The `data` settings that choose rows and columns, and `evaluation.by` for results by subgroup.
+
+    Returns:
+        A `RunResult`, or a `SegmenterResult` if the model is only a lung segmenter.
+
+    Raises:
+        ChestlabError: If the model or the data cannot be read, the labels do not match the model's classes, or `out`
+            holds something else.
+
+    Example:
+        ```python
+        result = chestlab.evaluate("runs/robust", "other-scans", out="runs/external", mapping={"healthy": "normal"})
+        print(result.results.test.auc)
+        ```
+    """
     from chestlab.experiments.commands.evaluate import Evaluation, evaluate_run
     from chestlab.experiments.commands.evaluate_segmenter import evaluate_segmenter
     from chestlab.experiments.config.schema import EvaluationSettings
@@ -187,7 +374,34 @@ def adapt(
     trust: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> "AdaptResult":
-    """Make a model for the site that `data` comes from. Whatever labels it has are used."""
+    """Adapt a model of classes to a new site, and save it as a new model. The backbone is not trained.
+
+    The guard, which flags unfamiliar images, learns the site's images. If they have labels, the heads, the calibration
+    and the threshold are also refitted.
+
+    Args:
+        run: The model's folder, or the result of `run` or `adapt`.
+        data: Images from the new site, in any form that `run` takes.
+        out: The folder for the adapted model.
+        mapping: The model's class for each label of the data. None leaves the label out.
+        ignore_labels: Adapt only the guard, and leave all scores as they are.
+        other_patients: The set numbers its patients independently, so an id that the run also has is a different
+            person.
+        trust: Import the user-defined classes that the model names. Importing runs their code.
+        settings: The `data` settings that choose rows and columns.
+
+    Returns:
+        The new model's `path`, the `notices`, and cross-validated `results` if labels were used.
+
+    Raises:
+        ChestlabError: If the model does not predict classes, there are too few images, or `out` holds something else.
+
+    Example:
+        ```python
+        adapted = chestlab.adapt("runs/robust", "new-site", out="runs/new-site")
+        table = chestlab.Predictor(adapted.path).predict("new-site-later")
+        ```
+    """
     from chestlab.experiments.commands.adapt import Adaptation, adapt_run
 
     options = Adaptation(*_for_a_model(nest(settings or {}), mapping), ignore_labels, other_patients, trust)
@@ -195,19 +409,48 @@ def adapt(
 
 
 def compare(first: "Stored", *others: "Stored") -> "Comparison":
-    """Runs, evaluations or a study's variants side by side, with their paired differences from the first."""
+    """Compare runs on the test samples that they share.
+
+    Args:
+        first: The baseline: a run, an evaluation or a study's variant, as a folder or as a result.
+        *others: The runs to compare with it.
+
+    Returns:
+        The scores of all `runs`, and the paired `differences` of each other run from the first, with intervals.
+
+    Raises:
+        ChestlabError: If a folder holds no results, or the runs predict different kinds of target.
+
+    Example:
+        ```python
+        (difference,) = chestlab.compare("runs/probe", "runs/finetune").differences
+        print(difference.figures["accuracy"])
+        ```
+    """
     from chestlab.experiments.commands.compare import compare_runs
 
     return compare_runs([_folder(one) for one in (first, *others)])
 
 
 def download(name: str, *, out: Location | None = None, yes: bool = False) -> Path:
-    """Download a known public set unless it is here, and return its folder. `name` then works as a data path.
+    """Download a known public set, unless it has been downloaded already. Its name then works as a data path.
 
     Args:
-        name: One of those that `chestlab data` lists.
-        out: The folder in which the set's own folder is made; by default `CHESTLAB_DATA`.
+        name: One of the names that `chestlab data` lists.
+        out: The folder in which the set's own folder is made. By default it is `CHESTLAB_DATA`.
         yes: Start a large download without asking.
+
+    Returns:
+        The set's folder.
+
+    Raises:
+        ChestlabError: If the name is unknown, or the download fails.
+
+    Example:
+        ```python
+        chestlab.download("sarscov2-ct")
+        chestlab.run("robust", data="sarscov2-ct")
+        ```
     """
     from chestlab.datamodules.downloads.command import download_set
 
@@ -221,6 +464,7 @@ def _on_devices(
     work: Callable[["Cluster"], T],
     read: Callable[[T], R],
 ) -> R:
+    """Do `work` in this process, or run `command` in one new process for each device. Then `read` the result."""
     from chestlab.experiments.distributed.cluster import Cluster, choose_device, join_cluster
     from chestlab.terminal import notify
 
@@ -241,17 +485,18 @@ def _on_devices(
 
 
 def _command(name: str, subject: Location, overrides: dict[str, Any], out: Location | None, reuse: Any) -> list[str]:
-    places = [f"--reuse={path}" for path in _paths(reuse)] + [f"--out={out}"] * (out is not None)
+    """Return the command line that repeats this call in another process."""
+    places = [f"--reuse={path}" for path in _paths(reuse)]
+    if out is not None:
+        places.append(f"--out={out}")
     return [name, *places, f"--settings={json.dumps(overrides, default=os.fspath)}", os.fspath(subject)]
 
 
-def _overrides(
-    options: Mapping[str, Any], settings: Mapping[str, Any] | None, mapping: LabelNames | None
-) -> dict[str, Any]:
-    launched = {"devices": launched_processes()}
-    return merge(
-        nest(by_dotted_key(launched)), _with_map(unite(nest(by_dotted_key(options)), nest(settings or {})), mapping)
-    )
+def _overrides(settings: Mapping[str, Any] | None, mapping: LabelNames | None, **options: Any) -> dict[str, Any]:
+    """Combine the arguments into nested settings. `options` are keyed by the names in `SHORT_NAMES`."""
+    given = _with_map(unite(nest(by_dotted_key(options)), nest(settings or {})), mapping)
+    from_launcher = nest(by_dotted_key({"devices": launched_processes()}))
+    return merge(from_launcher, given)
 
 
 def _with_map(settings: dict[str, Any], mapping: LabelNames | None) -> dict[str, Any]:
@@ -259,7 +504,10 @@ def _with_map(settings: dict[str, Any], mapping: LabelNames | None) -> dict[str,
 
 
 def _for_a_model(settings: dict[str, Any], mapping: LabelNames | None) -> tuple["Selection", dict[str, list[str]]]:
-    """A map with `*` relabels the data as it is read, as in `run`. Any other says what its labels are to the model."""
+    """Return the rows to read, and the model's classes for each label.
+
+    With the key `*`, the mapping renames labels while the data is read, as in `run`.
+    """
     from chestlab.datamodules.layouts.label_map import EVERY_OTHER
 
     if EVERY_OTHER in (mapping or {}):

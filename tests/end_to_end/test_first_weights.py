@@ -82,7 +82,7 @@ def save_transformers_folder(folder):
 def test_a_downloaded_model_is_trained_and_stored_without_its_folder(ct, tmp_path, save):
     name, key, weight = save(tmp_path / "secret-place" / "model")
     network = {"backbones": name, "pretrained": True, "frozen": True}
-    run = chestlab.run("finetune", data=ct, profile="smoke", out=tmp_path / "run", network=network)
+    run = chestlab.run("finetune", data=ct, profile="smoke", out=tmp_path / "run", settings={"network": network})
     shutil.rmtree(tmp_path / "secret-place")
     assert torch.equal(
         load_file(run.path / "model/weights.safetensors")[f"decisions.0.network.backbones.0.{key}"], weight
@@ -160,7 +160,7 @@ def test_a_nested_split_also_leaves_out_what_the_real_test_set_takes_in_exchange
 
 def test_evaluate_leaves_out_what_either_run_saw(small_run, ct, second_ct, tmp_path):
     later = chestlab.run(
-        "finetune", data=second_ct, profile="smoke", out=tmp_path / "run", network={"checkpoint": small_run}
+        "finetune", data=second_ct, profile="smoke", out=tmp_path / "run", settings={"network.checkpoint": small_run}
     )
     scored = chestlab.evaluate(later, ct, out=tmp_path / "scored")
     assert scored.predictions.column("id").tolist() == read_csv(small_run / "predictions.csv")["id"].tolist()

@@ -76,7 +76,9 @@ def screening(tmp_path_factory):
 @pytest.mark.parametrize("recipe", ["probe", "finetune"])
 def test_a_rare_class_is_found(screening, tmp_path, recipe):
     balanced, plain = (
-        chestlab.run(recipe, data=screening, profile="smoke", out=tmp_path / str(balance), balance=balance).results.test
+        chestlab.run(
+            recipe, data=screening, profile="smoke", out=tmp_path / str(balance), settings={"balance": balance}
+        ).results.test
         for balance in (True, False)
     )
     assert balanced.recall > max(0.4, plain.recall + 0.2)
@@ -103,7 +105,7 @@ def test_no_positive_class_is_guessed(ct, tmp_path):
 
 def test_the_threshold_gives_one_answer_in_the_report_predict_and_onnx(xray, tmp_path):
     run = chestlab.run(
-        "hierarchical", data=xray, profile="smoke", out=tmp_path / "run", evaluation={"rule": "threshold"}
+        "hierarchical", data=xray, profile="smoke", out=tmp_path / "run", settings={"evaluation.rule": "threshold"}
     )
     assert run.results.positive_vs_rest.recall == run.results.operating_point.recall
     assert "The model calls covid at p" in (run.path / "report.html").read_text()

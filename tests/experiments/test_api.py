@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 
 import chestlab
+from chestlab.experiments import api
+from chestlab.experiments.config.options import SHORT_NAMES
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.stages.stage import Stage
 from tests.support.running import read_json
@@ -27,9 +29,9 @@ class Notes(Stage):
 
 def test_a_new_kind_of_stage_needs_nothing_but_its_class(ct, tmp_path):
     def run(name, text):
-        stages = {"first": {"kind": "notes", "text": text}}
+        settings = {"stages.first": {"kind": "notes", "text": text}}
         chestlab.run(
-            "finetune", data=ct, profile="smoke", out=tmp_path / name, reuse=list(tmp_path.iterdir()), stages=stages
+            "finetune", data=ct, profile="smoke", out=tmp_path / name, reuse=list(tmp_path.iterdir()), settings=settings
         )
         return [read_json(tmp_path / name / "stages" / stage / "done.json") for stage in ("finetune", "first")]
 
@@ -57,8 +59,28 @@ def test_results_are_typed_and_cut_by_site_or_pooled(ct, tmp_path):
     assert predictions.pooled("scan").scores().n == results.test.n  # a lone image is a scan of its own
 
 
+@pytest.mark.parametrize("function", [api.run, api.study])
+def test_each_short_option_is_an_argument_that_reaches_the_settings(function, monkeypatch):
+    def stop(settings, mapping, **options):
+        raise InterruptedError(options)
+
+    monkeypatch.setattr(api, "_overrides", stop)
+    given = {name: f"the {name}" for name in SHORT_NAMES}
+    with pytest.raises(InterruptedError) as stopped:
+        function("probe", **given)
+    assert stopped.value.args == (given,)
+
+
+@pytest.mark.parametrize("function", [api.run, api.study])
+def test_a_misspelt_argument_is_named(function):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'profil'"):
+        function("probe", profil="smoke")
+
+
 def test_a_study_gives_its_tables(ct, tmp_path):
-    study = chestlab.study("split", data=ct, profile="smoke", out=tmp_path, study={"recipe": "probe", "seeds": [0, 1]})
+    study = chestlab.study(
+        "split", data=ct, profile="smoke", out=tmp_path, settings={"study": {"recipe": "probe", "seeds": [0, 1]}}
+    )
     for row in study.means.itertuples():
         assert row.accuracy_mean == pytest.approx(np.mean([one.test.accuracy for one in study.runs[row.variant]]))
     assert len(study.differences) == 1

@@ -91,7 +91,7 @@ def test_a_stage_is_not_reused_in_another_precision(ct, tmp_path, monkeypatch):
             profile="smoke",
             out=tmp_path / name,
             reuse=list(tmp_path.glob("first")),
-            hardware={"precision": asked},
+            settings={"hardware.precision": asked},
         )
         return read_json(tmp_path / name / "stages/finetune/done.json").get("reused", False)
 
