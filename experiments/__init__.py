@@ -1,1 +1,1 @@
-"""The command line, stages, run folder, evaluation, report and tracking."""
+"""Everything that turns data and modules into an experiment: settings, stages, runs, evaluation and reports."""

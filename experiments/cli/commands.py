@@ -1,4 +1,8 @@
-"""From each command's arguments to the function that does its work. `words` are those that argparse does not know."""
+"""One function for each command, which passes the parsed command line on to the code that does the work.
+
+Each takes `arguments`, which argparse has parsed, and `words`, the dotted or unknown options that it left over. Bad
+input raises `ChestlabError`.
+"""
 
 import json
 from argparse import Namespace
@@ -12,6 +16,7 @@ from chestlab.experiments.distributed.launch import adopt_launcher
 
 
 def demo(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab demo`, which trains three recipes on synthetic images."""
     _refuse_settings(words)
     from chestlab.experiments.commands.demo import run_demo
 
@@ -19,6 +24,7 @@ def demo(arguments: Namespace, words: list[str]) -> None:
 
 
 def data(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab data`, which downloads the named set or lists the known ones."""
     _refuse_settings(words)
     if arguments.name is not None:
         api.download(arguments.name, out=arguments.out, yes=arguments.yes)
@@ -31,6 +37,7 @@ def data(arguments: Namespace, words: list[str]) -> None:
 
 
 def run(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab run`, which trains and scores a recipe or prints its settings."""
     settings = _settings(arguments, words)
     if arguments.print_config:
         from chestlab.experiments.config.recipes import dump_config, load_config
@@ -41,10 +48,12 @@ def run(arguments: Namespace, words: list[str]) -> None:
 
 
 def study(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab study`, which compares the variants of a recipe."""
     api.study(arguments.name, out=arguments.out, reuse=arguments.reuse, settings=_settings(arguments, words))
 
 
 def audit(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab audit`, which checks data for duplicates, leaks and shortcuts."""
     paths = [*arguments.paths, *arguments.data]
     if not paths:
         raise ChestlabError("Name the data to audit, as in `chestlab audit scans/`.")
@@ -53,11 +62,13 @@ def audit(arguments: Namespace, words: list[str]) -> None:
 
 
 def predict(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab predict`. If some files cannot be read, the rest are written and then the command fails."""
     _refuse_settings(words)
     from chestlab.experiments.model.card import holds_segmenter
     from chestlab.terminal import say
 
-    count, failures = (_predict_masks if holds_segmenter(arguments.run) else _predict_classes)(arguments)
+    write_predictions = _predict_masks if holds_segmenter(arguments.run) else _predict_classes
+    count, failures = write_predictions(arguments)
     say(f"{count} predictions in {arguments.out}")
     if failures:
         raise ChestlabError(f"No prediction for:{bullet_list(failures)}")
@@ -85,6 +96,7 @@ def _predict_masks(arguments: Namespace) -> tuple[int, list[str]]:
 
 
 def evaluate(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab evaluate`, and print the model's results on the other set."""
     options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust", "rule")}
     options["devices"] = arguments.devices
     evaluated = api.evaluate(
@@ -97,6 +109,7 @@ def evaluate(arguments: Namespace, words: list[str]) -> None:
 
 
 def adapt(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab adapt`, and print the adapted model's results if there were labels."""
     options = {name: getattr(arguments, name) for name in ("out", "ignore_labels", "other_patients", "trust")}
     adapted = api.adapt(
         arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
@@ -109,6 +122,7 @@ def adapt(arguments: Namespace, words: list[str]) -> None:
 
 
 def compare(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab compare`, and print the comparison."""
     _refuse_settings(words)
     from chestlab.experiments.cli.comparison import print_comparison
 
@@ -116,6 +130,7 @@ def compare(arguments: Namespace, words: list[str]) -> None:
 
 
 def export(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab export`, which writes a model as an ONNX file."""
     _refuse_settings(words)
     from chestlab.experiments.predict.export import export_onnx
 
@@ -124,6 +139,7 @@ def export(arguments: Namespace, words: list[str]) -> None:
 
 
 def cache(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab cache`, which shows the size of the image cache and can clear it."""
     _refuse_settings(words)
     from chestlab.datamodules.cache.decoding import cache_folder, cache_limit, cache_usage, clear_cache
 
@@ -131,11 +147,12 @@ def cache(arguments: Namespace, words: list[str]) -> None:
     if arguments.clear:
         print(f"Freed {clear_cache(folder) / 1e6:,.1f} MB.")
     used = cache_usage(folder)
-    in_use = " A running job is using that." * bool(arguments.clear and used)
+    in_use = " A running job is using that." if arguments.clear and used else ""
     print(f"{folder} holds {used / 1e6:,.1f} MB, of at most {cache_limit() / 1e6:,.0f} (CHESTLAB_CACHE_GB).{in_use}")
 
 
 def doctor(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab doctor`, which checks the machine for what a run needs."""
     adopt_launcher()
     from chestlab.experiments.commands.doctor import run_doctor
     from chestlab.experiments.config.recipes import load_config
@@ -146,6 +163,7 @@ def doctor(arguments: Namespace, words: list[str]) -> None:
 
 
 def workspace(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab workspace`, which saves a view of the runs in a W&B project."""
     _refuse_settings(words)
     from chestlab.experiments.reporting.workspace import save_workspace
 
@@ -161,7 +179,7 @@ def _settings(arguments: Namespace, words: list[str]) -> dict[str, Any]:
 
 
 def _parsed(key: str, typed: str | list[str]) -> Any:
-    """An option that can be repeated comes as a list."""
+    """Parse an option's value. A repeatable option arrives as a list, which is unwrapped if it has one value."""
     if isinstance(typed, str):
         return parse_value(key, typed)
     values = [parse_value(key, text) for text in dict.fromkeys(typed)]

@@ -1,4 +1,4 @@
-"""docs/reference/commands.md, written from the command line's own parser: `make reference`."""
+"""Generating docs/reference/commands.md from the command line's parser, for `make reference`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""The command line. It imports nothing heavy, so that help and typing errors come at once."""
+"""The argument parser and entry point. It imports nothing heavy, so that help and usage errors appear at once."""
 
 import argparse
 import io
@@ -22,8 +22,16 @@ _OUT_HELP = "the output folder; by default %(default)s"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Errors in the user's input are printed without a traceback.
+
+    Args:
+        argv: The words after `chestlab`. By default they come from `sys.argv`.
+
+    Returns:
+        The exit code, which is 0 on success.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a sign that the locale lacks must not end a run
+        sys.stdout.reconfigure(errors="replace")  # a character that the locale cannot encode must not end a run
     words = list(sys.argv[1:] if argv is None else argv)
     parser = build_parser()
     plain, dotted = _take_dotted_options(words)
@@ -56,7 +64,10 @@ class _StoreOnce(argparse.Action):
 
 
 def _take_dotted_options(words: list[str]) -> tuple[list[str], list[str]]:
-    """argparse would take the value of an option that it does not know for a positional argument."""
+    """Separate the dotted options, with their values, from the other words.
+
+    argparse does not know them, and would mistake their values for positional arguments.
+    """
     plain, dotted = list[str](), list[str]()
     wants_value = False
     for word in words:
@@ -120,7 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write each image's lung mask here")
     predict.add_argument(
-        "--per-scan", action="store_true", help="pool a slice model's answers into a row for each scan"
+        "--per-scan", action="store_true", help="pool the predictions for slices into one row for each scan"
     )
     predict.add_argument(
         "--slices", type=Path, metavar="FILE.csv", help="with rows for scans, write each slice's score here"
@@ -148,7 +159,7 @@ def build_parser() -> argparse.ArgumentParser:
             help="the set numbers its patients in its own way, so an id that the run also has is someone else",
         )
     adapt.add_argument(
-        "--ignore-labels", action="store_true", help="teach the guard the new images, and change no score"
+        "--ignore-labels", action="store_true", help="only stop flagging such images as unfamiliar, and change no score"
     )
     evaluate.add_argument("--only", choices=["train", "val", "test"], help="score one part of the set's own split")
     evaluate.add_argument(
@@ -156,7 +167,7 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         default=0,
         metavar="SHARE",
-        help="hide this central share of the width and height, to see what the model takes from outside the lungs",
+        help="hide this central fraction of the width and height, to see how much the model uses outside the lungs",
     )
 
     compare = add("compare", "Set runs side by side, with their paired differences from the first.")
@@ -218,7 +229,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--leave-out", "COLUMN", "like --folds, with a fold for each site or other value of this column"),
         ("--seed", "N", "the seed of the split and of training"),
         ("--devices", "N", "GPUs (or CPU processes) on this machine"),
-        ("--workers", "N", "train this many folds or runs of a study side by side, one on each device"),
+        ("--workers", "N", "train this many folds or runs of a study at the same time, one on each device"),
         ("--wandb", "PROJECT", "also log to Weights & Biases"),
     ]:
         parser.add_argument(option, metavar=metavar, help=summary)
@@ -232,5 +243,5 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="RUN",
-        help="take over the matching stages of a run, a study, or a folder of them",
+        help="reuse the matching stages of a run, a study, or a folder of them",
     )

@@ -1,1 +1,1 @@
-"""The commands other than `run`, `study` and `predict`, one to a file."""
+"""The work behind the commands other than `run`, `study` and `predict`, with one file for each."""

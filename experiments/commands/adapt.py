@@ -1,4 +1,4 @@
-"""Making a model for a new site from a finished one and some of the site's images."""
+"""Adapting a trained model to a new site, from some of the site's images."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -47,6 +47,8 @@ _WITHOUT_LABELS = (
 
 @dataclass(frozen=True)
 class Adaptation:
+    """The options of `chestlab.adapt`, which describes them."""
+
     selection: Selection
     mapping: Mapping[str, list[str]]
     ignore_labels: bool = False
@@ -55,16 +57,32 @@ class Adaptation:
 
 
 class AdaptResult(NamedTuple):
+    """The result of `adapt`.
+
+    Attributes:
+        path: The folder of the adapted model.
+        results: Scores from cross-validation on the site's labels, or None if no labels were used. `results.before` has
+            the scores of the original model.
+        notices: Messages about what was done or left out.
+    """
+
     path: Path
-    results: AnyResults | None  # by cross-validation on the labels, if there were any; `before` is the old model's
+    results: AnyResults | None
     notices: list[str]
 
 
 def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptResult:
-    """Teach the guard the new site and, if its images have labels, refit the heads, calibration and threshold.
+    """Extend a model's guard to a new site. If the images have labels, also refit heads, calibration and threshold.
+
+    Args:
+        run: The model's folder.
+        data: The site's images.
+        out: The folder for the adapted model.
+        options: Which rows and labels to use.
 
     Raises:
-        ChestlabError: If there are too few images, or `out` holds anything but this same adaptation.
+        ChestlabError: If the model does not predict classes, there are too few images, or `out` holds anything other
+            than this same adaptation.
     """
     folder, model = RunFolder(run), Model.load(run, options.trust)
     if not model.target.can_adapt:
@@ -136,7 +154,7 @@ def _images_for_guard(data: Data, model: Model, selection: Selection, labelled: 
     if labelled is None:
         return load_at_level(find_sets(data, selection, labelled=False), reading, level)
     if not selection.classes:
-        with suppress(ChestlabError):  # the labelled rows were sound, so those at fault are rows that are left out
+        with suppress(ChestlabError):  # the labelled rows were readable, so only unlabelled ones can fail here
             return load_at_level(find_sets(data, selection, labelled=False), reading, level)
     return load_at_level(labelled.images.table, reading, level)
 
@@ -177,7 +195,10 @@ def _is_one_unknown_folder(table: SampleTable, model: Model) -> bool:
 
 
 def _widen_guard(model: Model, images: ImageSet, cluster: Cluster, notices: list[str]) -> None:
-    """A guard that learnt from pictures of another kind altogether would let such pictures pass."""
+    """Add a guard for the site's images, unless nearly all of them are unfamiliar.
+
+    They may then be another kind of image altogether, which the guard should go on flagging.
+    """
     marked = screen_set(model, images, Executor(cluster)).marked.numpy()
     if model.guards and marked.mean() > _MOSTLY:
         notices.append(

@@ -1,4 +1,4 @@
-"""Finished runs side by side."""
+"""Comparing finished runs on the test samples that they share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,21 +16,22 @@ from chestlab.experiments.store.folder import RunFolder
 
 
 class Compared(NamedTuple):
-    """A run, or a variant's repeats in a study."""
+    """One entry of a comparison: a run, or all repeats of a study's variant."""
 
     path: Path
-    results: AnyResults  # the first repeat's
+    results: AnyResults  # those of the first repeat
     repeats: int
-    test: Any  # over all repeats
+    test: Any  # the test scores, pooled over all repeats
     predictions: pd.DataFrame
 
     @property
     def leaves_sites_out(self) -> bool:
+        """Whether every prediction comes from a model that was trained without that sample's site."""
         return bool(self.predictions["left_out"].ne("").all())
 
 
 class Paired(NamedTuple):
-    """A run minus the first, on the predictions that they share."""
+    """The differences of one run from the first, on the predictions that they share."""
 
     path: Path
     shared: int
@@ -39,11 +40,18 @@ class Paired(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """The result of `compare`: all runs, and the difference of each later one from the first."""
+
     runs: list[Compared]
     differences: list[Paired]  # for each run but the first
 
 
 def compare_runs(paths: Sequence[Path]) -> Comparison:
+    """Compare the runs, evaluations or study variants at `paths` with the first of them.
+
+    Raises:
+        ChestlabError: If a folder holds no results, or two runs have no metrics in common.
+    """
     first, *others = runs = [_read(path) for path in paths]
     for other in others:
         if PRESENTATIONS[first.results.kind].compared != PRESENTATIONS[other.results.kind].compared:

@@ -1,4 +1,4 @@
-"""The recipe `robust` and both papers' methods, through every stage, on drawn chests and with no download."""
+"""The demo, which runs every stage of three recipes on synthetic images and downloads nothing."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,11 @@ from chestlab.terminal import say
 
 
 def run_demo(out: Path) -> None:
+    """Generate synthetic images in `out`, and train `tsrnet`, `hierarchical` and `robust` on them.
+
+    Raises:
+        ChestlabError: If `out` holds a run or data that is not from a demo.
+    """
     data = out / "phantoms"
     if any((out / name).exists() for name in ("run.json", "phantoms")) and not (data / SYNTHETIC_MARKER).is_file():
         raise ChestlabError(f"{out} holds something other than a demo. Choose another --out.")

@@ -40,6 +40,8 @@ OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv", SKIPP
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The options of `chestlab.evaluate`, which describes them."""
+
     selection: Selection
     mapping: Mapping[str, list[str]]  # a class of the data -> the model's classes that are right; none leaves it out
     by: list[str]
@@ -52,6 +54,20 @@ class Evaluation:
 
 
 def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[AnyResults, BasePredictions]:
+    """Score a model on another set, and write the results and the report.
+
+    Args:
+        run: The model's folder.
+        data: The labelled images.
+        out: The output folder.
+        options: Which rows to score, and how.
+
+    Returns:
+        The results and the predictions.
+
+    Raises:
+        ChestlabError: If the model, the data or the options cannot be used, or `out` holds something else.
+    """
     blank = options.blank
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
@@ -62,14 +78,16 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
     output = evaluation_folder(out, run, data, labels.listed, options)
     other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
     subgroups_of(other.images, options.by)
-    notices = other.notices + [NO_GUARD] * (not model.guards)
+    notices = list(other.notices)
+    if not model.guards:
+        notices.append(NO_GUARD)
     for notice in notices:
         notify(notice)
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
     raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
     predictions = labels.translate(raw, scored.rows["label"])
-    blanked = f" with the central {blank:.0%} of each side blanked" * bool(blank)
+    blanked = f" with the central {blank:.0%} of each side blanked" if blank else ""
     evidence = lung_evidence(scored, raw, [model])
     results = assess(
         predictions,
@@ -94,7 +112,13 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
 
 
 def evaluation_folder(out: Path, run: Path, data: Data, table: SampleTable, options: Evaluation) -> OutputFolder:
-    """`out`, checked. The same model and data may be scored there again, with any options."""
+    """Check and return the output folder for scoring the model in `run` on `data`, whose rows are `table`.
+
+    An earlier evaluation of the same model and data may be replaced, even if its `options` differ.
+
+    Raises:
+        ChestlabError: If `out` holds anything else, or is inside the data.
+    """
     paths = [str(path.resolve()) for path in as_paths(data)]
     origin = {"the model": model_hashes(run), "the data": [*paths, options.selection.where]}
     output = OutputFolder(out, "an evaluation", OUTPUTS, origin)
@@ -103,13 +127,22 @@ def evaluation_folder(out: Path, run: Path, data: Data, table: SampleTable, opti
 
 
 def input_places(run: Path, data: Data, table: SampleTable) -> list[Path]:
-    """Where the run's own data lies, and the new `data`."""
+    """Return the paths that output must stay out of: those of `data`, its rows `table`, and the data of `run`."""
     return places_of(data, (sample.path for sample in table.samples)) + RunFolder(run).data_places()
 
 
 def write_outputs(
     out: Path, images: ImageSet, results: AnyResults, predictions: BasePredictions, examples: Examples
 ) -> None:
+    """Write splits.csv, predictions.csv, report.html and metrics.json.
+
+    Args:
+        out: The folder to write to.
+        images: All images of the set, for splits.csv.
+        results: The scores.
+        predictions: The predictions that were scored.
+        examples: The source of the report's example images.
+    """
     page = Page(f"{images.table.layout} · {images.preprocessing.image_size} pixels")
     write_csv(out / "splits.csv", images.rows[SPLIT_COLUMNS])
     write_csv(out / "predictions.csv", predictions.to_table())

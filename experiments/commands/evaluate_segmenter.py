@@ -24,6 +24,20 @@ from chestlab.terminal import notify
 
 
 def evaluate_segmenter(run: Path, data: Data, out: Path, options: Evaluation) -> tuple[SegmenterResults, pd.DataFrame]:
+    """Score a lung segmenter against the masks of another set, and write the results and the report.
+
+    Args:
+        run: The segmenter's folder.
+        data: Images with lung masks.
+        out: The output folder.
+        options: Which rows to score.
+
+    Returns:
+        The results, and the rows of predictions.csv.
+
+    Raises:
+        ChestlabError: If the set has no masks, an option is only for classifiers, or `out` holds something else.
+    """
     if options.mapping or options.selection.map or options.blank or options.rule:
         raise ChestlabError(f"{run} is a lung segmenter. --map, --blank and --rule are for classifiers.")
     folder, model = RunFolder(run), SegmenterModel.load(run)

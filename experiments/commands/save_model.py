@@ -35,11 +35,33 @@ def save_model(
     positive: str | None = None,
     sensitivity: float = 0.95,
 ) -> Path:
-    """Write a `Classifier`, or its network, as a folder that `predict`, `evaluate` and `export` take.
+    """Save a network from your own Trainer as a model that `predict`, `evaluate` and `export` can use.
 
-    The network is a `Network`, or a model from `timm.create_model(name, in_chans=1, num_classes=...)`.
-    A copy is calibrated on `data`'s validation set. `evaluate` leaves out what `data` and `pretrained_on` trained on.
-    If `data` has `lungs`, the model holds that segmenter, and takes whole images.
+    A copy of the network is calibrated on the validation split. If `data` has `lungs`, the model includes that
+    segmenter and takes whole images.
+
+    Args:
+        module: The trained LightningModule, or its network. The network is a `Network`, or a model from
+            `timm.create_model(name, in_chans=1, num_classes=...)`.
+        data: The labelled DataModule that it was trained on.
+        out: A new or empty folder.
+        pretrained_on: Other DataModules that it was trained on. `evaluate` leaves out their training and validation
+            images, as it does those of `data`.
+        positive: The positive class. By default it is inferred from the names of the classes.
+        sensitivity: The sensitivity that the threshold must reach on the validation split.
+
+    Returns:
+        The folder `out`.
+
+    Raises:
+        ChestlabError: If `out` is not empty or is inside the data, or the network does not fit the labels of `data`.
+
+    Example:
+        ```python
+        trainer.fit(module, data)
+        folder = chestlab.save_model(module, data, "runs/own")
+        table = chestlab.Predictor(folder).predict("scans")
+        ```
     """
     folder = RunFolder(Path(out))
     if not folder.is_empty:
@@ -69,7 +91,7 @@ def save_model(
 
 
 def _seen_by(modules: Sequence[ImageDataModule], whole_volumes: bool) -> Seen:
-    """What they trained or validated on, and what their segmenters' runs did."""
+    """Return the images that the DataModules, and the runs of their segmenters, trained or validated on."""
     parts = [images for one in modules for part, images in one.whole_parts.items() if part != "test"]
     runs = [RunFolder(Path(cast(Lungs, one.lungs).run)) for one in modules if one.lungs]
     return reduce(or_, map(Seen.read, filter(Seen.is_in, runs)), Seen.of(parts, whole_volumes))

@@ -1,4 +1,4 @@
-"""docs/reference/settings.md, written from the settings' own types: `make reference`."""
+"""Generating docs/reference/settings.md from the settings classes, for `make reference`."""
 
 import json
 from collections.abc import Iterator
@@ -19,6 +19,11 @@ recipe's values, and [the guide](../guides/training.md#changing-a-setting) says 
 
 
 def settings_page() -> str:
+    """Return a Markdown page with every setting, its default and its description.
+
+    Raises:
+        ValueError: If a setting has no description.
+    """
     kinds = {kind: stage for kind, stage in sorted(known_kinds().items()) if stage.__module__.startswith("chestlab.")}
     of_stages: dict[tuple[str, str], dict[str, list[str]]] = {}
     for kind, stage in kinds.items():
@@ -44,7 +49,7 @@ def _rows(group: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str, 
 
 
 def _meaning(group: type[BaseModel], name: str, field: FieldInfo) -> str:
-    """A subclass that only changes a default has its base's description."""
+    """Return a setting's description, limits and choices. A subclass that only changes a default inherits the text."""
     fields = (getattr(base, "model_fields", {}).get(name) for base in group.__mro__ if base is not BaseModel)
     meaning = next((one.description for one in fields if one and one.description), None)
     if meaning is None:
@@ -52,7 +57,9 @@ def _meaning(group: type[BaseModel], name: str, field: FieldInfo) -> str:
     choices = [choice for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
     limits = (getattr(rule, "le", None) or getattr(rule, "max_length", None) for rule in field.metadata)
     meaning += "".join(f". At most {limit:,}" for limit in limits if limit and limit > 1)
-    return meaning + f". One of {', '.join(f'`{choice}`' for choice in choices)}" * bool(choices)
+    if choices:
+        meaning += f". One of {', '.join(f'`{choice}`' for choice in choices)}"
+    return meaning
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""A run's settings: the recipe, then its profile, then the command line."""
+"""The settings of a run, which are merged from the recipe, its profile and the command line, and then validated."""

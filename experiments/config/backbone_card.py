@@ -1,4 +1,4 @@
-"""model.json of a pretrained backbone, and the settings that a run takes over when it starts from one."""
+"""The model.json of a pretrained backbone, and the settings that a run inherits when it starts from one."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ _TAKEN_OVER = {"view", "blocks", "spread", "ignore_black", "lesion_output"}
 
 
 class BackboneCard(Settings):
-    """What a pretraining run says of its result."""
+    """The description of a pretrained backbone that its run stores in model.json."""
 
     format: int = FORMAT
     product: Literal["backbone"] = "backbone"
@@ -29,7 +29,7 @@ class BackboneCard(Settings):
     framing: Framing | None  # None if it saw whole images
     segmenter_size: PositiveInt | None
     tasks: list[Task]
-    sites: list[str]  # whose images it was trained on
+    sites: list[str]  # the sites whose images it was trained on
     synthetic: bool
 
 
@@ -48,11 +48,11 @@ def settings_from_checkpoint(settings: dict[str, Any], own: dict[str, Any]) -> d
     """Return the settings that come with a pretrained backbone, so that it sees images as it did in pretraining.
 
     Args:
-        settings: All of a run's, nested and not yet checked.
-        own: Those among them that the user gave. They go before the result, and a shipped recipe's after it.
+        settings: All settings of the run, nested and not yet validated.
+        own: Those among them that the user gave. They override the result, which overrides a built-in recipe.
 
     Returns:
-        Nothing, unless `network.checkpoint` is the folder of a pretraining run.
+        Nested settings. They are empty unless `network.checkpoint` is the folder of a pretraining run.
     """
     checkpoint = _section(settings, "network").get("checkpoint")
     card = read_backbone_card(Path(checkpoint).expanduser()) if isinstance(checkpoint, str | Path) else None
@@ -60,7 +60,7 @@ def settings_from_checkpoint(settings: dict[str, Any], own: dict[str, Any]) -> d
         return {}
     network = card.network.model_dump(include=_TAKEN_OVER)
     (source,) = card.network.backbones
-    # A stored file must not make a run import a class, so the user names one of their own again.
+    # A stored file must not make a run import a class, so a user-defined backbone has to be named again.
     if not users_class(source) and _section(settings, "network").get("backbones") != [f"{RANET}{source}"]:
         network |= card.network.model_dump(include={"backbones"})
     taken: dict[str, Any] = {"network": network, "data": {"image_size": card.image_size}}
@@ -72,5 +72,6 @@ def settings_from_checkpoint(settings: dict[str, Any], own: dict[str, Any]) -> d
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """One that is no mapping is refused later, with the other faults of the settings."""
-    return section if isinstance(section := settings.get(name), dict) else {}
+    """Return a group of settings. One that is not a mapping counts as empty here, and fails validation later."""
+    section = settings.get(name)
+    return section if isinstance(section, dict) else {}

@@ -1,4 +1,4 @@
-"""The defaults that depend on the backbone. They rank above a shipped recipe's settings, and below the user's."""
+"""Defaults that depend on the backbone. They override a built-in recipe, and the user's settings override them."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatch

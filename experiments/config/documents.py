@@ -1,4 +1,4 @@
-"""Finding and reading YAML files: the shipped ones by name, and users' own by path."""
+"""Finding and reading recipes and studies: the built-in ones by name, and the user's by path."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ _SHIPPED = {"recipe": Path(__file__).parents[1] / "recipes", "study": Path(__fil
 
 
 def shipped(kind: str) -> list[str]:
+    """Return the names of the built-in files of a `kind`, which is `"recipe"` or `"study"`."""
     return sorted(path.stem for path in _SHIPPED[kind].glob("*.yaml"))
 
 
@@ -19,6 +20,16 @@ def is_shipped(path: Path) -> bool:
 
 
 def locate(kind: str, name: str, beside: Path = Path()) -> Path:
+    """Return the path of a recipe or study.
+
+    Args:
+        kind: `"recipe"` or `"study"`.
+        name: The name of a built-in one, or a path.
+        beside: The folder that a relative path starts from.
+
+    Raises:
+        ChestlabError: If there is no such file.
+    """
     if name in shipped(kind):
         return _SHIPPED[kind] / f"{name}.yaml"
     if not (beside / name).is_file():
@@ -30,6 +41,11 @@ def locate(kind: str, name: str, beside: Path = Path()) -> Path:
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    """Return the settings in the YAML file at `path`.
+
+    Raises:
+        ChestlabError: If the file is not a valid YAML mapping.
+    """
     document = read_yaml(path)
     if not isinstance(document, dict):
         raise ChestlabError(f"{path} must hold a YAML mapping of settings, such as `seed: 0`.")

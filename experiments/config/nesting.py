@@ -1,4 +1,4 @@
-"""Nested mappings and their dotted keys."""
+"""Merging nested settings, and converting them to and from dotted keys."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,10 @@ from chestlab.yaml_files import MAX_DEPTH
 
 
 def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings are merged key by key; anything else, and a tree, is replaced whole."""
+    """Return `base` with each of `overrides` applied in turn.
+
+    Mappings are merged key by key. Any other value, and the class `tree`, is replaced whole.
+    """
     result = dict(base)
     for override in overrides:
         for key, value in override.items():
@@ -19,7 +22,13 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
 
 
 def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"a.b": 1}` -> `{"a": {"b": 1}}`. A later key refines an earlier one, as a study's variants need."""
+    """Turn dotted keys into nested mappings, so that `{"a.b": 1}` becomes `{"a": {"b": 1}}`.
+
+    A later key overrides an earlier one, which a study's variants rely on.
+
+    Raises:
+        ChestlabError: If a key is nested too deeply.
+    """
     result: dict[str, Any] = {}
     for key, value in dotted.items():
         if str(key).count(".") > MAX_DEPTH:
@@ -31,7 +40,16 @@ def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unite(first: Mapping[str, Any], second: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Like `merge`, for settings of equal rank: where they disagree, neither may win, so it raises ChestlabError."""
+    """Merge two groups of settings, neither of which may override the other.
+
+    Args:
+        first: Nested settings.
+        second: More nested settings.
+        prefix: The dotted path of both, for the error message.
+
+    Raises:
+        ChestlabError: If they give one setting different values.
+    """
     result = dict(first)
     for key, value in second.items():
         old = result.setdefault(key, value)
@@ -43,12 +61,13 @@ def unite(first: Mapping[str, Any], second: Mapping[str, Any], prefix: str = "")
 
 
 def given_twice(name: str, first: object, second: object) -> ChestlabError:
-    """The error for a setting or option with two values that cannot be combined."""
+    """Return the error for the setting `name` when its values `first` and `second` cannot be combined."""
     first, second = ("null" if value is None else value for value in (first, second))
     return ChestlabError(f"{name} is given twice, as {first} and as {second}. It takes one value, so remove one.")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return `nested` as a flat mapping with dotted keys, each starting with `prefix`."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         if isinstance(value, Mapping):

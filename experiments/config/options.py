@@ -1,4 +1,4 @@
-"""`--dotted.key VALUE` options as nested settings."""
+"""Parsing command-line options of the form `--dotted.key VALUE`."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -9,7 +9,7 @@ from chestlab.experiments.config.nesting import given_twice, nest, unite
 from chestlab.settings import as_list
 from chestlab.yaml_files import parse_yaml
 
-# Taken as typed: YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
+# The values of these keys are not parsed. YAML would cut a path at ` #`, and turn a project called 1.10 into a number.
 _TEXT_KEYS = (
     *(
         "data.path",
@@ -32,7 +32,7 @@ _ADDING_KEYS = {
     *("study.only", "study.seeds", "study.only_folds"),
 }
 
-# Likewise, but a comma is part of a path.
+# Repeating one of these also adds to its list, but its value is not split at commas, because a path may contain one.
 SET_KEYS = ("data.path", "data.unlabeled", "data.pretrain")
 
 SHORT_NAMES = {
@@ -54,7 +54,10 @@ SHORT_NAMES = {
 
 
 def by_dotted_key(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell out the short names. One that is None was not given, and one that is a mapping is a group of settings."""
+    """Return `options` with short names, such as `data`, replaced by their dotted keys.
+
+    A short name whose value is None is dropped. One whose value is a mapping keeps its name, as a group of settings.
+    """
     return {
         name if isinstance(value, Mapping) else SHORT_NAMES.get(name, name): value
         for name, value in options.items()
@@ -63,10 +66,10 @@ def by_dotted_key(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
-    """A mapping from dotted key to value. An option without a value is true.
+    """Parse command-line `words` into a mapping from dotted key to value. An option without a value is true.
 
     Raises:
-        ChestlabError: If a word is no option, or an option is repeated with values that cannot be combined.
+        ChestlabError: If a word is not an option, or an option is repeated with values that cannot be combined.
     """
     options: dict[str, Any] = {}
     remaining = list(words)
@@ -97,6 +100,11 @@ def _combined(key: str, first: Any, second: Any) -> Any:
 
 
 def parse_value(key: str, text: str) -> Any:
+    """Return the value that `text` gives the setting `key`. Paths and names stay text, and all else is YAML.
+
+    Raises:
+        ChestlabError: If the text is not valid YAML.
+    """
     if text in ("null", "None"):  # a W&B agent writes the second
         return None
     return text if key.startswith(_TEXT_KEYS) else parse_yaml(text, f"--{key}")

@@ -1,4 +1,4 @@
-"""From a recipe's name or file to a checked config."""
+"""Loading a recipe, with its profile and the user's changes, as a validated `RunConfig`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +17,22 @@ from chestlab.validation import validate
 
 
 def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    """`overrides` is nested like the recipe. Paths become absolute, so that the config runs from anywhere."""
+    """Load and validate a recipe.
+
+    Args:
+        recipe: The name of a built-in recipe, or the path of a YAML file.
+        overrides: Settings that replace the recipe's, nested in the same way.
+
+    Returns:
+        The settings of the run. All paths are absolute, so that they work from any folder.
+
+    Raises:
+        ChestlabError: If the recipe or its profile does not exist, or a setting is invalid.
+    """
     overrides = overrides or {}
     documents = _with_ancestors(locate("recipe", recipe))
     profile = merge({"profile": "full"}, *documents.values(), overrides)["profile"]
-    # A run's config.yaml has its profile folded in, and so has no other.
+    # A run's config.yaml already has its profile applied, so it offers only that one.
     profiles = {document.get("profile", "full") for document in documents.values()}
     shipped_layers: list[dict[str, Any]] = [{"recipe": Path(recipe).stem}]
     own_layers: list[dict[str, Any]] = []
@@ -42,13 +53,15 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
     defaults = merge(backbone_defaults(merge(settings, taken_over, own)), taken_over)
     config = validate(RunConfig, merge(*shipped_layers, defaults, *own_layers, overrides))
     checked = config.model_dump()
-    if any(stage.leaves_network for stage in config.stages.values()):  # it would no longer fit the trained features
+    if any(stage.leaves_network for stage in config.stages.values()):
+        # Training changes the features, so a pretrained lesion output would no longer fit them.
         checked["network"]["lesion_output"] = False
     checked["data"] |= {key: _with_downloads(checked["data"][key]) for key in ("path", *OTHER_DATA)}
     return RunConfig.model_validate(_absolute(checked))
 
 
 def dump_config(config: RunConfig) -> str:
+    """Return `config` as YAML that `load_config` can read back."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
@@ -65,12 +78,13 @@ def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> dict[Path
 
 def _refuse_dropping_unknown_stages(stages: Any, changes: Any) -> None:
     if isinstance(stages, dict) and isinstance(changes, dict):
-        for name in (name for name, change in changes.items() if change is None and name not in stages):
-            raise ChestlabError(f"There is no stage '{name}' to leave out. The recipe has {', '.join(stages)}.")
+        for name, change in changes.items():
+            if change is None and name not in stages:
+                raise ChestlabError(f"There is no stage '{name}' to leave out. The recipe has {', '.join(stages)}.")
 
 
 def _with_downloads(data: Any) -> Any:
-    """The name of a downloaded set becomes its path."""
+    """Replace the name of a downloaded set by its path."""
     if isinstance(data, list):
         return [_with_downloads(one) for one in data]
     return data and locate_data(data.expanduser())

@@ -35,7 +35,7 @@ Names = Annotated[list[str], Listed]
 
 
 def _one_or_several(value: Any) -> Any:
-    """A list of one path is that path."""
+    """Unwrap a list of one path, and treat an empty list as None."""
     if isinstance(value, list | tuple) and len(value) < 2:
         return value[0] if value else None
     return value
@@ -45,12 +45,14 @@ Sets = Annotated[Path | list[Path] | None, BeforeValidator(_one_or_several)]
 
 
 class DataSettings(Selection, Preprocessing):
+    """The settings under `data`: where the images are, which rows are used, and how they are preprocessed."""
+
     path: Sets = Field(
         default=None, description="The labelled images: a set, a sets.yaml, or a list of these (`--data`)"
     )
-    unlabeled: Sets = Field(default=None, description="Images for MoCo, likewise (`--unlabeled`)")
+    unlabeled: Sets = Field(default=None, description="Images for MoCo, in the same forms (`--unlabeled`)")
     pretrain: Sets = Field(
-        default=None, description="Other labelled images to pretrain on, likewise (`--pretrain-data`)"
+        default=None, description="Other labelled images to pretrain on, in the same forms (`--pretrain-data`)"
     )
     masks: Path | None = Field(
         default=None, description="Images with lung masks, or a run with a segmenter, for `lungs` (`--mask-data`)"
@@ -59,10 +61,12 @@ class DataSettings(Selection, Preprocessing):
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """Only the settings that say how an image is preprocessed."""
         return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
 
     @property
     def selection(self) -> Selection:
+        """Only the settings that choose rows, columns and labels."""
         return Selection(**self.model_dump(include=set(Selection.model_fields)))
 
 
@@ -84,35 +88,48 @@ AnyStage = Annotated[SerializeAsAny[Stage], BeforeValidator(_as_its_kind)]
 
 
 class EvaluationSettings(Settings):
+    """The settings under `evaluation`: how the model makes its decisions, and how results are broken down."""
+
     positive: str | None = Field(
-        default=None, description="The class that sensitivity is for; by default, where the names settle it"
+        default=None, description="The positive class, for sensitivity; by default it is inferred from the names"
     )
     sensitivity: float = Field(
-        default=0.95, gt=0, le=1, description="What the operating point reaches on validation data"
+        default=0.95, gt=0, le=1, description="The sensitivity that the threshold must reach on validation data"
     )
-    rule: Rule = Field(default="most_probable", description="Which rule fills `predicted`, and gives the main figures")
-    by: Names = Field(default=[], description="A manifest's columns to give results by, besides the site")
+    rule: Rule = Field(
+        default="most_probable", description="The rule that chooses `predicted`, on which the main metrics are based"
+    )
+    by: Names = Field(default=[], description="Columns of the manifest to break the results down by, besides the site")
     mirror: bool = Field(
-        default=False, description="Average features with the mirror image's; prediction takes twice as long"
+        default=False, description="Average the features of each image and its mirror image; this takes twice as long"
     )
 
 
 class HardwareSettings(Settings):
-    devices: PositiveInt = Field(default=1, le=4096, description="In all; a launcher's number of processes replaces it")
-    accelerator: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` takes CUDA if present")
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(default="auto", description="Of training")
+    """The settings under `hardware`: the devices, the precision, and how many runs train at the same time."""
+
+    devices: PositiveInt = Field(
+        default=1, le=4096, description="The total number of devices. Under a launcher, its number of processes is used"
+    )
+    accelerator: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="The kind of device. `auto` uses CUDA if it is available"
+    )
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(
+        default="auto", description="The numeric precision of training"
+    )
     compile: bool = Field(default=False, description="Use `torch.compile`")
     workers: PositiveInt = Field(
         default=1,
         le=1024,
-        description="Folds or a study's runs to train side by side, one on each device (`--workers`)",
+        description="How many folds, or runs of a study, train at the same time, one on each device (`--workers`)",
     )
     slurm: dict[str, Any] | None = Field(
-        default=None, description="Submit each of them as a SLURM job, with these options of submitit"
+        default=None, description="Submit each fold or run of a study as a SLURM job, with these submitit options"
     )
 
     @property
     def has_workers(self) -> bool:
+        """Whether folds, or the runs of a study, are trained by separate worker processes or SLURM jobs."""
         return self.workers > 1 or self.slurm is not None
 
     @model_validator(mode="after")
@@ -128,21 +145,27 @@ class HardwareSettings(Settings):
 
 
 class WandbSettings(Settings):
+    """The settings under `wandb`, for logging to Weights & Biases."""
+
     project: str | None = Field(default=None, description="Log to this project (`--wandb`)")
-    entity: str | None = Field(default=None, description="The team")
-    group: str | None = Field(default=None, description="By default a study's name")
-    name: str | None = Field(default=None, description="By default the recipe, the kind of split and an id")
-    tags: Names = Field(default=[], description="Of the W&B run")
+    entity: str | None = Field(default=None, description="The W&B team or user that owns the project")
+    group: str | None = Field(default=None, description="The W&B group; by default the name of the study, if any")
+    name: str | None = Field(
+        default=None, description="The name of the W&B run; by default the recipe, the kind of split and an id"
+    )
+    tags: Names = Field(default=[], description="The tags of the W&B run")
     offline: bool = Field(default=False, description="Record into the run folder, for `wandb sync`")
     upload: Annotated[list[Literal["images", "gradcam", "file_names", "models"]], Listed] = Field(
-        default=[], description="Any of `images`, `gradcam`, `file_names` and `models`"
+        default=[], description="What else to upload: any of `images`, `gradcam`, `file_names` and `models`"
     )
 
 
 class RunConfig(Settings):
+    """All settings of a run, as stored in its config.yaml."""
+
     recipe: str
     profile: str = Field(default="full", description="Which of the recipe's profiles applies")
-    seed: NonNegativeInt = Field(default=0, description="Of the split and of training")
+    seed: NonNegativeInt = Field(default=0, description="The seed of the split and of training")
     data: DataSettings = DataSettings()
     split: SplitSettings = SplitSettings()
     level: Level = Field(default="auto", description="What one sample is. `auto` takes scans for volumes and CT series")
@@ -150,12 +173,13 @@ class RunConfig(Settings):
         default=None, ge=2, le=MAX_FOLDS, description="Train this many folds, and make them an ensemble (`--folds`)"
     )
     leave_out: str | None = Field(
-        default=None, description="The same with a fold for each value of this column, such as `site` (`--leave-out`)"
+        default=None,
+        description="Like `folds`, with a fold for each value of this column, such as `site` (`--leave-out`)",
     )
     lungs: Literal["off", "crop", "mask", "auto"] = Field(
         default="off",
         description="Cut each image to its lungs' box, and with `mask` black out the rest. `auto` is `mask` where "
-        "there is something to learn the lungs from (`--lungs`)",
+        "a segmenter can be trained or loaded (`--lungs`)",
     )
     tree: list[Any] | dict[Any, Any] | None = Field(
         default=None, description="The hierarchy of classes; by default flat"
@@ -169,7 +193,7 @@ class RunConfig(Settings):
     network: NetworkSettings = NetworkSettings()
     stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], AnyStage]
     callbacks: Annotated[list[Component], Listed] = Field(
-        default=[], description="Your own, for every stage that trains"
+        default=[], description="Your own Lightning callbacks, for every stage that trains"
     )
     loggers: Annotated[list[Component], Listed] = Field(default=[], description="Your own Lightning loggers")
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -179,7 +203,7 @@ class RunConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _with_a_segmenter_for_lungs(cls, values: Any) -> Any:
-        """It comes first, and a recipe's settings for it are dropped while `lungs` is off."""
+        """Put a segmenter stage first if `lungs` is on. If it is off, drop any that the recipe has."""
         if not isinstance(values, dict) or not isinstance(stages := values.get("stages"), dict):
             return values
         is_off = values.get("lungs", "off") in ("off", False, None)  # YAML reads `off` as false
@@ -234,7 +258,7 @@ class RunConfig(Settings):
 
     @property
     def product(self) -> ProductName:
-        """What the run makes. Unless a stage decides, that is a pretrained backbone or a segmenter alone."""
+        """What the run produces. If no stage makes predictions, it is a pretrained backbone or a lung segmenter."""
         stages = self.stages.values()
         if any(stage.pretrains for stage in stages) and not any(stage.decides for stage in stages):
             return "backbone"
@@ -242,26 +266,26 @@ class RunConfig(Settings):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """The lungs are cut from a larger picture, so that the network's own has full detail."""
+        """How images are decoded. With `lungs` they are decoded larger, so that the cropped lungs keep full detail."""
         if self.lungs == "off":
             return self.data.preprocessing
         return before_cutting(self.data.preprocessing, enlarge=self.product != "segmenter")
 
     @property
     def readable_data(self) -> set[str]:
-        """Which of `OTHER_DATA` some stage would read."""
+        """The keys of `OTHER_DATA` that some stage would read."""
         return {name for stage in self.stages.values() for name in stage.reads}
 
     @property
     def checkpoints(self) -> list[Path]:
-        """Of the network, and of single stages and nodes."""
+        """Every checkpoint that the settings name, for the network or for a single stage or node."""
         named = (value for key, value in flatten(self.model_dump()).items() if key.endswith("network.checkpoint"))
         given = (NetworkSettings(checkpoint=value).checkpoint for value in named)
         paths = (path for one in given for path in (one if isinstance(one, list) else [one]) if path)
         return list(dict.fromkeys(path.absolute() for path in paths))
 
     def shareable(self) -> dict[str, Any]:
-        """The settings that decide the results, without any path: a path can hold a patient's name."""
+        """Return the settings that determine the results, without paths, which can contain a patient's name."""
         settings = self.model_dump(
             mode="json",
             exclude={

@@ -1,4 +1,4 @@
-"""A whole model as one ONNX file."""
+"""Exporting a whole model as one ONNX file."""
 
 import json
 import logging
@@ -24,7 +24,20 @@ TOLERANCE = 1e-3
 
 
 def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = None) -> float:
-    """Write `out`, but only if onnxruntime agrees with PyTorch. Returns the largest difference in its first output."""
+    """Export a model to ONNX, after checking on random images that onnxruntime agrees with PyTorch.
+
+    Args:
+        run: The model's folder.
+        out: The file to write, which must end in `.onnx`.
+        trust: Import the user-defined classes that the model names.
+        rule: How the predicted class is chosen. By default the run's rule is used.
+
+    Returns:
+        The largest difference between onnxruntime and PyTorch in the model's first output.
+
+    Raises:
+        ChestlabError: If the model cannot be loaded, `out` may not be written, or the outputs differ too much.
+    """
     if out.suffix.lower() != ".onnx":
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
     check_outside_data(out, RunFolder(run).data_places())
@@ -61,7 +74,7 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
     with torch.no_grad():
         expected = model(images)[0].numpy()
     difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
-    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # a number can have any size
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # relative, as a regressor has any scale
         raise ChestlabError(f"onnxruntime differs from PyTorch by {difference:.2g}, so {out} was not written.")
     write_file(out, content)
     remember(out)

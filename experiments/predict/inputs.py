@@ -1,4 +1,4 @@
-"""From what a user hands to a model to its pixels, one picture at a time."""
+"""Reading the files, folders and arrays that are given to a model, one image at a time."""
 
 import os
 from collections import Counter
@@ -31,6 +31,8 @@ Input = Location | ArrayLike | Sequence[Location]
 
 
 class Item(NamedTuple):
+    """One preprocessed image to predict on, and where it came from."""
+
     path: str  # or `array N`, counting the pictures that were given as arrays
     pixels: np.ndarray
     scan: tuple[Path, str]  # the volume or folder, and within a folder the series or patient
@@ -38,8 +40,8 @@ class Item(NamedTuple):
     position: float = 0
     modality: str = ""
     size: tuple[int, int] = (0, 0)  # width and height as stored
-    relative: str = ""  # its file, from the folder that was given
-    slice: int = -1  # within that file
+    relative: str = ""  # the file's path, relative to the folder that was given
+    slice: int = -1  # the slice's index in a volume, or -1 for a 2D file
     stack: str = ""  # as in `DecodedImage`
     box: Box = WHOLE  # the part of the image that `pixels` show
 
@@ -51,7 +53,21 @@ def read_inputs(
     notices: list[str],
     in_scans: bool = False,
 ) -> Iterator[Item]:
-    """What was inferred or left out is added to `notices` by the end."""
+    """Read and preprocess the inputs of a prediction, lazily.
+
+    Args:
+        inputs: Files, folders, arrays, tensors, PIL images, or lists of these.
+        preprocessing: The model's preprocessing.
+        on_failure: Called with a message for each file that cannot be read.
+        notices: Gets messages about what was inferred or left out. It is complete once the iterator is exhausted.
+        in_scans: Look up patient ids, so that `whole_scans` can tell apart several scans in one folder.
+
+    Yields:
+        One item for each image or slice.
+
+    Raises:
+        ChestlabError: If an array is not an image or a stack of images.
+    """
     notes, names = Notes(), (f"array {number}" for number in count())
     given: list[Any] = [one for many in inputs for one in (many if isinstance(many, list | tuple) else [many])]
     for are_paths, members in groupby(given, key=lambda one: isinstance(one, str | os.PathLike)):
@@ -64,14 +80,15 @@ def read_inputs(
         for stack in members:
             scan = None
             for picture in read_array(_as_array(stack), preprocessing):
-                notes.add(name := next(names), [choose_scale(picture.evidence, preprocessing).note])
+                name = next(names)
+                notes.add(name, [choose_scale(picture.evidence, preprocessing).note])
                 scan = scan or (Path(name), "")
                 yield Item(name, picture.for_model(preprocessing)[0], scan)
     notices += notes.notices()
 
 
 def _as_array(value: Any) -> np.ndarray:
-    if isinstance(value, Image.Image) and value.mode[0] not in "IF":  # a palette's numbers are not greys
+    if isinstance(value, Image.Image) and value.mode[0] not in "IF":  # palette indices are not grey levels
         value = value.convert("L")
     return np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else value)
 
@@ -90,7 +107,7 @@ def _read_files(
             pictures = decode_file(file, preprocessing)
             evidence = pictures[0].evidence
             if not surveyed and evidence and evidence.kind != "hounsfield":
-                # The model has no grey scale for such files, so they are a set of their own, as in `evaluate`.
+                # The model has no grey scale for such files, so one is inferred from them, as in `evaluate`.
                 preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
                 notices += inferred
                 surveyed, pictures = True, decode_file(file, preprocessing)
@@ -111,10 +128,10 @@ def _read_files(
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:
-    """As in training, so that several patients' slices in one folder are several scans."""
+    """Return each file's scan or patient id, as in training, so that a folder may hold several scans."""
     patients: dict[Path, str] = {}
     for folder in filter(Path.is_dir, map(Path, paths)):
-        with suppress(ChestlabError, OSError):  # it is reported when its turn comes
+        with suppress(ChestlabError, OSError):  # the error is reported later, when the folder is read
             patients |= {
                 folder / sample.path: sample.scan_id or sample.patient
                 for sample in find_samples(folder, labelled=False).samples
@@ -143,14 +160,18 @@ def _files(
 
 
 def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
-    """Faults are passed over here, since they are reported when their turn comes."""
+    """Yield each file's evidence for its grey scale. Unreadable files are skipped here, and reported later."""
     for file, _ in progress(_files(paths, lambda failure: None, []), "Finding the grey scale"):
         with suppress(UnreadableError):
             yield decode_file(file, preprocessing)[0].evidence
 
 
 def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
-    """Each scan's name and its slices in order. The files of several series may be mixed in one folder."""
+    """Group `items` into scans, even where the files of several series are mixed in one folder.
+
+    Yields:
+        The name of each scan, and its slices in order of position.
+    """
     open_scans: dict[tuple[Path, str], list[Item]] = {}
 
     def close(keys: list[tuple[Path, str]]) -> Iterator[tuple[str, list[Item]]]:
@@ -158,7 +179,10 @@ def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
         for (place, name), members in scans.items():
             is_alone = sum(other == place for other, _ in scans) == 1
             slices = sorted(members, key=lambda item: item.position)
-            yield slices[0].path if len(slices) == 1 else str(place) if is_alone else f"{place}#{name[:24]}", slices
+            if len(slices) == 1:
+                yield slices[0].path, slices
+            else:
+                yield str(place) if is_alone else f"{place}#{name[:24]}", slices
 
     for item in items:
         if item.scan not in open_scans:
@@ -168,7 +192,7 @@ def whole_scans(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
 
 
 def _by_scan(items: list[Item]) -> dict[tuple[Path, str], list[Item]]:
-    """As in training, slices that have a series UID each are one scan if they stack."""
+    """Group items by scan. As in training, slices that each have their own series UID are joined if they stack."""
     series = [item.series[1] if item.series else "" for item in items]
     joined = rejoined_series(series, [item.stack for item in items], [item.position for item in items])
     scans: dict[tuple[Path, str], list[Item]] = {}

@@ -1,4 +1,4 @@
-"""Refusing the places that `predict` may not write to."""
+"""Checking that `predict` will not overwrite the user's files or write into their data."""
 
 from pathlib import Path
 
@@ -8,6 +8,17 @@ from chestlab.ownership import check_outside_data, check_replaceable, foreign
 
 
 def check_prediction_outputs(data: list[Path], files: list[Path], gradcam: Path | None, masks: Path | None) -> None:
+    """Check every path that a prediction will write to.
+
+    Args:
+        data: The paths of the input and training data, which must not be written into.
+        files: The CSV file of `--out`, and then that of `--slices` if it was given.
+        gradcam: The folder for Grad-CAM overlays, if any.
+        masks: The folder for lung masks, if any.
+
+    Raises:
+        ChestlabError: If a path is inside the data, is of the wrong type, or holds files that chestlab did not write.
+    """
     for file, option in zip(files, ("--out", "--slices"), strict=False):
         if file.is_dir() or (option == "--slices" and file.resolve() == files[0].resolve()):
             raise ChestlabError(f"{file} is a folder or is named twice. {option} takes the name of a CSV file.")

@@ -1,4 +1,4 @@
-"""Predicting on users' files with a finished run."""
+"""`Predictor`, which runs a trained model on new files and arrays."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,12 +36,44 @@ _SLICES_SHOWN = 3
 
 
 class Embeddings(NamedTuple):
+    """The feature vectors of some images.
+
+    Attributes:
+        paths: The path of each image.
+        vectors: A float32 array of shape (images, features). The features of an ensemble's members and of a class
+            tree's nodes are concatenated, with the root first.
+    """
+
     paths: list[str]
-    vectors: np.ndarray  # float32 (pictures, features); members and a tree's nodes lie side by side, the root first
+    vectors: np.ndarray
 
 
 class Predictor:
-    """`Predictor("runs/tsrnet").predict("scans/")`, with the preprocessing that the run was trained with."""
+    """Runs a trained model on new images, with the preprocessing that it was trained with.
+
+    Attributes:
+        classes: The names of the model's classes.
+        per_scan: Whether a row of predictions is a scan, as opposed to an image.
+        notices: Messages about what the latest prediction inferred or left out.
+
+    Args:
+        run: The folder of a finished run, or the `model` folder in it.
+        accelerator: `"cpu"`, `"cuda"`, or `"auto"` to use a GPU if there is one.
+        trust: Import the user-defined classes that the model names. Importing runs their code.
+        rule: `"most_probable"` or `"threshold"`: how the predicted class is chosen. By default the run's rule is used.
+        per_scan: Pool the predictions for slices into one row for each scan. A model trained on scans always does.
+        devices: The number of GPUs, or of CPU threads, to use.
+
+    Raises:
+        ChestlabError: If the folder holds no usable model, or the model needs `trust`.
+
+    Example:
+        ```python
+        predictor = chestlab.Predictor("runs/robust")
+        table = predictor.predict("scans/", "another.dcm")
+        print(table[["path", "predicted", "unfamiliar"]])
+        ```
+    """
 
     def __init__(
         self,
@@ -59,14 +91,23 @@ class Predictor:
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
         self.classes: list[str] = self.model.card.classes
-        self.per_scan = per_scan or self.model.card.level == "scan"  # a row is then a scan, and not a picture
-        self.notices: list[str] = []  # what the latest prediction inferred or left out
+        self.per_scan = per_scan or self.model.card.level == "scan"
+        self.notices: list[str] = []
 
     def predict(self, *inputs: Input) -> pd.DataFrame:
-        """`path, predicted, p_<class>..., unfamiliar, above_threshold` for files, folders' images, and arrays.
+        """Predict on files, folders or arrays. A file that cannot be read causes a warning, and gets no row.
 
-        Files that cannot be read are named in a warning and in the table's `attrs["unreadable"]`. What was
-        inferred or left out is printed, and is in `attrs["notices"]`.
+        Args:
+            *inputs: Paths of images, volumes or folders; arrays, tensors or PIL images; or lists of these.
+
+        Returns:
+            A table with a row for each image or scan. For a model of classes, the columns are `path`, `predicted`,
+            `p_<class>` for each class, and `unfamiliar` and `above_threshold` if the model has a guard and a threshold.
+            `attrs["unreadable"]` lists the files that failed, and `attrs["notices"]` says what was inferred or left
+            out.
+
+        Raises:
+            ChestlabError: If an array is not an image or a stack of images.
         """
         failures: list[str] = []
         table = pd.DataFrame(self.rows(inputs, failures.append), columns=self._columns(gradcam=False))
@@ -75,7 +116,15 @@ class Predictor:
         return table
 
     def predict_slices(self, *inputs: Input) -> pd.DataFrame:
-        """`scan, path, score, p_<class>...` for each slice of each scan. A scan's scores add up to 1."""
+        """Show how much each slice contributes to the prediction for its scan.
+
+        Args:
+            *inputs: The same as for `predict`.
+
+        Returns:
+            A table with a row for each slice, and the columns `scan`, `path`, `score` and `p_<class>` for each class.
+            The scores of one scan add up to 1.
+        """
         failures, slices = list[str](), list[Row]()
         for _ in self._of_scans(inputs, failures.append, None, slices.extend):
             pass
@@ -83,7 +132,14 @@ class Predictor:
         return pd.DataFrame(slices)
 
     def embed(self, *inputs: Input) -> Embeddings:
-        """The features that the model decides on, for the inputs of `predict`. Of a scan, they are each slice's."""
+        """Compute the features from which the model predicts.
+
+        Args:
+            *inputs: The same as for `predict`.
+
+        Returns:
+            The `paths` and the feature `vectors`, with one row for each image or slice.
+        """
         failures, paths = list[str](), list[str]()
         vectors = [np.empty((0, sum(node.network.num_features for node in self.model.nodes)), np.float32)]
         for (_, batch), encoding in self._batches(inputs, failures.append):
@@ -100,7 +156,21 @@ class Predictor:
         slices: Path | None = None,
         masks: Path | None = None,
     ) -> tuple[int, list[str]]:
-        """Stream the rows to `out`. Returns their number, and what could not be read."""
+        """Predict on files and write the rows as they come, so that memory use stays small.
+
+        Args:
+            paths: Images, volumes or folders.
+            out: The CSV file for the predictions.
+            gradcam: A folder for Grad-CAM overlays.
+            slices: A CSV file for the score of each slice, when rows are scans.
+            masks: A folder for lung masks.
+
+        Returns:
+            The number of rows, and a message for each file that could not be read.
+
+        Raises:
+            ChestlabError: If an output may not be written or does not suit the model, or no image could be read.
+        """
         if slices and not self.per_scan:
             raise ChestlabError("This model gives a row for each slice already. --slices goes with --per-scan.")
         if masks and not self.model.views:
@@ -132,7 +202,18 @@ class Predictor:
         on_slices: Callable[[list[Row]], None] | None = None,
         masks: Path | None = None,
     ) -> Iterator[Row]:
-        """A few batches of pixels are held at a time. A DICOM series comes out in the order of its slices."""
+        """Predict lazily, holding only a few batches of images in memory.
+
+        Args:
+            inputs: The same as for `predict`.
+            on_failure: Called with a message for each file that cannot be read.
+            gradcam: A folder for Grad-CAM overlays.
+            on_slices: Called with the rows of each scan's slices, when rows are scans.
+            masks: A folder for lung masks.
+
+        Yields:
+            A mapping from column to value for each image or scan. The slices of a DICOM series come in order.
+        """
         count = marked = 0
         writer = MaskWriter(masks) if masks else None
         rows = (
@@ -151,10 +232,12 @@ class Predictor:
             notify(self.notices[-1])
 
     def _columns(self, gradcam: bool) -> list[str]:
-        optional = (
-            ["gradcam"] * gradcam + ["unfamiliar"] * bool(self.model.guards) + self.model.target.threshold_columns
-        )
-        return ["path", *self.model.target.answer_columns, *optional]
+        columns = ["path", *self.model.target.answer_columns]
+        if gradcam:
+            columns.append("gradcam")
+        if self.model.guards:
+            columns.append("unfamiliar")
+        return columns + self.model.target.threshold_columns
 
     def _items(self, inputs: Sequence[Input], on_failure: Callable[[str], None], in_scans: bool) -> Iterator[Item]:
         self.notices, preprocessing = [], self.model.card.preprocessing
@@ -212,7 +295,7 @@ class Predictor:
             yield self._row(name, next(_each(scan.answers)), deciding, gradcam, number)
 
     def _row(self, path: str, answer: Answers, shown: list[Item], gradcam: Path | None, number: int) -> Row:
-        """`answer` has one sample's values."""
+        """Build the row of one sample from its `answer`. `shown` are the images for its Grad-CAM overlay."""
         model, cells = self.model, [path, *self.model.target.answer_cells(answer)]
         if gradcam:
             about = model.target.explained(answer.probabilities, answer.predicted)

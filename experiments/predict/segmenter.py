@@ -1,4 +1,4 @@
-"""`predict` with a segmenter alone."""
+"""`chestlab predict` for a model that is only a lung segmenter."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -23,7 +23,20 @@ from chestlab.terminal import notify, progress
 
 
 def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | None) -> tuple[int, list[str]]:
-    """Write `path, lung_area, unfamiliar` to `out`. Returns the number of rows, and what could not be read."""
+    """Segment the lungs in some files.
+
+    Args:
+        run: The segmenter's folder.
+        paths: Images, volumes or folders.
+        out: The CSV file to write, with the columns `path`, `lung_area` and `unfamiliar`.
+        masks: A folder for the masks, or None to write none.
+
+    Returns:
+        The number of rows, and a message for each file that could not be read.
+
+    Raises:
+        ChestlabError: If an output may not be written, or no image could be read.
+    """
     executor, model = Executor(Cluster(choose_device())), SegmenterModel.load(run)
     check_prediction_outputs([*map(locate_images, paths), *RunFolder(run).data_places()], [out], None, masks)
     rows, failures, notices = list[tuple[str, float, bool]](), list[str](), list[str]()
@@ -38,9 +51,12 @@ def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | Non
             writer.write(batch, [log_odds])
     if not rows:
         raise ChestlabError(f"Nothing to predict on:{bullet_list(failures or notices)}")
-    write_csv(out, table := pd.DataFrame(rows, columns=["path", "lung_area", "unfamiliar"]))
+    table = pd.DataFrame(rows, columns=["path", "lung_area", "unfamiliar"])
+    write_csv(out, table)
     remember(out, by="predict")
     marked = table["unfamiliar"].sum()
-    for notice in notices + [f"{marked} of {len(rows)} masks are implausible and marked `unfamiliar`."] * bool(marked):
+    if marked:
+        notices.append(f"{marked} of {len(rows)} masks are implausible and marked `unfamiliar`.")
+    for notice in notices:
         notify(notice)
     return len(rows), failures

@@ -1,1 +1,4 @@
-"""The kinds of stage, one to a file. Each is found by its `kind`; nothing else lists them."""
+"""The kinds of stage, and the planning that turns a recipe's stages into steps.
+
+A stage class is found by its `kind` when this folder's modules are imported, so there is no list to extend.
+"""

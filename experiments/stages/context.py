@@ -14,8 +14,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
+    """What every step gets when it runs.
+
+    Attributes:
+        folder: The run folder.
+        cluster: The ranks that work on the run.
+        tracker: Provides the loggers.
+        features: Computes the features of images, and caches them.
+        under_way: Functions that wait for the background writes of finished steps.
+    """
+
     folder: RunFolder
     cluster: Cluster
     tracker: "Tracker"
     features: FeatureStore
-    under_way: list[Callable[[], None]] = field(default_factory=list)  # waits for what a finished step still writes
+    under_way: list[Callable[[], None]] = field(default_factory=list)

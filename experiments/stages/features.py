@@ -18,6 +18,8 @@ _FILE = "features.safetensors"
 
 
 class Features(Stage):
+    """Computes the features of the training and validation images, and of augmented copies of the former."""
+
     kind: str = "features"
     mirror: bool
     copies: int = 0
@@ -35,8 +37,8 @@ class Features(Stage):
         features = {
             part: context.features.features(network, self.mirror, one, view) for part, one in step.parts.items()
         }
-        if self.variation:  # after the images themselves, each copy in their order
-            # A copy passes the segmenter as another hospital's film would, so the head learns to ignore its errors too.
+        if self.variation:  # the originals come first, and then each set of augmented copies in the same order
+            # Augmentation comes before the segmenter, so that the head also learns to tolerate the segmenter's errors.
             copies = (varied(step.parts["train"], self.variation, step.seed + n) for n in range(self.copies))
             more = [context.features.features(network, self.mirror, one, view) for one in copies]
             features["train"] = np.concatenate([features["train"], *more])
@@ -45,4 +47,5 @@ class Features(Stage):
 
 
 def read_features(step: Step, context: Context) -> dict[str, np.ndarray]:
+    """Return the features that the finished `step` saved in the run folder of `context`, by split."""
     return safetensors.numpy.load_file(context.folder.stage(step.name) / _FILE)

@@ -28,16 +28,22 @@ _FILE = "head.safetensors"
 
 
 class HeadStage(Stage, HeadSettings):
+    """Fits a classical head, such as an ELM or a linear model, on the frozen features of the network."""
+
     kind: Literal["head"]
-    only: Annotated[list[str], Listed] | None = Field(default=None, description="The nodes that get a head, or all")
+    only: Annotated[list[str], Listed] | None = Field(
+        default=None, description="The nodes of the class tree that get a head; by default all"
+    )
     nodes: dict[str, dict[str, Any]] = Field(default={}, description="Changes to this stage for single nodes")
-    copies: NonNegativeInt = Field(default=0, le=100, description="Of each training picture, varied by `augment`")
+    copies: NonNegativeInt = Field(
+        default=0, le=100, description="The number of augmented copies of each training image, made by `augment`"
+    )
     augment: Augmentation = Augmentation()
 
     order = 1
     decides = True
     learns_labels = True
-    unkeyed = Stage.unkeyed | {"copies", "augment"}  # which are in the key of its features
+    unkeyed = Stage.unkeyed | {"copies", "augment"}  # they are already in the key of the features step
 
     def plan_node(self, name: str, planner: NodePlanner) -> None:
         stage = planner.for_this_node(name, self, self.nodes, self.only or [])
@@ -47,7 +53,7 @@ class HeadStage(Stage, HeadSettings):
             planner.network = planner.network.model_copy(update={"squeeze_excite": False, "hidden": [], "head": None})
             if learns(planner.network.pooling):
                 planner.add("pooling", PoolingStage(mirror=planner.config.evaluation.mirror))
-        if planner.images.level == "scan":  # a recipe's number is meant for many pictures, and scans are few
+        if planner.images.level == "scan":  # there may be too few scans for the recipe's number of components
             stage = stage.model_copy(
                 update={"components": min(stage.components, max(1, len(planner.parts["train"]) // 2))}
             )

@@ -1,4 +1,4 @@
-"""Segmenters that were trained on a set of masks, kept in the cache so that later runs need not train them again."""
+"""Caching segmenters that were trained on a separate set of masks, so that later runs need not train them again."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +11,17 @@ from chestlab.storage import write_file
 
 
 def take_kept(cache: Path, key: str, size: int, weights: Path) -> bool:
-    """Write the segmenter that has this step's `key` to the file `weights`. False if the cache has no sound one."""
+    """Copy a cached segmenter into a run.
+
+    Args:
+        cache: The cache folder.
+        key: The key of the step that would train the segmenter.
+        size: The segmenter's input size.
+        weights: The file to write.
+
+    Returns:
+        Whether the cache had an intact segmenter for this key.
+    """
     try:
         finder = LungFinder.from_weights(size, read_weights(segmenter_file(cache, key)))
     except (ChestlabError, OSError):
@@ -21,6 +31,6 @@ def take_kept(cache: Path, key: str, size: int, weights: Path) -> bool:
 
 
 def keep(cache: Path, key: str, weights: Path) -> None:
-    """Copy a step's `weights` to the cache. The run has its own copy, so a full cache is no fault."""
+    """Copy the file `weights` into `cache` under `key`. A failure is ignored, because the run has its own copy."""
     with suppress(OSError):
         write_file(segmenter_file(cache, key), weights.read_bytes())

@@ -1,4 +1,4 @@
-"""The lesion masks of a pretraining stage, framed as the network sees their images."""
+"""Reading the lesion masks for a pretraining stage, cropped in the same way as their images."""
 
 import numpy as np
 import torch
@@ -25,10 +25,18 @@ def lesions_hash(images: ImageSet) -> str | None:
 
 @torch.no_grad()
 def read_lesions(images: ImageSet, view: LungView | None, device: torch.device) -> LesionMasks:
-    """Read the lesion masks of whole images, and frame each as `view` frames its image.
+    """Read the lesion masks of some images.
 
-    In a set that has such masks, a healthy image has an empty one. An ill image with an empty mask counts as not
-    marked, because sets often mark only one of their diseases.
+    In a set that has such masks, a healthy image gets an empty one. An ill image with an empty mask counts as not
+    annotated, because sets often annotate only one of their diseases.
+
+    Args:
+        images: The whole images, before any cropping.
+        view: Crops each mask to the lungs of its image. With None the masks stay whole.
+        device: Where the segmenter runs.
+
+    Returns:
+        A small uint8 mask for each annotated image, by the image's id.
     """
     files = find_masks(images.table, LESIONS)
     has_mask = images.rows["file"].isin(files)

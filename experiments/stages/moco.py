@@ -18,9 +18,13 @@ from chestlab.lightning_modules.optimization import ContrastiveOptimization
 
 
 class MoCoStage(TrainingStage, MoCoSettings):
+    """Pretrains one backbone with MoCo, on the training images or on `data.unlabeled`."""
+
     kind: Literal["moco"]
     images: Literal["train", "unlabeled"] = Field(default="train", description="Which images it learns from")
-    backbone: Source | None = Field(default=None, description="The one to pretrain; by default the network's first")
+    backbone: Source | None = Field(
+        default=None, description="The backbone to pretrain; by default the network's first"
+    )
     epochs: PositiveInt = Field(default=100, le=MAX_EPOCHS)
     batch_size: int = Field(default=64, ge=4)
     optimizer: ContrastiveOptimization = ContrastiveOptimization()
@@ -54,7 +58,7 @@ class MoCoStage(TrainingStage, MoCoSettings):
         planner.pretrain(name, self, network, {"train": images, "val": val}, labelled.images.classes)
 
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
-        # The validation set is only watched. Left out here, it lets all folds share one unlabelled stage.
+        # The validation set is only monitored. Leaving it out of the key lets all folds share one unlabelled stage.
         unwatched = {"data": {"train": step.parts["train"].fingerprint("label")}, "classes": None}
         return super().key_parts(step, precision) | unwatched
 

@@ -28,10 +28,12 @@ from chestlab.settings import Listed
 from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
-_MOST_VALIDATED = 10_000  # every rank gathers their outputs after each epoch
+_MOST_VALIDATED = 10_000  # a limit, because every rank gathers all validation outputs after each epoch
 
 
 class MultiTaskStage(TrainingStage):
+    """Pretrains a backbone on several sets at once, with a separate output for the labels of each set."""
+
     kind: Literal["multitask"]
     epochs: PositiveInt = Field(default=10, le=MAX_EPOCHS)
     columns: Annotated[list[str], Listed] = Field(
@@ -44,7 +46,7 @@ class MultiTaskStage(TrainingStage):
 
     pretrains = True
     learns_labels = True
-    frames_itself = True  # lesion masks are cut by the whole image's lungs
+    frames_itself = True  # it needs the whole images to crop their lesion masks
 
     def plan_once(self, name: str, planner: Planner) -> None:
         if planner.config.product != "backbone":
@@ -89,8 +91,9 @@ class MultiTaskStage(TrainingStage):
     def data(self, step: Step, context: Context) -> MultiTaskDataModule:
         view, cluster, tasks = view_of(step, context), context.cluster, self.tasks(step)
         lesions: dict[str, np.ndarray] = {}
-        for part in step.parts.values() if self._learns_lesions(step) else []:
-            lesions |= cluster.on_leader(lambda part=part: read_lesions(part, view, cluster.device))  # type: ignore[misc]
+        if self._learns_lesions(step):
+            for part in step.parts.values():
+                lesions |= cluster.on_leader(lambda part=part: read_lesions(part, view, cluster.device))  # type: ignore[misc]
         for task in tasks:
             say(f"  {task.name}: {'a number' if task.kind == 'number' else ', '.join(task.outputs)}")
         if lesions:

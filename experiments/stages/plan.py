@@ -1,4 +1,4 @@
-"""From a config and its data to the steps of a run."""
+"""Planning the steps of a run from its settings and data."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,22 +27,35 @@ _OF_PIXELS = Classes.flat(["lung", "other"])
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that a run will do, worked out before anything trains.
+
+    Attributes:
+        config: The settings.
+        data: The images and their split.
+        target: What the model predicts.
+        steps: The steps, in the order in which they run.
+        last_steps: The last step of each node of the class tree, by the node's name.
+        folds: The plan of each fold. A run with folds has no steps of its own.
+    """
+
     config: RunConfig
     data: RunData
     target: Target
     steps: list[Step]
-    last_steps: dict[str, Step]  # by node of the tree
-    folds: tuple["Plan", ...] = ()  # in place of steps
+    last_steps: dict[str, Step]
+    folds: tuple["Plan", ...] = ()
 
     def trained_on(self) -> Seen:
+        """Return the images and patients that any step or fold trains or validates on."""
         plans = self.folds or [self]
         whole_volumes = self.data.split.kind != "random"
-        for_masks = [Seen.of(parts, whole_volumes) for one in plans if any(map(len, parts := one.segmenter_parts))]
+        segmenter_parts = [one.segmenter_parts for one in plans]
+        for_masks = [Seen.of(parts, whole_volumes) for parts in segmenter_parts if any(map(len, parts))]
         return reduce(or_, [one.data.trained_on() for one in plans] + for_masks)
 
     @property
     def segmenter_parts(self) -> list[ImageSet]:
-        """What a segmenter learns from, labelled with hashes of the masks."""
+        """The images that a segmenter learns from. Each has the hash of its mask as its label."""
         return [part for step in self.steps if not step.stage.uses_network for part in step.parts.values()]
 
 
@@ -53,9 +66,17 @@ def make_plan(
     precision: str = "32-true",
     snapshot: Snapshot | None = None,
 ) -> Plan:
-    """`own` is this run as its folder has it. Of `relatives`, it takes the split where that fits.
+    """Read and split the data, and let each stage add its steps.
 
-    Plans that share a `snapshot` share their data. Without one, the data is read as it is now.
+    Args:
+        config: The run's settings.
+        own: What the run's folder holds already, if it is being resumed.
+        relatives: Other runs, whose split is reused if it fits.
+        precision: The training precision, with `auto` resolved.
+        snapshot: Data that was read before. Plans that share it see the same data. By default the data is read afresh.
+
+    Raises:
+        ChestlabError: If the data cannot be used, or the stages do not fit it or each other.
     """
     _refuse_unused_data(config)
     data = load_run_data(config, own, relatives, snapshot or Snapshot())

@@ -1,4 +1,4 @@
-"""The step that learns to pool a frozen network's features of all slices, which a head stage adds before itself."""
+"""The step that learns to pool the frozen features of a scan's slices. A head stage adds it before itself."""
 
 from pathlib import Path
 from typing import Any
@@ -80,7 +80,7 @@ def _fit(network: Any, features: dict[str, tuple[Tensor, ...]], step: Step, fold
 
 
 def _draw_batches(step: Step) -> list[np.ndarray]:
-    """The training scans of every step, drawn with replacement so that classes or sites can weigh the same."""
+    """Draw the scans of every training batch, with replacement, so that classes or sites can be balanced."""
     train, random = step.parts["train"], np.random.default_rng(step.seed)
     weights = equalising_weights(train.rows["label"]) if step.balances else np.ones(len(train))
     if step.balances_sites and step.strata:

@@ -1,4 +1,4 @@
-"""The stage that `--lungs` adds: it trains a segmenter, or takes that of an earlier run."""
+"""The stage that `--lungs` adds, which trains a lung segmenter or copies that of an earlier run."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -47,7 +47,7 @@ from chestlab.storage import fingerprint
 from chestlab.terminal import say
 
 _MOST = {"train": 4000, "val": 400}
-# The files that are read of a download, which leave enough for `_MOST` after splitting and leaving out duplicates.
+# How many files to read from a downloaded set, so that `_MOST` remain after splitting and removing duplicates.
 # Any other set is read whole: only some of its images may have masks, and stored runs chose among all of them.
 _DRAWN = {"train": 4400, "val": 440, "test": 40, "": 7000}
 _FEWEST_MASKS, _TRIED = 5, 300
@@ -55,21 +55,29 @@ _ADVICE = "Give --mask-data with a set that has masks or with a run of `lungs`, 
 
 
 class SegmenterOptimization(Optimization):
+    """The optimizer settings, with defaults that suit the segmenter."""
+
     lr: float = Field(default=6e-3, gt=0)
     reference_batch: PositiveInt = 16
     weight_decay: float = Field(default=0.02, ge=0)
 
 
 class SegmenterStage(FittingStage):
+    """Trains a lung segmenter on masks. For CT without masks, a threshold rule provides them."""
+
     kind: Literal["segmenter"]
     epochs: PositiveInt = Field(default=20, le=MAX_EPOCHS)
     steps: PositiveInt = Field(
-        default=100, le=100_000, description="In a segmenter's epoch, however many masks there are"
+        default=100, le=100_000, description="The number of steps in a segmenter's epoch, however many masks there are"
     )
     batch_size: int = Field(default=16, ge=2, le=4096)
     optimizer: SegmenterOptimization = SegmenterOptimization()
-    size: SegmenterSize = Field(default=128, description="The side of the pictures that it sees, a multiple of 32")
-    modality: Modality = Field(default="auto", description="`auto` goes by the files, and else by how they look")
+    size: SegmenterSize = Field(
+        default=128, description="The width and height of the segmenter's input, a multiple of 32"
+    )
+    modality: Modality = Field(
+        default="auto", description="CT or X-ray. `auto` uses the files' metadata, or else the images' appearance"
+    )
     standardise: bool = Field(default=False, description="Give the lungs the same mean and spread in every picture")
 
     version = 2
@@ -115,12 +123,11 @@ class SegmenterStage(FittingStage):
         tried = {
             part: one.where(np.arange(len(one)) % (len(one) // _TRIED + 1) == 0) for part, one in step.parts.items()
         }
-        self._pairs(
-            tried if is_by_rule(step.parts["train"]) else step.parts
-        )  # every file is read, but the rule is slow
+        # Every mask file is checked, but the threshold rule is slow and is only tried on a sample.
+        self._pairs(tried if is_by_rule(step.parts["train"]) else step.parts)
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
-        """A separate set of masks serves many runs, so its segmenter is trained once for a machine."""
+        """Train the segmenter. One that learns from `data.masks` is cached, because many runs can use it."""
         if not step.config.data.masks:
             return super().run(step, context)
         cache, weights = step.parts["train"].cache, context.folder.stage(step.name) / WEIGHTS
@@ -177,9 +184,11 @@ class SegmenterStage(FittingStage):
 
 
 class BorrowedSegmenter(Stage):
+    """Copies the segmenter of the run at `run_path` instead of training one."""
+
     kind: str = "borrowed_segmenter"
     run_path: Path
-    weights: str  # a hash
+    weights: str  # the hash of the segmenter's weights when the step was planned
 
     uses_network = False
     unkeyed = {"run_path"}

@@ -1,4 +1,4 @@
-"""`Stage`, where a user's own stage imports it from. It is part of a run's settings, so `config` defines it."""
+"""The public import path of `Stage`. The class is defined in `config`, because stages are part of the settings."""
 
 from chestlab.experiments.config.stage import Stage
 

@@ -1,4 +1,4 @@
-"""A stage as planned for one run, and the key under which its output is kept."""
+"""`Step`, which is a stage as planned for one run, and the key by which its output is resumed and reused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,35 +22,55 @@ from chestlab.storage import fingerprint
 
 
 class Lungs(NamedTuple):
+    """How a step's images are cropped to the lungs: the step that provides the segmenter, and the framing."""
+
     segmenter: "Step"
     framing: Framing
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One folder under `stages/`. It is given training and validation pictures only."""
+    """One planned piece of work, with its own folder under `stages/`. It is never given test images.
+
+    Attributes:
+        name: The name of its folder.
+        stage: The stage that runs it, with any changes for its node applied.
+        config: The run's settings.
+        precision: The training precision, with `auto` resolved.
+        network: The settings of its network.
+        parts: Its training and validation images, by split.
+        classes: The names of its network's outputs.
+        starts: For a backbone's name, the step that pretrained it.
+        source: The step whose whole output this one continues from.
+        done: Its done.json, if it has finished in the run that is being resumed.
+        lungs: How `parts` are cropped to the lungs when it runs.
+        legacy: Whether networks are built as in an older format; see `migrations.has_legacy_networks`.
+        probe: Whole images that are only used to monitor training, and so are not part of the key.
+    """
 
     name: str
-    stage: Stage  # with this node's changes applied
+    stage: Stage
     config: RunConfig
-    precision: str  # with `auto` resolved
+    precision: str
     network: NetworkSettings
     parts: dict[str, ImageSet]
     classes: list[str]
-    starts: dict[str, "Step"] = field(default_factory=dict)  # backbone -> the step that pretrained it
-    source: "Step | None" = None  # the step whose whole output this one reads
-    done: dict[str, Any] = field(default_factory=dict)  # its done.json, in the run that is being resumed
-    lungs: Lungs | None = None  # through which it sees its `parts`, once it runs
-    legacy: bool = False  # of a run that `migrations.has_legacy_networks`
-    probe: ImageSet | None = None  # whole images, which are only watched, and so are not in the key
+    starts: dict[str, "Step"] = field(default_factory=dict)
+    source: "Step | None" = None
+    done: dict[str, Any] = field(default_factory=dict)
+    lungs: Lungs | None = None
+    legacy: bool = False
+    probe: ImageSet | None = None
 
     @property
     def inputs(self) -> list["Step"]:
+        """The steps whose output this one reads."""
         others = filter(None, [self.source, self.lungs and self.lungs.segmenter])
         return list(dict.fromkeys([*self.starts.values(), *others]))
 
     @property
     def seed(self) -> int:
+        """The step's own seed, derived from the run's seed and the step's name."""
         return int(fingerprint([self.config.seed, self.name]), 16) % 2**31
 
     @cached_property
@@ -60,34 +80,46 @@ class Step:
 
     @cached_property
     def balances(self) -> bool:
+        """Whether the classes are imbalanced and the step should give them equal weight."""
         return self.config.balance and self.stage.learns_labels and is_imbalanced(self.parts["train"])
 
     @cached_property
     def balances_sites(self) -> bool:
+        """Whether there are several sites and the step should give them equal weight."""
         return self.config.balance_sites and self.stage.learns_labels and has_several_sites(self.parts["train"])
 
     @cached_property
     def strata(self) -> Strata | None:
-        """What is to weigh the same among the training images of a stage that learns labels."""
+        """The classes and sites that get equal weight among the training images, or None if nothing is balanced."""
         return strata_of(self.parts["train"], self.config.balance, self.config.balance_sites)
 
     @cached_property
     def weights_hash(self) -> str | None:
+        """The hash of the local weights that the network starts from, or None if there are none."""
         return weights_hash(self.network)
 
     @cached_property
     def key(self) -> str:
-        """A finished step keeps the key that it was made under, unless one of its inputs is made anew."""
+        """The key of the step's output.
+
+        A finished step keeps its recorded key, unless the key of an input has changed.
+        """
         if self.done and list(self.done["inputs"].values()) == [step.key for step in self.inputs]:
             return self.done["key"]
         return self.key_as_new
 
     @cached_property
     def key_as_new(self) -> str:
+        """The key that the step would get if it ran now."""
         return self.key_from(self.precision, [step.key for step in self.inputs])
 
     def key_from(self, precision: str, inputs: list[str]) -> str:
-        """A hash of all that decides this step's output, and of no path."""
+        """Return a hash of everything that determines the step's output. No path enters it.
+
+        Args:
+            precision: The training precision.
+            inputs: The keys of the steps whose output it reads.
+        """
         network = self.network.model_dump(mode="json", exclude={"checkpoint"})
         parts = {
             "kind": [self.stage.kind, self.stage.version],
@@ -118,7 +150,7 @@ class Step:
 
 
 def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that is switched off stays out of the key, so that adding one leaves stored stages reusable."""
+    """Drop the settings that are switched off, so that adding a new setting does not change existing keys."""
     values = {
         name: _in_effect(value) if isinstance(value, dict) and name != "init_args" else value
         for name, value in settings.items()

@@ -1,4 +1,4 @@
-"""The stages that train a network on labels: of a second set, and of each node of the tree."""
+"""The stages that train a network on labels: those of a second set, or those of a node of the class tree."""
 
 from typing import Any, Literal, Self
 
@@ -17,11 +17,13 @@ _STEPS_BETWEEN_VALIDATIONS, _FEWEST_VALIDATIONS = 15, 16
 
 
 class SupervisedStage(TrainingStage):
+    """The base of the stages that train on labels, and choose their weights on the validation split."""
+
     penalty: NonNegativeFloat = Field(default=0, description="λ of the penalised cross-entropy; 0 is the plain one")
     keep: Keep = Field(
         default="best",
-        description="The weights of the best epoch by validation balanced accuracy or error, of the last, or the "
-        "average over the second half of the epochs",
+        description="Which weights to keep: the best epoch's by validation balanced accuracy or error, the last "
+        "epoch's, or the average over the second half of the epochs",
     )
     early_stopping: PositiveInt | None = Field(
         default=None, description="Stop after this many epochs without a better validation balanced accuracy or error"
@@ -40,7 +42,10 @@ class SupervisedStage(TrainingStage):
         return self
 
     def epochs_between_validations(self, step: Step) -> int:
-        """On many devices an epoch is a few steps, and validating after each would cost a tenth of the stage."""
+        """Return how often `step` validates, in epochs.
+
+        On many devices an epoch has only a few steps, and validating after each would take a tenth of the time.
+        """
         if self.validate_every or self.early_stopping or self.max_time or self.callbacks or step.config.callbacks:
             return self.validate_every or 1
         steps = max(1, len(step.parts["train"]) // (self.batch_size * step.config.hardware.devices))
@@ -62,6 +67,8 @@ class SupervisedStage(TrainingStage):
 
 
 class PretrainStage(SupervisedStage):
+    """Pretrains the backbones on the labels of `data.pretrain`. It adds no step if that is not given."""
+
     kind: Literal["pretrain"]
 
     @property
@@ -76,6 +83,8 @@ class PretrainStage(SupervisedStage):
 
 
 class ClassifierStage(SupervisedStage):
+    """Trains the network on the run's own labels, once for each node of the class tree."""
+
     kind: Literal["classifier"]
     nodes: dict[str, dict[str, Any]] = Field(default={}, description="Changes to this stage for single nodes")
 
@@ -84,6 +93,6 @@ class ClassifierStage(SupervisedStage):
     def plan_node(self, name: str, planner: NodePlanner) -> None:
         stage = planner.for_this_node(name, self, self.nodes)
         planner.network = override(planner.network, stage.network, f"stages.{name}.network")
-        if planner.images.level == "scan":  # each brings many slices
+        if planner.images.level == "scan":  # each scan has many slices, so fewer fit in memory
             stage = stage.model_copy(update={"batch_size": max(2, stage.batch_size // 4)})
         planner.add(name, stage)

@@ -1,4 +1,4 @@
-"""What all stages share that train a network in a Lightning Trainer."""
+"""The base classes of the stages that train a network in a Lightning Trainer."""
 
 import re
 from collections.abc import Iterable
@@ -48,15 +48,19 @@ MAX_EPOCHS = 1_000_000
 
 
 class FittingStage(Stage):
+    """A stage that trains any network, with checkpoints. Subclasses provide the network, module and data."""
+
     epochs: PositiveInt = Field(default=50, le=MAX_EPOCHS, description="Passes over the training images")
-    batch_size: int = Field(default=32, ge=2, description="For each device")
+    batch_size: int = Field(default=32, ge=2, description="The batch size on each device")
     optimizer: Optimization = Optimization()
     accumulate_grad_batches: PositiveInt | None = Field(default=None, description="Batches for each optimizer step")
     gradient_clip_val: PositiveFloat | None = Field(default=None, description="The largest norm of the gradients")
     max_time: PositiveFloat | None = Field(
         default=None, description="End the stage after this long: seconds, `90min`, `2h` or `[DD:]HH:MM:SS`"
     )
-    callbacks: Annotated[list[Component], Listed] = Field(default=[], description="Your own, for this stage")
+    callbacks: Annotated[list[Component], Listed] = Field(
+        default=[], description="Your own Lightning callbacks, for this stage"
+    )
 
     @field_validator("max_time", mode="before")
     @classmethod
@@ -66,26 +70,31 @@ class FittingStage(Stage):
         return pd.Timedelta(re.sub(r"^(\d+):(?=\d+:\d+:\d+$)", r"\1 days ", value)).total_seconds()
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
+        """Return the network that `step` trains, with its initial weights."""
         raise NotImplementedError
 
     def module(self, step: Step, network: Any, optimization: Optimization) -> LightningModule:
+        """Return the LightningModule that trains `network` in `step`, with the settings in `optimization`."""
         raise NotImplementedError
 
     def data(self, step: Step, context: Context) -> LightningDataModule:
+        """Return the DataModule that serves the images of `step`."""
         raise NotImplementedError
 
     def conclude(self, network: Any, data: Any) -> dict[str, Any]:
-        """On the leader, before the trained network is saved. Returns facts for done.json."""
+        """Finish the trained `network` with `data` before rank 0 saves it, and return values for done.json."""
         return {}
 
     def watchers(self, step: Step, network: Any, context: Context) -> list[Callback]:
-        """Return callbacks that log further figures of the network while it trains."""
+        """Return callbacks that log further metrics of `network` while `step` trains it."""
         return []
 
     def keeper(self, step: Step) -> Keeper:
+        """Return the object that decides which epoch's weights `step` keeps."""
         return Keeper("last", self.epochs)
 
     def epochs_between_validations(self, step: Step) -> int:
+        """Return how often `step` validates, in epochs."""
         return 1
 
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
@@ -97,11 +106,8 @@ class FittingStage(Stage):
 
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         """Train from the stage's checkpoint if it has one, and leave the network's weights in its folder."""
-        cluster, folder, accumulated = (
-            context.cluster,
-            context.folder.stage(step.name),
-            self.accumulate_grad_batches or 1,
-        )
+        cluster, folder = context.cluster, context.folder.stage(step.name)
+        accumulated = self.accumulate_grad_batches or 1
         total_batch = self.batch_size * cluster.size * accumulated
         optimization = self.optimizer.scaled_to(total_batch)
         resumes = cluster.on_leader(lambda: can_resume(folder))
@@ -149,12 +155,12 @@ class FittingStage(Stage):
 
 
 class TrainingStage(FittingStage):
-    """It trains the run's network on the step's pictures."""
+    """A stage that trains the network of the run's settings on the step's images."""
 
     sampled_slices: PositiveInt | None = Field(
         default=None,
         le=1024,
-        description="Of each scan in a step; by default 16. A step takes a quarter as many scans as `batch_size`",
+        description="Slices sampled from each scan in a batch; by default 16. A batch has `batch_size` / 4 scans",
     )
     augment: Augmentation = Augmentation()
     network: dict[str, Any] = Field(default={}, description="Changes to `network` for this stage")
@@ -189,7 +195,7 @@ class TrainingStage(FittingStage):
             step.parts,
             step.classes,
             batch_size=self.batch_size,
-            val_batch_size=3 * self.batch_size,  # no more memory than a step, which keeps every layer's output
+            val_batch_size=3 * self.batch_size,  # fits in memory, as validation stores no activations
             augmentation=self.augment,
             balance=step.config.balance and self.learns_labels,
             balance_sites=step.balances_sites,

@@ -19,7 +19,11 @@ from chestlab.terminal import notify
 
 
 def check_steps(steps: Iterable[Step]) -> None:
-    """Download and try what will be needed, so that no stage fails for it after others have trained."""
+    """Build and check the network and data of all `steps`, so that none fails after others have trained.
+
+    Raises:
+        ChestlabError: If weights cannot be loaded or downloaded, or a stage rejects its network or data.
+    """
     description, network = None, None
     for step in steps:
         step.stage.check_data(step)
@@ -34,12 +38,21 @@ def check_steps(steps: Iterable[Step]) -> None:
 
 
 def starting_network(step: Step, context: Context, with_output: bool = False) -> Network:
-    """As the step before left it, or else new. A new one has an output layer only `with_output`."""
+    """Return the network that a step starts from. All ranks must call this together.
+
+    Args:
+        step: The step that is about to run.
+        context: The step's context.
+        with_output: Whether a newly built network gets an output layer.
+
+    Returns:
+        The network as the previous step saved it, or a new one if there is no such step.
+    """
     return _network(step, context, _last_trained(step.source), with_output)
 
 
 def final_network(step: Step, context: Context) -> Network:
-    """The network of the node that ends in `step`."""
+    """Return the trained network of the node that ends with `step`. All ranks must call this together."""
     return _network(step, context, _last_trained(step), with_output=False)
 
 
@@ -50,7 +63,7 @@ def _last_trained(step: Step | None) -> Step | None:
 
 
 def _network(step: Step, context: Context, trained_in: Step | None, with_output: bool) -> Network:
-    """The same on every rank, though only the leader reads files or downloads."""
+    """Build the same network on every rank. Only rank 0 reads files or downloads weights."""
     cluster, built = context.cluster, list[Network]()
     while step.source and not trained_in:
         step = step.source
@@ -86,7 +99,10 @@ def _first_network(step: Step, with_output: bool) -> Network:
 
 
 def _check_blocks(step: Step, network: Network) -> None:
-    """A recipe's blocks are meant for its own transformer, so a network that replaces it may be used whole."""
+    """Report `network.blocks` if no backbone can use it.
+
+    That is only a notice where the recipe chose the blocks for its own transformer and the user replaced that.
+    """
     config = step.config
     is_one_of_several = len(step.network.backbones) < len(config.network.backbones)  # as in pretraining
     if not step.network.blocks or step.legacy or is_one_of_several:
@@ -102,7 +118,7 @@ def _check_blocks(step: Step, network: Network) -> None:
 
 
 def _note_other_image_size(step: Step) -> None:
-    """The size may come from a config that was printed for another backbone."""
+    """Warn if a chest model gets another image size than its own, as from a config written for another backbone."""
     size = step.config.data.image_size
     for model in filter(None, map(CHEST_MODELS.get, step.network.names)):
         if size != model.image_size and not (step.source or step.starts):
