@@ -1,1 +1,1 @@
-"""The images of a run: its split, its further sets, and what the runs behind its weights have seen."""
+"""The images of a run: their split, the further sets, and what earlier runs were trained on."""

@@ -1,4 +1,7 @@
-"""Keeping what an earlier run saw out of the held-out sets of a run that takes its weights or its segmenter."""
+"""Preventing leaks from an earlier run, whose weights or segmenter a new run starts from.
+
+Images and patients that the earlier run saw are kept out of the new run's validation and test splits.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,11 +30,11 @@ _HELD_OUT = {"test": "tested", "val": "used for validation"}
 
 
 class Exposure(NamedTuple):
-    """What one earlier run knew of a new set. The arrays have a flag for each row."""
+    """Which images of a new set one earlier run has seen. The arrays have a flag for each row."""
 
     source: str  # how a message names that run
-    seen: np.ndarray  # it trained or chose on the image, or on its group
-    trained: np.ndarray  # seen, and not known to have served for validation alone
+    seen: np.ndarray  # it trained or validated on the image, or on its group
+    trained: np.ndarray  # seen, except where it is known to have been used only for validation
     pretrained_at: list[str] | None = None  # the sites that it trained on, if it made a backbone
 
 
@@ -42,11 +45,16 @@ class EarlierRun:
     path: Path
     source: str  # how a message names it
     seen: Seen
-    rows: pd.DataFrame | None  # its splits.csv, if that tells what no stage trained on
+    rows: pd.DataFrame | None  # its splits.csv, if that reliably says which images were only validated on
     pretrained_at: list[str] | None  # as in `Exposure`
 
     @classmethod
     def read(cls, folder: RunFolder, role: str) -> Self:
+        """Read the run in `folder`. Messages will call it by its `role`, such as "the earlier run", and its name.
+
+        Raises:
+            ChestlabError: If the run's record of its training images is missing or damaged.
+        """
         has_split = (folder / "run.json").is_file() and not may_have_trained_on_validation(folder)
         stored = StoredRun.read(folder) if has_split else None
         source = f"{role} {folder.path.resolve().name}"
@@ -56,7 +64,12 @@ class EarlierRun:
         )
 
     def exposure(self, images: ImageSet, groups: np.ndarray | None) -> Exposure:
-        """`groups` names each row's group. Without them, as in a random split, each image stands alone."""
+        """Return which of `images` this run has seen.
+
+        Args:
+            images: The new set.
+            groups: The name of each row's group. With None, as in a random split, each image is judged on its own.
+        """
         seen = self.seen.pictures_in(images, groups)
         if groups is not None:
             seen = seen | self.seen.patients_in(images, groups)
@@ -74,7 +87,16 @@ class EarlierRun:
 
 
 def earlier_runs(config: RunConfig, notices: list[str], snapshot: Snapshot) -> list[EarlierRun]:
-    """The runs whose weights `config` names, as a folder or as a file in one. Other weights get a notice."""
+    """Return the runs that the checkpoints and the segmenter of a new run come from.
+
+    Args:
+        config: The new run's settings.
+        notices: Gets a warning for each checkpoint whose training data is unknown.
+        snapshot: Remembers the runs, so that each is read once.
+
+    Raises:
+        ChestlabError: If a checkpoint does not exist.
+    """
     roles: dict[Path, str] = dict.fromkeys(config.checkpoints, "the earlier run")
     if config.data.masks and has_card(config.data.masks):
         roles.setdefault(config.data.masks, "the segmenter's run")
@@ -95,13 +117,16 @@ def with_unseen_held_out_sets(split: Split, exposures: Sequence[Exposure], test_
     Such groups move to the training set, and groups from there take their place as far as they may.
 
     Args:
-        split: As it would be without the earlier runs.
-        exposures: What each of them knew of its images.
+        split: The split as it would be without the earlier runs.
+        exposures: Which of its images each earlier run has seen.
         test_is_fixed: Whether the test set is given, a fold or a site. It then only shrinks, and what it loses is
             not used.
 
+    Returns:
+        The corrected split, with notices that say what moved.
+
     Raises:
-        ChestlabError: If nothing of a class is left to test or to validate.
+        ChestlabError: If a class has no images left for testing or for validation.
     """
     rows = split.images.with_one_label().rows
     before, unit = rows["split"], rows["id" if split.kind == "random" else "group"]
@@ -135,7 +160,7 @@ def _refilled(
     barred: dict[str, np.ndarray],
     test_is_fixed: bool,
 ) -> pd.Series:
-    """Give one class's training groups to the held-out set that lacks the larger share, until both are full."""
+    """Refill the held-out splits from one class's training groups. Each group goes to the split that is emptier."""
     names = ["val"] if test_is_fixed else ["test", "val"]
     wanted = {name: count for name in names if (count := (of_class & (before == name)).sum())}
     held = {name: (of_class & (after == name)).sum() for name in wanted}
@@ -144,7 +169,8 @@ def _refilled(
     # Groups that can only validate go first, which leaves the unseen ones for the test set.
     for one, size in sorted(sizes.items(), key=lambda item: item[0] in allowed.get("test", ())):
         if takers := [name for name in wanted if held[name] < wanted[name] and one in allowed[name]]:
-            moves[one] = taker = min(takers, key=lambda name: held[name] / wanted[name])
+            taker = min(takers, key=lambda name: held[name] / wanted[name])
+            moves[one] = taker
             held[taker] += size
     after = unit.map(moves).fillna(after) if moves else after
     if held.get("val") == 0 and not test_is_fixed:  # every unseen group is in the test set, so the two share them
@@ -153,22 +179,22 @@ def _refilled(
 
 
 def _notices(split: Split, exposure: Exposure, test_is_fixed: bool) -> list[str]:
-    """They are worded alike for every fold, so that a run with folds says each once, with the count for all."""
-    sides, level, notices = split.images.rows["split"].to_numpy(), split.images.level, list[str]()
-    if (exposure.seen & (sides == "test")).any():
-        seen, whole = (exposure.seen[sides == "test"], "given test") if split.given else (exposure.seen, "set's")
+    """Describe what moved. The words are the same for every fold, so that a run with folds shows each notice once."""
+    splits, level, notices = split.images.rows["split"].to_numpy(), split.images.level, list[str]()
+    if (exposure.seen & (splits == "test")).any():
+        seen, whole = (exposure.seen[splits == "test"], "given test") if split.given else (exposure.seen, "set's")
         notice = (
             f"Kept out of the test set, as {exposure.source} trained or chose on them or their patients: "
             f"{seen.sum()} of the {whole} {len(seen)} {level}s ({seen.mean():.0%})."
         )
         notices.append(Concern(notice) if test_is_fixed else notice)
-    if (exposure.trained & (sides == "val")).any():
+    if (exposure.trained & (splits == "val")).any():
         notices.append(f"Kept out of the validation set: the {level}s and patients that {exposure.source} trained on.")
     return notices + _seen_sites(split, exposure)
 
 
 def _seen_sites(split: Split, exposure: Exposure) -> list[str]:
-    """A concern for a test site that pretraining knew, by its name or by some of its images."""
+    """Return a warning if pretraining saw a test site, as told by the site's name or by some of its images."""
     if exposure.pretrained_at is None:
         return []
     rows, known = split.images.rows, set(map(class_key, exposure.pretrained_at))

@@ -13,13 +13,25 @@ from chestlab.experiments.config.schema import RunConfig
 
 
 class PretrainingData(NamedTuple):
+    """The images of a pretraining run.
+
+    Attributes:
+        split: All images, each with its split.
+        unlabeled: The images that a MoCo stage with `images: unlabeled` learns from.
+        probe: The images on which a linear probe monitors training.
+    """
+
     split: Split
-    unlabeled: ImageSet | None  # what a MoCo stage with `images: unlabeled` learns from
+    unlabeled: ImageSet | None
     probe: ImageSet | None
 
 
 def pretraining_table(config: RunConfig, snapshot: Snapshot) -> SampleTable:
-    """Return the samples of `--data` and `--unlabeled` as one table, with their masks. No image is decoded."""
+    """List the samples and masks of `--data` and `--unlabeled` in `config`, through `snapshot`. No image is decoded.
+
+    Raises:
+        ChestlabError: If neither was given, or a set cannot be read.
+    """
     data = config.data
     if not (data.path or data.unlabeled):
         raise ChestlabError("No data was given. Add --data with a sets.yaml or a labelled set, or --unlabeled.")
@@ -30,13 +42,17 @@ def pretraining_table(config: RunConfig, snapshot: Snapshot) -> SampleTable:
 
 
 def load_pretraining_data(config: RunConfig, snapshot: Snapshot) -> PretrainingData:
-    """Decode and split the images of a pretraining run. Each slice of a scan is a sample."""
+    """Decode and split the images that `config` names, through `snapshot`. Each slice of a scan is a sample.
+
+    Raises:
+        ChestlabError: If the data cannot be read or split.
+    """
     images = snapshot.images(pretraining_table(config, snapshot), config.preprocessing, "image", config.data.cache)
     # Two sets may rightly give one image different labels, but not call it both healthy and ill.
     groups = snapshot.groups(images.assign(label=healthy_or_ill(images)))
     split, probe = split_for_pretraining(images, groups, config.split, config.seed, config.split.probe_sites)
     train = split.part("train")
-    # Where no stage learns from labels, MoCo is all there is, and takes every training image.
+    # Where no stage learns from labels, MoCo takes every training image.
     if any(stage.learns_labels for stage in config.stages.values()):
         train = train.where(train.rows["label"] == "")
     return PretrainingData(split, train if len(train) else None, probe)

@@ -1,4 +1,4 @@
-"""All the pictures of a run, with nothing held out among those that are trained on."""
+"""Loading all sets of a run, and removing validation and test images from the sets that it trains on."""
 
 import re
 from collections.abc import Sequence
@@ -26,20 +26,36 @@ from chestlab.experiments.store.trained_on import Seen
 
 @dataclass(frozen=True)
 class RunData:
+    """All images of a run.
+
+    Attributes:
+        split: The labelled images, each with its split.
+        fingerprint: A hash of those images, their labels and their split.
+        samples: A hash of the labelled set before it was split.
+        unlabeled: The images of `--unlabeled`.
+        pretrain: The images of `--pretrain-data`, with a split of their own.
+        other_sets: Hashes of those two sets, before anything was removed from them.
+        earlier: The runs that the initial weights or the segmenter come from.
+        notices: Messages for the user about the data.
+        snapshot: The snapshot through which all of this was read.
+        skipped: The rows that were skipped, in all sets.
+        probe: The images on which pretraining is monitored.
+    """
+
     split: Split
-    fingerprint: str  # of the pictures, their labels and their split
-    samples: str  # a fingerprint of the labelled set before it was split
+    fingerprint: str
+    samples: str
     unlabeled: ImageSet | None
     pretrain: Split | None
-    other_sets: list[str]  # fingerprints of those two, before anything was left out of them
-    earlier: list[EarlierRun]  # the runs that the first weights or the segmenter come from
+    other_sets: list[str]
+    earlier: list[EarlierRun]
     notices: list[str]
-    snapshot: Snapshot  # from which all of this was read
-    skipped: list[Skipped]  # of every set that the run reads
-    probe: ImageSet | None = None  # on which pretraining is watched
+    snapshot: Snapshot
+    skipped: list[Skipped]
+    probe: ImageSet | None = None
 
     def trained_on(self) -> Seen:
-        """All that any stage trains or chooses on, or an earlier run did."""
+        """Return everything that a stage of this run, or an earlier run, trains or validates on."""
         pretrain = self.pretrain.part("train", "val") if self.pretrain else None
         sets = [self.split.part("train", "val"), self.unlabeled, pretrain]
         seen = Seen.of(filter(None, sets), whole_volumes=self.split.kind != "random")
@@ -49,6 +65,17 @@ class RunData:
 def load_run_data(
     config: RunConfig, own: StoredRun | None, relatives: Sequence[StoredRun], snapshot: Snapshot
 ) -> RunData:
+    """Read, decode and split all sets of a run.
+
+    Args:
+        config: The run's settings.
+        own: What the run's folder holds already, if it is being resumed.
+        relatives: Other runs, whose split is reused if it fits.
+        snapshot: Remembers what was read, so that folds and variants see the same data.
+
+    Raises:
+        ChestlabError: If no data was given, or a set cannot be read or split.
+    """
     data = config.data
     if config.product == "backbone":
         return _of_backbone(config, snapshot)
@@ -128,6 +155,21 @@ def _other_set(option: str, path: Data, data: DataSettings, snapshot: Snapshot, 
 
 
 def without_held_out(images: ImageSet, split: Split, name: str, notices: list[str], snapshot: Snapshot) -> ImageSet:
+    """Remove a run's validation and test images from another set. With a grouped split, their patients go too.
+
+    Args:
+        images: The other set.
+        split: The run's split.
+        name: What messages call the other set.
+        notices: Gets a message if anything was removed.
+        snapshot: Provides the groups of `images`.
+
+    Returns:
+        The images that are safe to train on.
+
+    Raises:
+        ChestlabError: If none is left.
+    """
     held_out = Seen.of([split.part("val", "test")], whole_volumes=split.kind != "random")
     if split.kind == "random":
         leaks = held_out.pictures_in(images, None)

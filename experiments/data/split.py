@@ -1,4 +1,4 @@
-"""A run's split: the one that it stored, the one of a run that it builds on, or else a new one."""
+"""Choosing a run's split: the one that it stored, that of a run that it reuses, or a new one."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,13 +26,25 @@ _CONTENT = len("img-") + 16  # the part of an id that comes from the file
 
 
 class RunSplit(NamedTuple):
+    """A split, and the hashes by which a run recognises it."""
+
     split: Split
-    fingerprint: str  # of splits.csv
+    fingerprint: str  # a hash of the rows of splits.csv
     samples: str  # a fingerprint of the data as it was read, before it was split
 
 
 def labelled_table(path: Data, config: RunConfig, snapshot: Snapshot, own: StoredRun | None = None) -> SampleTable:
-    """Return the samples of `--data`, with their masks. No image is decoded."""
+    """List the samples and masks of `--data`. No image is decoded.
+
+    Args:
+        path: The set or sets.
+        config: The run's settings, which choose rows and columns.
+        snapshot: Remembers the table, so that it is read once.
+        own: The run that is being resumed, whose version may have read labels differently.
+
+    Raises:
+        ChestlabError: If the data cannot be read.
+    """
     selection = selection_as_it_ran(config.data.selection, own)
     name = ["--data", str(path), selection.model_dump(mode="json")]
     return snapshot.table(name, lambda: find_sets_to_train_on(path, selection), config.data.cache, masks=True)
@@ -46,7 +58,22 @@ def load_split(
     earlier: Sequence[EarlierRun],
     snapshot: Snapshot,
 ) -> RunSplit:
-    """A stored split that no longer fits the data is passed over. The run's folder then refuses the new one."""
+    """Decode the labelled images, and split them or restore their split.
+
+    A stored split that no longer fits the data is ignored. The run folder then rejects the new split as a different
+    run.
+
+    Args:
+        path: The set or sets.
+        config: The run's settings.
+        own: What the run's folder holds already, if it is being resumed.
+        relatives: Other runs, whose split is reused if it fits and does not leak.
+        earlier: The runs whose training images must stay out of the held-out splits.
+        snapshot: Remembers what was read.
+
+    Raises:
+        ChestlabError: If the data cannot be read or split.
+    """
     data = config.data
     try:
         table = labelled_table(path, config, snapshot, own)
@@ -109,7 +136,7 @@ def _fits(stored: StoredRun, images: ImageSet) -> bool:
 
 
 def _stored_rows(stored: StoredRun, images: ImageSet) -> pd.DataFrame:
-    """The stored row of each picture and its `position`; for a slice that was not chosen then, its file's."""
+    """Return each image's stored group, split and `position`. A slice that was not stored gets those of its file."""
     rows = stored.rows.assign(position=stored.rows.index)
     by_id = rows.set_index("id").reindex(images.rows["id"]).reset_index(drop=True)
     by_file = rows.drop_duplicates("file").set_index("file").reindex(images.rows["file"]).reset_index(drop=True)
@@ -127,7 +154,7 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
     if leaks := _leaks(stored, images, groups):
         notices.append(
             Concern(
-                f"That split has {len(leaks)} patients or pictures on two sides ({some_of(leaks, 3)}), "
+                f"That split has {len(leaks)} patients or images in more than one split ({some_of(leaks, 3)}), "
                 "so its figures are too high. A new run, with another --out, keeps them together."
             )
         )
@@ -148,7 +175,7 @@ def _keep(stored: StoredRun, images: ImageSet, groups: Groups) -> RunSplit:
 def _as_it_was_read(
     own: StoredRun, data: Data, table: SampleTable | None, config: RunConfig, snapshot: Snapshot
 ) -> RunSplit | None:
-    """The files and labels in splits.csv, where an older chestlab read the data differently. None if they changed."""
+    """Restore the files and labels in splits.csv, which an older chestlab read differently. None if they changed."""
     if not is_one_plain_set(data):
         return None
     path, files = as_paths(data)[0], own.rows.drop_duplicates("file").set_index("file")
@@ -172,7 +199,10 @@ def _as_it_was_read(
 
 
 def _has_changed(stored_labels: pd.Series, table: SampleTable, path: Path) -> bool:
-    """A newer reading leaves files out and renames classes. It adds files only from a workbook's further sheets."""
+    """Return whether the data itself has changed, as opposed to how it is read.
+
+    A newer version may leave files out and rename classes, but adds files only from the further sheets of a workbook.
+    """
     now = pd.DataFrame(table.samples)
     before = now["path"].map(stored_labels)
     added = before.isna().any() and path.suffix.lower() != ".xlsx"

@@ -1,1 +1,1 @@
-"""The processes of a run: starting them, connecting them, and running several runs side by side."""
+"""The processes of a run: starting them, connecting them, and training several runs at the same time."""

@@ -1,4 +1,7 @@
-"""The processes of a run. The leader, rank 0, alone touches the run folder, so nodes need not share a disk."""
+"""The ranks of a run, and how they communicate.
+
+Only the leader, which is rank 0, touches the run folder, so the nodes need not share a disk.
+"""
 
 import os
 import re
@@ -22,27 +25,46 @@ from chestlab.terminal import notify
 
 T = TypeVar("T")
 
-_WAIT_SECONDS = 7200  # of the leader for the others, which may be filling their own caches
+_WAIT_SECONDS = 7200  # how long the leader waits for the others, which may be filling their own caches
 _QUIET_SECONDS = 60
 _FOR_THE_LEADER = timedelta(days=7)
 
 
 @dataclass
 class Cluster:
+    """This process's place among the ranks of a run. `Cluster(device)` is a single process.
+
+    Attributes:
+        device: The device of this rank.
+        rank: The number of this rank.
+        size: The number of ranks.
+        control: A gloo process group on which ranks wait for the leader, because NCCL's timeout is too short.
+        failed_together: Whether `fail` was called, so that all ranks are known to be stopping.
+        store: A shared store in which each rank records its `gatherings`, so that late ranks can be named.
+        interface: The network interface that gloo uses.
+        gatherings: How many times this rank has called `gather`.
+    """
+
     device: torch.device
     rank: int = 0
     size: int = 1
-    control: Any = None  # a gloo group without NCCL's short timeout, on which ranks wait for the leader
+    control: Any = None
     failed_together: bool = False
-    store: Any = None  # where each rank notes how many gatherings it has come to
+    store: Any = None
     interface: str | None = None
     gatherings: int = 0
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Return the `value` of every rank, in the order of the ranks. All ranks must call this together.
+
+        Raises:
+            ChestlabError: If a rank has ended, or does not arrive in time.
+        """
         values = [value] * self.size
         if self.size > 1:
             with self._waiting() as limit:
@@ -51,14 +73,20 @@ class Cluster:
         return values
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Do `work` once, and give every rank its result."""
+        """Call `work` on the leader only, and return its result on every rank.
+
+        Errors are handled as in `everywhere`.
+        """
         result: list[Any] = [self.everywhere(lambda: work() if self.is_leader else None)]
         if self.size > 1:
             dist.broadcast_object_list(result, src=0, group=self.control)
         return result[0]
 
     def everywhere(self, work: Callable[[], T]) -> T:
-        """Do `work` on each rank. If one refuses its input or cannot write, all stop, with one message."""
+        """Call `work` on every rank, and return this rank's result. All ranks must call this together.
+
+        If it raises `ChestlabError` or `OSError` on any rank, all ranks stop through `fail`, with one message.
+        """
         failure = None
         try:
             result = work()
@@ -70,11 +98,12 @@ class Cluster:
         return result
 
     def fail(self, error: Exception) -> NoReturn:
-        """All ranks call this together; only the leader reports `error`."""
+        """Raise `error` on the leader and `ReportedByLeader` on the other ranks. All ranks must call this together."""
         self.failed_together = True
         raise error if self.is_leader else ReportedByLeader
 
     def precision(self, wanted: str) -> str:
+        """Return the precision `wanted`, with `auto` replaced by the fastest one that all ranks support."""
         if wanted != "auto":
             return wanted
         if self.device.type == "cuda":
@@ -86,7 +115,7 @@ class Cluster:
 
     @contextmanager
     def _waiting(self) -> Iterator[timedelta]:
-        """Yields how long to wait. The leader speaks for all."""
+        """Yield how long to wait for the other ranks. Only the leader times out, so the error is reported once."""
         self.gatherings += 1
         limit = seconds_from("CHESTLAB_WAIT_SECONDS", _WAIT_SECONDS)
         reminder = threading.Timer(min(_QUIET_SECONDS, limit / 3), self._name_the_late, [limit])
@@ -111,7 +140,17 @@ class Cluster:
 
 
 def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bool = False) -> torch.device:
-    """A GPU that cannot be used is an error where the CPU would take days, and otherwise a notice."""
+    """Return the device to compute on.
+
+    Args:
+        accelerator: `"cpu"`, `"cuda"`, or `"auto"` to use a GPU if there is one.
+        index: Which GPU to use.
+        for_training: Treat an unusable GPU as an error, because training on the CPU could take days. Otherwise `auto`
+            prints a notice and uses the CPU.
+
+    Raises:
+        ChestlabError: If a GPU is needed but cannot be used, or there is none with that index.
+    """
     if accelerator == "cpu":
         return torch.device("cpu")
     if fault := gpu_fault():
@@ -127,7 +166,7 @@ def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bo
 
 
 def gpu_of_this_rank() -> int:
-    """The index of the GPU for a process that a launcher started. srun can show each of its tasks one GPU alone."""
+    """Return the GPU index for a process that a launcher started. It is 0 if srun shows each task only its own GPU."""
     local_rank = os.environ.get("LOCAL_RANK", "0")
     is_task_of_srun = os.environ.get("SLURM_LOCALID") == local_rank and "TORCHELASTIC_RUN_ID" not in os.environ
     return 0 if is_task_of_srun and torch.cuda.device_count() == 1 else int(local_rank)
@@ -135,7 +174,18 @@ def gpu_of_this_rank() -> int:
 
 @contextmanager
 def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[Cluster]:
-    """Start the process group at once, if a launcher started several processes. Lightning then reuses it."""
+    """Connect to the other ranks, if a launcher started several processes. Lightning then reuses the process group.
+
+    Args:
+        accelerator: The kind of device, as for `choose_device`.
+        patience: How many seconds to wait for the other ranks.
+
+    Yields:
+        This process's `Cluster`.
+
+    Raises:
+        ChestlabError: If the device cannot be used, or a rank does not join in time.
+    """
     size = launched_processes() or 1
     device = choose_device(accelerator, gpu_of_this_rank() if size > 1 else 0, for_training=True)
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():

@@ -14,12 +14,14 @@ _LEAST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 
 
 class Gpu(NamedTuple):
+    """A GPU's name and the version of its driver."""
+
     name: str
     driver: str
 
 
 def listed_gpus() -> list[Gpu]:
-    """As the driver's own program lists them, whatever PyTorch makes of them."""
+    """Return the GPUs that nvidia-smi lists, whether or not PyTorch can use them. Without nvidia-smi there are none."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.run(command, capture_output=True, text=True, timeout=15, check=True).stdout
@@ -29,7 +31,7 @@ def listed_gpus() -> list[Gpu]:
 
 
 def gpu_fault() -> str | None:
-    """Why this machine's GPUs cannot be used, and what to install. None if they can, or if it shows none."""
+    """Return why this machine's GPUs cannot be used and what to install, or None if they work or there are none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     with warnings.catch_warnings(record=True) as complaints:

@@ -1,4 +1,4 @@
-"""Starting processes, and telling which of them this one is. It imports torch only to start others."""
+"""Starting the processes of a run, and detecting a launcher. torch is imported only when processes are started."""
 
 import os
 import re
@@ -17,7 +17,10 @@ _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 
 def adopt_launcher() -> None:
-    """Under torchrun or srun, leave RANK, LOCAL_RANK, WORLD_SIZE and the rendezvous in the environment."""
+    """Under srun, set RANK, LOCAL_RANK, WORLD_SIZE and the master's address in the environment, as torchrun does.
+
+    Under torchrun, make this process end when torchrun does.
+    """
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         end_with_parent(os.getppid())
@@ -32,12 +35,16 @@ def adopt_launcher() -> None:
 
 
 def launched_processes() -> int | None:
-    """How many processes a launcher started; None if there is no launcher."""
+    """Return how many processes a launcher started, or None if there is no launcher."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 def first_host(node_list: str) -> str:
-    """`gpu[03-06,09],cpu1` -> `gpu03`."""
+    """Return the first host in a SLURM `node_list`, such as `gpu03` for `gpu[03-06,09],cpu1`.
+
+    Raises:
+        ChestlabError: If the list is empty.
+    """
     if not node_list:
         raise ChestlabError("SLURM names no nodes for this job. Set MASTER_ADDR to the first node.")
     # Lightning's SLURMEnvironment cuts a name such as r[1-2]-n[07,9] short.
@@ -45,7 +52,17 @@ def first_host(node_list: str) -> str:
 
 
 def relaunch(processes: int, arguments: Sequence[str]) -> None:
-    """Run the same command under torchrun on this machine, so that there is one code path for many devices."""
+    """Run a chestlab command under torchrun on this machine, and wait for it.
+
+    This way, training on several devices has one code path, whether or not the user starts a launcher.
+
+    Args:
+        processes: How many processes to start.
+        arguments: The words after `chestlab`.
+
+    Raises:
+        ProcessFailed: If a process fails, or a signal ends the run.
+    """
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -68,7 +85,10 @@ def relaunch(processes: int, arguments: Sequence[str]) -> None:
 
 
 def end_with_parent(parent: int) -> None:
-    """A killed launcher cannot stop its workers, which would train on and keep the run folder locked."""
+    """Make this process exit when the process with the id `parent` does.
+
+    A killed launcher cannot stop its workers, which would go on training and keep the run folder locked.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -103,7 +123,7 @@ def _typed_into_a_slurm_shell() -> bool:
 
 
 def _share_of_the_node() -> str | None:
-    """Of its cores, for one task. SLURM writes the tasks of each node as `4(x2),3`."""
+    """Return the number of cores for one task. SLURM writes the task counts of the nodes as `4(x2),3`."""
     counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     cores = os.environ.get("SLURM_CPUS_ON_NODE")
     return str(max(1, int(cores) // max(map(int, counts)))) if counts and cores else None

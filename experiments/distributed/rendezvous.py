@@ -1,4 +1,4 @@
-"""How the processes of a launcher find each other. Every wait says what it is for, and ends."""
+"""How the processes of a launcher find each other. Every wait has a time limit, and says what it is waiting for."""
 
 import ipaddress
 import json
@@ -27,11 +27,18 @@ class Route(NamedTuple):
 
 
 class Meeting(NamedTuple):
+    """The result of `meet`: the store that all ranks share, and this rank's network interface."""
+
     store: dist.Store
     interface: str | None  # on which the other ranks reach this one
 
 
 def seconds_from(variable: str, default: float) -> float:
+    """Return the seconds in the environment `variable`, or `default` if it is not set.
+
+    Raises:
+        ChestlabError: If the value is not a number above 0.
+    """
     text = os.environ.get(variable) or str(default)
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise ChestlabError(f"{variable} is '{text}'. Expected a number of seconds above 0, such as 600.")
@@ -39,7 +46,18 @@ def seconds_from(variable: str, default: float) -> float:
 
 
 def meet(rank: int, size: int, patience: float = JOIN_SECONDS) -> Meeting:
-    """Returns once all ranks are there. torch's own rendezvous waits half an hour in silence, and names no rank."""
+    """Wait until all ranks have connected.
+
+    torch's own rendezvous waits half an hour in silence, and does not say which rank is missing.
+
+    Args:
+        rank: The number of this rank.
+        size: The number of ranks.
+        patience: How many seconds to wait, unless `CHESTLAB_JOIN_SECONDS` is set.
+
+    Raises:
+        ChestlabError: If the master's address is not set, or a rank does not connect in time.
+    """
     if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ChestlabError(f"RANK and WORLD_SIZE say that this is one of {size} processes, but {unset[0]} is not set.")
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -56,7 +74,8 @@ def meet(rank: int, size: int, patience: float = JOIN_SECONDS) -> Meeting:
 
     def absent() -> str | None:
         ranks = [str(other) for other in range(size) if not store.check([f"route/{other}"])]
-        return f"rank{'s' * (len(ranks) > 1)} {some_of(ranks)} to join at {host}:{port}" if ranks else None
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        return f"{noun} {some_of(ranks)} to join at {host}:{port}" if ranks else None
 
     try:
         if rank:
@@ -76,12 +95,16 @@ def meet(rank: int, size: int, patience: float = JOIN_SECONDS) -> Meeting:
 
 
 def reachable_address(rank: int, routes: Sequence[Route]) -> str:
-    """The first node often knows its own name as loopback. It then takes the address at which the others found it."""
+    """Return the address at which the others can reach `rank`, given the `routes` of all ranks.
+
+    The first node's own name often resolves to loopback. The address at which the others found it is then used.
+    """
     candidates = [routes[rank].own, *(route.first_node for route in routes)]
     return next((one for one in candidates if not ipaddress.ip_address(one).is_loopback), candidates[0])
 
 
 def interface_of(address: str) -> str | None:
+    """Return the name of the network interface that has `address`, or None if there is none."""
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, held in interfaces if address in (one.address for one in held)), None)
 
@@ -90,8 +113,8 @@ class _Wait:
     def __init__(self, limit: float, size: int) -> None:
         self.limit, self._size, self._started = limit, size, time.monotonic()
 
-    def until(self, lacking: Callable[[], str | None], aloud: bool = True) -> None:
-        while what := lacking():
+    def until(self, missing: Callable[[], str | None], aloud: bool = True) -> None:
+        while what := missing():
             waited = time.monotonic() - self._started
             if waited > self.limit:
                 raise ChestlabError(

@@ -1,4 +1,4 @@
-"""Places where whole runs go on side by side: a process for each device of this machine, or jobs on SLURM."""
+"""Workers that train whole runs at the same time: one process for each local device, or SLURM jobs."""
 
 import math
 import os
@@ -22,28 +22,38 @@ from chestlab.experiments.config.schema import HardwareSettings
 from chestlab.experiments.distributed.cluster import choose_device
 from chestlab.experiments.distributed.launch import end_with_parent
 
-Work = Callable[[], str | None]  # gives the cause, if it failed
+Work = Callable[[], str | None]  # returns the error message if it failed, and otherwise None
 
 
 class Started(Protocol):
-    def done(self) -> bool: ...
+    """Work that has been handed to a worker, such as a `Future` or a submitit job."""
 
-    def result(self) -> str | None: ...
+    def done(self) -> bool:
+        """Return whether the work has ended."""
+
+    def result(self) -> str | None:
+        """Return the work's error message, or None if it succeeded."""
 
 
 class Workers(Protocol):
+    """A fixed number of workers, each of which trains one run at a time."""
+
     count: int
 
     def start(self, work: Work, place: int, folder: Path) -> Started:
-        """`place` is below `count`, and free. `folder` is for the records of the start itself."""
+        """Start `work` on the idle worker with the index `place`. A scheduler writes its own logs under `folder`."""
 
     def close(self) -> None:
-        """End whatever still runs."""
+        """Stop all work that is still running."""
 
 
 @contextmanager
 def open_workers(hardware: HardwareSettings) -> Iterator[Workers | None]:
-    """None where runs go one after another, in this process."""
+    """Yield the workers that `hardware` asks for, or None if runs are to go one after another in this process.
+
+    Raises:
+        ChestlabError: If there are too few GPUs, or SLURM is asked for and cannot be used.
+    """
     if not hardware.has_workers:
         yield None
         return
@@ -55,7 +65,13 @@ def open_workers(hardware: HardwareSettings) -> Iterator[Workers | None]:
 
 
 def worker_environments(count: int, accelerator: str) -> list[dict[str, str]]:
-    """Each worker sees one GPU, of those that this process sees, and has its share of the cores."""
+    """Return the environment variables for each of `count` workers on the `accelerator`.
+
+    Each worker gets an equal share of the cores, and one of the GPUs that this process sees.
+
+    Raises:
+        ChestlabError: If there are fewer usable GPUs than workers.
+    """
     threads = {"OMP_NUM_THREADS": threads_for_each(count)}
     if choose_device(accelerator, count - 1, for_training=True).type == "cpu":
         return [threads] * count
@@ -65,7 +81,7 @@ def worker_environments(count: int, accelerator: str) -> list[dict[str, str]]:
 
 
 class _LocalWorkers:
-    """A pool of one process for each place, so that a crash takes no other run with it.
+    """A separate one-process pool for each worker, so that a crash does not affect the other runs.
 
     loky's processes, unlike those of multiprocessing, do not run the user's script again.
     """
@@ -99,7 +115,7 @@ def _get_ready(parent: int) -> None:
 
 
 def slurm_options(hardware: HardwareSettings) -> dict[str, Any]:
-    """`hardware.slurm` with its defaults, as submitit takes it.
+    """Return `hardware.slurm` with its defaults filled in, as the options of submitit.
 
     Raises:
         ChestlabError: If `time` or `max_num_timeout` cannot be read.
@@ -115,7 +131,7 @@ def slurm_options(hardware: HardwareSettings) -> dict[str, Any]:
 
 
 def _minutes(time: str) -> int:
-    """Of a time limit in any form of sbatch. submitit computes with it when the job is about to end."""
+    """Convert a time limit in any format of sbatch to minutes, which submitit needs when the job is about to end."""
     forms = (r"(?P<m>\d+)(:(?P<s>\d+))?", r"(?P<h>\d+):(?P<m>\d+):(?P<s>\d+)")
     with_days = r"(?P<d>\d+)-(?P<h>\d+)(:(?P<m>\d+)(:(?P<s>\d+))?)?"
     if time.upper() in ("UNLIMITED", "INFINITE"):
@@ -155,7 +171,7 @@ class _SlurmWorkers:
 
 
 class _Requeued:
-    """submitit asks this what to submit when time runs out or the job is preempted. The same work resumes."""
+    """Work that submitit resubmits when its job runs out of time or is preempted. The run then resumes."""
 
     def __init__(self, work: Work) -> None:
         self._work = work

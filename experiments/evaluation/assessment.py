@@ -1,4 +1,4 @@
-"""From a test set's predictions to its results: the same for a run, its folds, an evaluation and an adaptation."""
+"""Turning test predictions into results, in the same way for a run, its folds, an evaluation and an adaptation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,15 +30,15 @@ def assess(
     """Score a test set.
 
     Args:
-        predictions: The model's, on the test images.
+        predictions: The model's predictions on the test images.
         images: All images, each with its split.
-        card: The model's.
+        card: The model's card.
         shortcuts: Each baseline's predictions for the same images.
-        by: The columns to give results by, besides the site.
-        **facts: The fields of the results that do not follow from these.
+        by: The columns to break the results down by, besides the site.
+        **facts: Further fields of the results, which cannot be computed here.
 
     Returns:
-        The figures, with a verdict in words.
+        The metrics, with a verdict in words.
     """
     rows, labels = images.rows, images.table.label_kind
     common = {
@@ -54,7 +54,7 @@ def assess(
     results = EVALUATORS[card.kind].results(
         predictions, images, card, shortcuts, by, common | {"by": subgroups} | facts
     )
-    # No figure can be read rightly without knowing that the site gives the label away, so that comes first.
+    # If the site predicts the label, every metric is suspect, so that warning comes first.
     of_sites = site_gives_away(rows[rows["split"] != "unused"], labels)
     concerns = [notice for notice in facts["notices"] if isinstance(notice, Concern)]
     backbones = [backbone for node in card.nodes for backbone in node.network.backbones]
@@ -63,7 +63,16 @@ def assess(
 
 
 def members_of(rows: pd.DataFrame, labels: LabelKind, out_of_fold: bool) -> dict[str, Members]:
-    """Count who is in each split. Out of fold there is no training set, but some images may never be tested."""
+    """Count the images, groups, patients, classes and sites in each split.
+
+    Args:
+        rows: A row for each image, with its split.
+        labels: The kind of label, which says how labels are counted.
+        out_of_fold: Whether the run has folds. It then has no training split, but some images may never be tested.
+
+    Returns:
+        The counts of each split that is not empty.
+    """
     ids = rows["patient"].mask(rows["patient"] == "", rows["header_patient"]).map(patient_key)
     parts = {name: rows[rows["split"] == name] for name in ("train", "val", "test", "unused")}
     if out_of_fold:

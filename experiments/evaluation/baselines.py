@@ -1,4 +1,4 @@
-"""What the audit's shortcuts predict for the images that a model was scored on."""
+"""The predictions of the audit's shortcut baselines, for the images that a model was scored on."""
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ def shortcut_predictions(folds: Folds, model: P, others: dict[str, Baseline] | N
     """Return each shortcut's predictions, by its name.
 
     Args:
-        folds: Each a training and a test set. Together, the test sets are the images of `model`.
+        folds: Pairs of a training and a test set. Together, the test sets are the images of `model`.
         model: The predictions that the shortcuts are to be compared with.
         others: Further shortcuts, such as those that need lung masks.
     """
@@ -27,7 +27,11 @@ def shortcut_predictions(folds: Folds, model: P, others: dict[str, Baseline] | N
 
 
 def shortcuts_within(images: ImageSet, model: P, others: dict[str, Baseline] | None = None) -> dict[str, P]:
-    """Like `shortcut_predictions`, by grouped folds of a set that the model did not train on. Empty if it is small."""
+    """Like `shortcut_predictions`, but cross-validated by group within `images`, which the model did not train on.
+
+    Returns:
+        Each shortcut's predictions by its name, or nothing if the set is too small for folds.
+    """
     images = EVALUATORS[model.kind].labelled_as_scored(images, model)
     if (fold := make_folds(images.with_one_label(), images.rows["group"])) is None:
         return {}

@@ -1,4 +1,4 @@
-"""How a model's answers are judged. `experiments.evaluation.evaluators` has a subclass for each kind of `Target`."""
+"""The base class for scoring a model. `evaluators` has a subclass for each kind of `Target`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ Folds = Sequence[tuple[ImageSet, ImageSet]]  # each a training set and a test se
 
 
 class OtherLabels(NamedTuple):
-    """Another set, as a model can be scored on it."""
+    """The samples of another set, prepared for scoring a model on them."""
 
     listed: SampleTable  # before any image was left out for its label
     table: SampleTable
@@ -32,23 +32,37 @@ class OtherLabels(NamedTuple):
 
 
 class Evaluator(ABC, Generic[P]):
-    """The predictions, baselines, figures and verdict for one kind of `Target`. It holds no state."""
+    """Computes the predictions, baselines, metrics and verdict for one kind of `Target`. It has no state."""
 
     kind: ClassVar[str]
 
     @abstractmethod
     def predictions(self, card: ModelCard, answers: Answers, images: ImageSet) -> P:
-        """Return a model's `answers` for `images` beside their labels and attributes."""
+        """Return the `answers` of the model with this `card`, together with the labels and attributes of `images`."""
 
     @abstractmethod
     def decision_settings(self, held_out: P, sensitivity: float) -> dict[str, Any]:
-        """Return the fields of the model's card, such as its threshold, as chosen on images that it did not learn."""
+        """Choose how the model turns outputs into answers, such as its threshold.
+
+        Args:
+            held_out: Predictions for images that the model did not train on.
+            sensitivity: The sensitivity that a threshold must reach.
+
+        Returns:
+            The fields to set on the model's card.
+        """
 
     @abstractmethod
     def read_labels(
         self, card: ModelCard, data: Data, selection: Selection, mapping: Mapping[str, list[str]]
     ) -> OtherLabels:
-        """List another set, with labels that the model of this card can be scored against.
+        """List the samples of another set, with labels that the model can be scored against.
+
+        Args:
+            card: The model's card.
+            data: The set or sets.
+            selection: Which rows and columns to read.
+            mapping: The model's classes for each label of the set.
 
         Raises:
             ChestlabError: If the set's labels do not fit the model, even with `mapping`.
@@ -60,19 +74,26 @@ class Evaluator(ABC, Generic[P]):
         """Return the fields of the results that score parts of the model.
 
         Args:
-            target: The model's.
-            predictions: Those of the whole model.
+            target: The model's target.
+            predictions: The predictions of the whole model.
             outputs: Each decision's outputs for the same samples.
-            without_head: Likewise of the network's own output layer, if a head replaces it.
+            without_head: The same from the network's own output layer, if a head replaces it.
         """
         return {}
 
     @abstractmethod
     def guessed_by(self, baseline: Baseline, folds: Folds, model: P, order: np.ndarray) -> P:
-        """Return `model` with a shortcut's guesses as its answers. `order` puts the folds' test images in its order."""
+        """Return a shortcut's guesses, in the same form as the model's predictions.
+
+        Args:
+            baseline: The shortcut.
+            folds: Pairs of a set to fit it on and a set to guess for.
+            model: The model's predictions.
+            order: The indices that put the folds' test images in the order of `model`.
+        """
 
     def labelled_as_scored(self, images: ImageSet, model: P) -> ImageSet:
-        """Return the images of `model` with the labels that its figures are about."""
+        """Return `images` with the labels against which the predictions `model` are scored."""
         return images
 
     @abstractmethod
@@ -85,13 +106,13 @@ class Evaluator(ABC, Generic[P]):
         by: list[str],
         facts: dict[str, Any],
     ) -> AnyResults:
-        """Return the figures and the verdict. The arguments are those of `assess`, with more `facts`."""
+        """Return the metrics and the verdict. The arguments are those of `assess`, with more `facts`."""
 
 
 def scores_by_subgroup(predictions: BasePredictions, images: ImageSet, columns: list[str]) -> dict[str, Any] | None:
-    """Return the scores for each value of each column, or None if there are no subgroups.
+    """Score `predictions` separately for each value of each of `columns`. Return None if there are no subgroups.
 
-    Bands are laid over all of `images`, so that they do not change with the split.
+    Numeric columns are binned over all of `images`, so that the bins do not depend on the split.
     """
     scored = pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
     subgroups = {column: values[scored] for column, values in subgroups_of(images, columns).items()}

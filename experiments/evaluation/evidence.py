@@ -1,4 +1,4 @@
-"""Whether a model looks at the lungs, and what could be scored without looking into them."""
+"""Measuring whether a model looks at the lungs and lesions, and how well baselines do without seeing into the lungs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -32,17 +32,29 @@ _HITS = ("peak_in_lesion", "lesion_map_peak_in_lesion")  # each is 0 or 1 for an
 
 
 class LungEvidence(NamedTuple):
-    """Empty where there are no masks."""
+    """What lung and lesion masks show about a model. It is empty if there are no masks.
+
+    Attributes:
+        baselines: Further shortcut baselines, which need lung masks.
+        blocks: The `attention` and `lesions` fields of the results.
+        notices: Messages about masks that could not be used.
+    """
 
     baselines: dict[str, Baseline]
-    blocks: dict[str, Any]  # for `Results`
+    blocks: dict[str, Any]
     notices: list[str]
 
 
 def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequence[Model]) -> LungEvidence:
-    """`images` include those of `predictions`, which are in the classes of `models`: one, or one for each fold.
+    """Compare Grad-CAM maps with lung and lesion masks on a sample of the test images.
 
-    The masks are the model's if it has a segmenter, and else the set's own. A scan is judged by its middle slice.
+    The lung masks come from the model's segmenter if it has one, and otherwise from the set. A scan is judged by its
+    middle slice.
+
+    Args:
+        images: A set that includes the predicted images.
+        predictions: The predictions, in the model's own classes.
+        models: The model, or one model for each fold.
     """
     images, notices = images.where(images.rows["split"] != "unused"), list[str]()
     lungs = {} if models[0].views else _masks(images, LUNGS, notices)
@@ -88,7 +100,7 @@ class _Mask(NamedTuple):
 
 
 def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _Mask]:
-    """By id. The run does not need them, so a fault in them costs only the evidence."""
+    """Return the masks by image id. The run does not need them, so an unusable mask causes only a notice."""
 
     def reader(file: Mask, number: int, box: Box) -> Callable[[int], np.ndarray]:
         return lambda size: resized(box.cut(next(read_masks([file], [number]))), size) > 127
@@ -107,7 +119,7 @@ def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _M
 
 
 def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
-    """Areas and chance are shares of what the network is shown."""
+    """Measure one image's Grad-CAM map. Areas and chance levels are fractions of what the network is shown."""
     size, image = pixels.shape[-1], as_input(pixels, next(model.parameters()).device)[0]
     heat = np.mean([one for _, one in grad_cam(model, image, about)], axis=0)
     seen, inside = field_of_view(model, image), lungs and lungs.at(size)
@@ -128,7 +140,10 @@ def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, 
 
 
 def _means(table: pd.DataFrame, names: list[str]) -> dict[str, Any] | None:
-    if names[0] not in table or not len(table := table.dropna(subset=names[0])):
+    if names[0] not in table:
+        return None
+    table = table.dropna(subset=names[0])
+    if not len(table):
         return None
     names = [name for name in names if name in table and table[name].notna().all()]
     group = pd.factorize(table["group"])[0]

@@ -1,4 +1,7 @@
-"""Fitting a guard from a model's own pictures alone, by varying some as another hospital would and spoiling others."""
+"""Fitting the guard, which flags unfamiliar images, from the model's training images alone.
+
+Mildly augmented copies stand for familiar images from another hospital, and corrupted copies for unfamiliar ones.
+"""
 
 import numpy as np
 import torch
@@ -12,17 +15,23 @@ from chestlab.lightning_modules.networks.shrinking import shrink
 
 _MOST_EXAMPLES, _EXAMPLES_A_PICTURE = 2000, 16
 _PENALTY = 30
-_PASSING = 0.98  # at least this share of the held-out pictures
+_PASSING = 0.98  # the guard must accept at least this fraction of the held-out images
 
 
 def fit_guard(train: ImageSet, held_out: ImageSet | None = None) -> Guard:
+    """Fit a guard, always with the same seed.
+
+    Args:
+        train: The images that count as familiar.
+        held_out: The images on which its threshold is set. By default they are those of `train`.
+    """
     guard, pictures = Guard(), _some_of(train)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         examples = pictures[
             torch.arange(np.clip(_EXAMPLES_A_PICTURE * len(pictures), 256, _MOST_EXAMPLES)) % len(pictures)
         ]
-        alike, unlike = outline(_varied(examples)), outline(_spoilt(_varied(examples)))
+        alike, unlike = outline(_augmented(examples)), outline(_corrupted(_augmented(examples)))
         guard.mean = alike.mean(dim=0)
         guard.hidden_weights = torch.randn(WIDTH, HIDDEN) / (alike - guard.mean).square().sum(dim=1).mean().sqrt()
         guard.hidden_bias = torch.randn(HIDDEN) / 2
@@ -38,7 +47,7 @@ def fit_guard(train: ImageSet, held_out: ImageSet | None = None) -> Guard:
 
 
 def modalities_of(images: ImageSet) -> list[str]:
-    """Empty unless every file states its own."""
+    """Return the modalities that the files of `images` state, or an empty list unless every file states one."""
     stated = set(images.rows["modality"])
     return [] if "" in stated else sorted(stated)
 
@@ -50,14 +59,14 @@ def _some_of(images: ImageSet) -> Tensor:
     return torch.cat([shrink(as_input(images.pixels(one), torch.device("cpu")), SIDE) for one in portions])
 
 
-def _varied(pictures: Tensor) -> Tensor:
-    """Another tone curve and framing; half of them get black bars."""
+def _augmented(pictures: Tensor) -> Tensor:
+    """Change the gamma and the framing at random. Half of the images also get black bars."""
     pictures = pictures.clamp(0, 1) ** _uniform(pictures, -0.7, 0.7).exp().view(-1, 1, 1, 1)
     pictures = _moved(pictures, (0.8, 1.05), 0.08, 0.1, "border")
     return torch.where(torch.rand(len(pictures), 1, 1, 1) < 0.5, pictures, _moved(pictures, (1, 1.4), 0.25, 0, "zeros"))
 
 
-def _spoilt(pictures: Tensor) -> Tensor:
+def _corrupted(pictures: Tensor) -> Tensor:
     inverted, flipped, turned, tumbled, close, shifted, clouds, framed = pictures.tensor_split(8)
     return torch.cat(
         [
@@ -78,7 +87,7 @@ def _far_shift() -> tuple[int, int]:
 
 
 def _clouds(like: Tensor) -> Tensor:
-    """Noise at every scale, with much the spectrum of a photograph."""
+    """Return noise at several scales, with roughly the spectrum of a photograph."""
     count = len(like)
     layers = (
         F.interpolate(torch.randn(count, 1, side, side), SIDE, mode="bicubic") * torch.rand(count, 1, 1, 1) / side**0.5
@@ -88,7 +97,7 @@ def _clouds(like: Tensor) -> Tensor:
 
 
 def _moved(pictures: Tensor, field: tuple[float, float], shift: float, angle: float, padding: str) -> Tensor:
-    """`field` is the range of the share of each side that stays in view. Half of the pictures are mirrored."""
+    """Zoom, shift and rotate at random, and mirror half. `field` is the range of the visible fraction of each side."""
     wide, high, turn = _uniform(pictures, *field), _uniform(pictures, *field), _uniform(pictures, -angle, angle)
     mirror, (right, down) = _uniform(pictures, -1, 1).sign(), (_uniform(pictures, -shift, shift) for _ in range(2))
     rows = [mirror * wide * turn.cos(), -wide * turn.sin(), right, mirror * high * turn.sin(), high * turn.cos(), down]

@@ -22,7 +22,11 @@ _SCORES = ["dice", "lung_area", "mask_area", "unfamiliar"]
 
 
 def read_scores(folder: Path) -> tuple[SegmenterResults, pd.DataFrame]:
-    """metrics.json and predictions.csv."""
+    """Return the contents of metrics.json and predictions.csv in the `folder` of a scored segmenter.
+
+    Raises:
+        ChestlabError: If either file is damaged.
+    """
     results, table = SegmenterResults.read(folder / "metrics.json"), read_csv(folder / "predictions.csv", _SCORES)
     if len(table) != results.test.n:
         raise ChestlabError(f"{folder / 'predictions.csv'} is damaged. The command that made it writes it again.")
@@ -31,7 +35,14 @@ def read_scores(folder: Path) -> tuple[SegmenterResults, pd.DataFrame]:
 
 
 def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> pd.DataFrame:
-    """predictions.csv: a row for each picture with a mask. Dice is taken at the size of that mask."""
+    """Run the segmenter `finder` on `device`, and score it against the masks of `images`.
+
+    Returns:
+        The rows of predictions.csv, one for each image with a mask. Dice is computed at the size of that mask.
+
+    Raises:
+        ChestlabError: If no image has a mask.
+    """
     scores, given, starts = {}, masks_of(images), range(0, len(images), BATCH_SIZE)
     batches = ((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
     found_in = Executor(Cluster(device)).stream(finder, find_lungs, batches)

@@ -1,4 +1,4 @@
-"""Reading a labelled set in a model's terms, without what the model was trained on."""
+"""Reading another labelled set for a model: mapping its labels, and leaving out what the model was trained on."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,23 +22,41 @@ from chestlab.experiments.store.trained_on import Seen
 
 
 class OtherSet(NamedTuple):
-    images: ImageSet  # each is `test` or `unused`
+    """Another set, ready to score a model on.
+
+    Attributes:
+        images: All its images. The split of each is `test` or `unused`.
+        kept_together: What its groups are, such as patients.
+        trained_on: How many images were left out because the model was trained on them.
+        notices: Messages for the user about the set.
+    """
+
+    images: ImageSet
     kept_together: KeptTogether
-    trained_on: int  # how many were left out for that
+    trained_on: int
     notices: list[str]
 
     @property
     def scored(self) -> ImageSet:
+        """The images that are scored."""
         return self.images.where(self.images.rows["split"] == "test")
 
 
 def find_classes(
     data: Data, selection: Selection, mapping: Mapping[str, list[str]]
 ) -> tuple[SampleTable, Mapping[str, list[str]]]:
-    """List a set with one class for each image.
+    """List the samples of a set that has one class for each image.
+
+    Args:
+        data: The set or sets.
+        selection: Which rows and columns to read.
+        mapping: The model's classes for each label. An empty list leaves the label out.
 
     Returns:
-        The table, and the entries of `mapping` that remain to be applied to it.
+        The samples, and the entries of `mapping` that remain to be applied to them.
+
+    Raises:
+        ChestlabError: If the set cannot be read.
     """
     selection = selection.model_copy(update={"findings": False, "target": "classes"})
     dropped = {label: names for label, names in mapping.items() if not names}
@@ -53,7 +71,11 @@ def find_classes(
 
 
 def find_findings(data: Data, selection: Selection) -> SampleTable:
-    """List a set for a model of findings, to which a few labels such as `Edema, Mass` are no fault."""
+    """List the rows of `data` that `selection` chooses, for a model of findings. Labels like `Edema, Mass` are allowed.
+
+    Raises:
+        ChestlabError: If the set cannot be read.
+    """
     if is_one_plain_set(data):  # of several sets, one's classes say nothing of another's
         try:
             return find_sets(data, selection)
@@ -66,6 +88,7 @@ def find_findings(data: Data, selection: Selection) -> SampleTable:
 def read_other_set(
     table: SampleTable, card: ModelCard, trained_on: Seen | None, only_split: str | None, other_patients: bool
 ) -> OtherSet:
+    """Decode the samples in `table` as the model's `card` says, and then apply `without_seen`."""
     images = load_at_level(table, card.preprocessing, card.level)
     return without_seen(images, find_groups(images), trained_on, card.random_split, only_split, other_patients)
 
@@ -78,13 +101,25 @@ def without_seen(
     only_split: str | None,
     other_patients: bool,
 ) -> OtherSet:
-    """`random_split` says whether the model's own split was random."""
+    """Mark which images of another set may be scored.
+
+    Args:
+        images: The set.
+        groups: Its patients and duplicates.
+        trained_on: What the model was trained on, or None if that is unknown.
+        random_split: Whether the model's own split was random. If so, only the very images that it saw are left out.
+        only_split: Use only this part of the set's own split.
+        other_patients: Ignore matching patient ids, because the set numbers its patients independently.
+
+    Raises:
+        ChestlabError: If the set has no such split, or the model was trained on all of it.
+    """
     table = images.table
     asked = (images.rows["split"] == only_split).to_numpy() if only_split else np.ones(len(images), bool)
     if not asked.any():
         raise ChestlabError(f"{table.root} comes with no {only_split} split.")
-    pictures, patients = _was_trained_on(images, groups, trained_on, random_split, other_patients)
-    seen, by_id_alone = (pictures | patients) & asked, patients & ~pictures & asked
+    by_image, by_patient = _was_trained_on(images, groups, trained_on, random_split, other_patients)
+    seen, by_id_alone = (by_image | by_patient) & asked, by_patient & ~by_image & asked
     notices = table.notices + images.notices + groups.notices
     if seen.any():
         notices.append(f"Left out {seen.sum()} images: the run trained or chose on them, or on their patients.")
@@ -101,7 +136,20 @@ def without_seen(
 
 
 def meanings_of(table: SampleTable, classes: list[str], mapping: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """For each class of the data that is used, the model's classes that are right for it."""
+    """Match the labels of a set with a model's classes, by name or through `mapping`.
+
+    Args:
+        table: The samples of the set.
+        classes: The model's classes.
+        mapping: The model's classes for a label. An empty list leaves the label out.
+
+    Returns:
+        For each label that is used, the model's classes that count as right.
+
+    Raises:
+        ChestlabError: If a label has no match, `mapping` names an unknown class, two labels overlap in part, or no
+            label is left.
+    """
     present = sorted({sample.label for sample in table.samples})
     spelling = class_names([*present, *classes, *mapping, *(name for names in mapping.values() for name in names)])
     theirs, ours = ({spelling[name]: name for name in names} for names in (present, classes))
@@ -127,7 +175,16 @@ def meanings_of(table: SampleTable, classes: list[str], mapping: Mapping[str, li
 
 
 def with_findings_of(table: SampleTable, findings: list[str], mapping: Mapping[str, list[str]]) -> SampleTable:
-    """Relabelled with the model's findings. Those that the data does not have are unknown for every image."""
+    """Relabel a set with a model's findings. A finding that the set does not have is unknown for every image.
+
+    Args:
+        table: The samples of the set.
+        findings: The model's findings.
+        mapping: The model's findings for a label of the set.
+
+    Raises:
+        ChestlabError: If `mapping` names an unknown finding, or the set has none of the model's.
+    """
     labels = pd.Series([sample.label for sample in table.samples])
     theirs = table.findings or [name for name in labels.unique() if not sounds_healthy(name, labels.unique())]
     ours = {class_key(name): name for name in findings}
@@ -153,7 +210,7 @@ def with_findings_of(table: SampleTable, findings: list[str], mapping: Mapping[s
 def _was_trained_on(
     images: ImageSet, groups: Groups, seen: Seen | None, random_split: bool, other_patients: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which images the run knows by their pictures, and which by their patients' ids."""
+    """Return two flags for each image: whether the run saw it or its group, and whether it saw its patient id."""
     none = np.zeros(len(images), bool)
     if seen is None:
         return none, none
@@ -163,7 +220,15 @@ def _was_trained_on(
 
 
 def in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, list[str]]) -> Predictions:
-    """Model classes that one class of the data stands for become one, under its name."""
+    """Express predictions in the classes of another set.
+
+    Where one label of the set covers several classes of the model, their probabilities are added under its name.
+
+    Args:
+        raw: The predictions, in the model's classes.
+        labels: The set's label for each prediction.
+        meanings: The result of `meanings_of`.
+    """
     merged = {one: name for name, targets in meanings.items() if len(targets) > 1 for one in targets}
     renamed = [merged.get(name, name) for name in raw.classes]
     classes = pd.Index(sorted(set(renamed)))

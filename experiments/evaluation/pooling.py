@@ -1,4 +1,4 @@
-"""The test predictions of a run or of its repeats, and those of two such side by side."""
+"""Reading the stored test predictions of runs, pooling those of repeats, and pairing those of two runs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,11 @@ _COLUMNS = ["id", "label", "predicted"]
 
 
 def read_predictions(folder: RunFolder) -> pd.DataFrame:
-    """predictions.csv, with each sample's group and path. Without folds, `fold` is -1."""
+    """Read predictions.csv in `folder`, and add each sample's group and path. Without folds, `fold` is -1.
+
+    Raises:
+        ChestlabError: If predictions.csv or splits.csv is damaged, or they disagree.
+    """
     splits, table = read_csv(folder / "splits.csv", SPLIT_COLUMNS), read_csv(folder / "predictions.csv", _COLUMNS)
     is_whole = sorted(table["id"]) == sorted(splits["id"][splits["split"] == "test"])
     answers = type_of_table(table).stored_answers(table)
@@ -36,13 +40,13 @@ def read_predictions(folder: RunFolder) -> pd.DataFrame:
 
 
 def read_with_sites(folder: RunFolder) -> pd.DataFrame:
-    """Of a finished run, with a column `left_out`: the site that each sample's model never saw, or else empty."""
+    """Like `read_predictions`, with a column `left_out`: the site that the sample's fold left out, or empty text."""
     table, sites = read_predictions(folder), sites_left_out(folder)
     return table.assign(left_out=[sites.get(int(fold), "") for fold in table["fold"]])
 
 
 def sites_left_out(folder: RunFolder) -> dict[int, str]:
-    """The site that each fold tested. Empty unless the folder holds a run with `--leave-out`."""
+    """Return the test site of each fold of the run in `folder`. It is empty unless the run used `--leave-out`."""
     column = (folder / "run.json").is_file() and folder.record()["identity"]["settings"].get("leave_out")
     if not column:
         return {}
@@ -52,7 +56,10 @@ def sites_left_out(folder: RunFolder) -> dict[int, str]:
 
 
 def headline_scores(folder: RunFolder) -> Any:
-    """The run's `test` block. With sites left out its AUC is the mean within them, even if a pooled one is stored."""
+    """Return the test scores of the run in `folder`.
+
+    If sites were left out, the AUC is the mean within the sites, even if an older run stored a pooled one.
+    """
     results = folder.results()
     if results.left_out or not sites_left_out(folder):
         return results.test
@@ -60,7 +67,16 @@ def headline_scores(folder: RunFolder) -> Any:
 
 
 def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> BasePredictions:
-    """predictions.csv, with the attributes that `images` has for its pictures."""
+    """Rebuild the predictions of a finished run from its files.
+
+    Args:
+        folder: The run folder.
+        images: The run's images, which provide attributes such as the site.
+        tree: The model's class tree.
+
+    Raises:
+        ChestlabError: If the files are missing or damaged.
+    """
     table, results = read_with_sites(folder), folder.results()
     own = replace(images, rows=images.rows.set_index("id").reindex(table["id"]).reset_index())
     predictions = predictions_in(table, results.positive).of_images(own)
@@ -72,21 +88,30 @@ def stored_predictions(folder: RunFolder, images: ImageSet, tree: Node) -> BaseP
 
 
 def pool_predictions(repeats: Sequence[RunFolder]) -> pd.DataFrame:
-    """Indexed by image, label and how often earlier repeats tested that image."""
+    """Return the predictions of all `repeats` in one table.
+
+    Its index is the image's id, its label, and how many earlier repeats tested it, so that two such tables can be
+    paired.
+    """
     tables = [read_with_sites(folder).assign(repeat=number) for number, folder in enumerate(repeats)]
     pooled = pd.concat(tables, ignore_index=True)
     return pooled.set_index(["id", "label", pooled.groupby("id").cumcount()], drop=False)
 
 
 def count_shared(before: pd.DataFrame, after: pd.DataFrame) -> int:
-    """How many predictions can be paired: those on the same image, whichever fold made them."""
+    """Return how many rows of the pooled tables `before` and `after` can be paired, whichever fold made them."""
     return int(before.index.isin(after.index).sum()) if before.columns.equals(after.columns) else 0
 
 
 def shared_predictions(before: pd.DataFrame, after: pd.DataFrame, positive: str | None) -> list[BasePredictions]:
-    """Both tables' predictions on the samples that they share, in one order.
+    """Return the predictions of two pooled tables on the samples that they share, in the same order.
 
-    If either left sites out, both are scored within those sites, so that a difference is of like with like.
+    If either run left sites out, both are scored within those sites, so that they can be compared.
+
+    Args:
+        before: The first table, from `pool_predictions`.
+        after: The second table.
+        positive: The positive class, if any.
     """
     before = before[before.index.isin(after.index)]
     after = after.loc[before.index]

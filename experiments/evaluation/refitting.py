@@ -1,4 +1,4 @@
-"""Correcting every node of a model for a new site, with that site's labels."""
+"""Refitting the nodes of a model for a new site, on that site's labels."""
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,8 @@ _SENSITIVITY = 0.95  # for a model that does not say what its threshold was chos
 
 
 def refittable(model: Model, images: ImageSet) -> list[Node]:
+    """Return the nodes of `model` for which `images` has at least `FEWEST_GROUPS` groups of every choice."""
+
     def is_enough(decision: Node) -> bool:
         choice = images.rows["label"].map(decision.choice_of_class)
         groups = images.rows["group"].groupby(choice).nunique()
@@ -28,12 +30,19 @@ def refittable(model: Model, images: ImageSet) -> list[Node]:
 
 
 def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices: list[str]) -> BasePredictions:
-    """Refit heads, calibration and threshold. Returns what this procedure predicts for images it did not see."""
-    features, decisions, enough = (
-        features_of(model, images, store),
-        model.target.tree.decisions,
-        refittable(model, images),
-    )
+    """Refit a model's heads, calibration and threshold, in place.
+
+    Args:
+        model: The model to change.
+        images: The site's labelled images.
+        store: Computes their features.
+        notices: Gets a message for each node that has too few labels to be refitted.
+
+    Returns:
+        Cross-validated predictions, each from a refit that did not see that image's label.
+    """
+    features = features_of(model, images, store)
+    decisions, enough = model.target.tree.decisions, refittable(model, images)
     logits, rows = node_logits(model, features), images.rows
     notices += [
         f"The node {one.name} lacks labels of a choice, and stays as it is." for one in decisions if one not in enough
@@ -43,7 +52,7 @@ def refit_on_labels(model: Model, images: ImageSet, store: FeatureStore, notices
     choices = {place: choices_at(decisions[place % len(decisions)], rows["label"]) for place in places}
 
     def fit(among: np.ndarray) -> tuple[dict[int, LinearCorrection], list[np.ndarray]]:
-        """Sets the threshold too. Returns logits for all images, from fits that did not see their labels."""
+        """Fit corrections and the threshold on the rows `among`. Also return held-out logits for all images."""
         corrections, unseen = {}, list(logits)
         for place, refit in refits.items():
             own = np.flatnonzero(among & (choices[place] >= 0))

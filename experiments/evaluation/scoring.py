@@ -1,4 +1,4 @@
-"""From a model and labelled pictures to predictions, and calibrating it on them."""
+"""Running a model on labelled images, and calibrating it on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,14 @@ from chestlab.lightning_modules.networks.lung_view import LungView
 
 @dataclass(frozen=True)
 class Outputs:
-    """Predictions, and every decision's logits for every picture, whether or not routing would take it there."""
+    """A model's predictions for some images, and the logits behind them.
+
+    Attributes:
+        model: The model.
+        predictions: Its predictions.
+        logits: Each node's logits for every image, even for images that the class tree would not route there.
+        logits_without_head: The same from the networks' own output layers.
+    """
 
     model: Model
     predictions: BasePredictions
@@ -34,6 +41,7 @@ class Outputs:
 
     @classmethod
     def joined(cls, folds: Sequence[Self]) -> Self:
+        """Return the outputs of all `folds`, concatenated."""
         logits, without_head = (
             [np.concatenate(parts) for parts in zip(*(getattr(one, name) for one in folds), strict=True)]
             for name in ("logits", "logits_without_head")
@@ -41,7 +49,7 @@ class Outputs:
         return cls(folds[0].model, BasePredictions.joined([one.predictions for one in folds]), logits, without_head)
 
     def of_parts(self) -> dict[str, Any]:
-        """For `Results`: how the network did before its head, and each node of a hierarchy."""
+        """Return the fields of the results that score the network without its head, and each node of a hierarchy."""
         has_both = any(node.card.head and node.card.has_output for node in self.model.nodes)
         return EVALUATORS[self.model.card.kind].of_parts(
             self.model.target, self.predictions, self.logits, self.logits_without_head if has_both else None
@@ -49,7 +57,11 @@ class Outputs:
 
 
 def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
-    """Score images or scans. Features that `store` already has are not computed again. All ranks call this."""
+    """Run `model` on `images`, reusing any features that `store` has. All ranks must call this together.
+
+    Raises:
+        ChestlabError: If the model's outputs are not finite.
+    """
     features = features_of(model, images, store)
     logits, without_head = (node_logits(model, features, way) for way in ("decide", "decide_without_head"))
     encoding = screen_set(model, images, store.executor)._replace(features=list(map(torch.from_numpy, features)))
@@ -62,7 +74,7 @@ def run_model(model: Model, images: ImageSet, store: FeatureStore) -> Outputs:
 
 
 def features_of(model: Model, images: ImageSet, store: FeatureStore) -> list[np.ndarray]:
-    """For each node."""
+    """Return the features of `images` for each node of `model`, through `store`. All ranks must call this together."""
     own = {}
     for source in dict.fromkeys(model.sources):
         node = model.nodes[source]
@@ -71,6 +83,16 @@ def features_of(model: Model, images: ImageSet, store: FeatureStore) -> list[np.
 
 
 def node_logits(model: Model, features: Sequence[np.ndarray], way: str = "decide") -> list[np.ndarray]:
+    """Return the logits of each node of a model.
+
+    Args:
+        model: The model.
+        features: The features for each node.
+        way: The method of `NodeModel` to call: `"decide"` or `"decide_without_head"`.
+
+    Raises:
+        ChestlabError: If a logit is not finite, because training diverged.
+    """
     with torch.no_grad():
         pairs = zip(model.cpu().nodes, features, strict=True)
         logits = [getattr(node, way)(torch.from_numpy(one)).numpy() for node, one in pairs]
@@ -80,12 +102,12 @@ def node_logits(model: Model, features: Sequence[np.ndarray], way: str = "decide
 
 
 def predictions_from(model: Model, logits: Sequence[np.ndarray], images: ImageSet) -> BasePredictions:
-    """From each node's logits, such as those that a correction would give."""
+    """Return what `model` would predict for `images` if its nodes gave these `logits`."""
     return EVALUATORS[model.card.kind].predictions(model.card, model.cpu().answer(model.pool(_doubles(logits))), images)
 
 
 def screen_set(model: Model, images: ImageSet, executor: Executor) -> Encoding:
-    """Return the encoding of each image or scan without its features, so that no classifier's network runs."""
+    """Run only the guards and segmenters of `model` on `images`, with `executor`. The encoding has no features."""
     singles, _ = images.single_images()
     marked, opacity = map(torch.from_numpy, executor.apply(model, Model.screen, singles))
     marked = model.with_other_modalities(marked, singles.rows["modality"])
@@ -97,9 +119,18 @@ def screen_set(model: Model, images: ImageSet, executor: Executor) -> Encoding:
 def calibrate(
     model: Model, train: ImageSet, val: ImageSet, store: FeatureStore, sensitivity: float, balance: bool
 ) -> BasePredictions:
-    """Give a newly trained model its temperatures, threshold and guard. Returns its predictions on `val`.
+    """Give a newly trained model its calibration, threshold and guard, in place. All ranks must call this together.
 
-    With `balance`, the probabilities are those of a world in which all classes are equally common.
+    Args:
+        model: The model to change.
+        train: Its training images.
+        val: Its validation images.
+        store: Computes the features.
+        sensitivity: The sensitivity that the threshold must reach.
+        balance: Calibrate the probabilities as if all classes were equally common.
+
+    Returns:
+        The calibrated predictions on `val`.
     """
     features, labels = features_of(model, val, store), val.rows["label"]
     for decision, node, logits in zip(
@@ -114,18 +145,22 @@ def calibrate(
 
 
 def settle_decision(model: Model, held_out: BasePredictions, sensitivity: float) -> None:
-    """Choose how the model answers, such as its threshold, on predictions for images that it did not learn from."""
+    """Set the threshold or interval of `model` from the `held_out` predictions. A threshold reaches `sensitivity`."""
     model.amend(**EVALUATORS[model.card.kind].decision_settings(held_out, sensitivity))
 
 
 def add_guard(model: Model, train: ImageSet, held_out: ImageSet | None, cluster: Cluster) -> None:
+    """Add a guard to `model`, fitted on the leader of `cluster`. `train` and `held_out` are as for `fit_guard`."""
     stated = modalities_of(train)
     known = sorted({*stated, *model.card.modalities}) if model.card.modalities or not model.guards else []
     model.amend(modalities=known).guards.append(cluster.on_leader(lambda: fit_guard(train, held_out)))
 
 
 def limit_opacity(model: Model, train: ImageSet, cluster: Cluster) -> None:
-    """Tell a model with a segmenter how dense the lungs get in the training images of each class."""
+    """Record in `model` how opaque the lungs get in each class of `train`. All ranks of `cluster` must call this.
+
+    It does nothing unless the model has a segmenter and predicts on single images.
+    """
     if model.views and train.level == "image":
         kinds = model.target.kind_of(torch.tensor(model.target.encode(train.rows["label"]))).numpy()
         # The cached masks are coarse, but spare each fold a pass of the segmenter over its training set.

@@ -1,4 +1,4 @@
-"""Whether test images come from a public set on which a published backbone was pretrained."""
+"""Detecting test images that come from a public set on which a published backbone was pretrained."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -50,10 +50,10 @@ _PUBLIC_SETS = (
 
 
 def seen_in_pretraining(backbones: Iterable[Source], images: ImageSet) -> list[Concern]:
-    """Return a sentence for each backbone and each public set among the test images that it is known to have seen.
+    """Return a warning for each backbone and each public set among the test images that it is known to have seen.
 
     Args:
-        backbones: Those of the model, as its card lists them.
+        backbones: The model's backbones, as its card lists them.
         images: The test images, which may have been joined from several sets.
     """
     names = dict.fromkeys(one.known_as for one in backbones if isinstance(one, Architecture))

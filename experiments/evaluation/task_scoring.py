@@ -21,9 +21,9 @@ def score_tasks(
     """Score each task on the images that have a label for it.
 
     Args:
-        tasks: In the order of the outputs.
+        tasks: The tasks, in the order of the outputs.
         images: The test set.
-        outputs: The network's, as (images, outputs of all tasks).
+        outputs: The network's outputs, of shape (images, outputs of all tasks).
 
     Returns:
         The scores by task, and predictions.csv, in which an output is empty for the images of other sets.

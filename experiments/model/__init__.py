@@ -1,1 +1,1 @@
-"""A trained model from image to answer, what it predicts, and how it is run on many images."""
+"""The trained model: what it predicts, how it is stored, and how it is run on many images."""

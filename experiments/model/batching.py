@@ -8,5 +8,5 @@ BATCH_SIZE = 32
 
 
 def as_input(pixels: np.ndarray, device: torch.device) -> Tensor:
-    """uint8 (B, H, W) -> float (B, 1, H, W) in [0, 1]."""
+    """Convert uint8 `pixels` of shape (B, H, W) to floats in [0, 1] of shape (B, 1, H, W) on `device`."""
     return torch.tensor(pixels, device=device).unsqueeze(1).float().div_(255)

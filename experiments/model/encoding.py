@@ -1,4 +1,4 @@
-"""What a model has read from images, before it decides anything."""
+"""What a model computes from images before it makes its predictions."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 class Encoding(NamedTuple):
-    """Each tensor has a row for each image or, once `Model.conclude_scan` has pooled them, for each scan.
+    """The features and flags of some images. Each tensor has a row for each image, or for each scan once pooled.
 
     Attributes:
-        features: For each node of the model.
-        marked: (B,) bool: unfamiliar, whatever the answer may be.
-        opacity: (B,): how dense the lungs are, which is judged against the answer. None where it does not apply.
+        features: The features for each node of the model.
+        marked: Booleans of shape (B,): whether the image is unfamiliar, whatever is predicted for it.
+        opacity: Shape (B,): how opaque the lungs are, to be compared with the predicted class. None if not used.
         lungs: Each segmenter's log odds.
     """
 
@@ -23,5 +23,5 @@ class Encoding(NamedTuple):
 
 
 def mostly(marked: Tensor) -> Tensor:
-    """Return (1,): whether a scan is unfamiliar, given which of its slices are."""
+    """Return whether more than half of a scan's slices are `marked`, as a tensor of shape (1,)."""
     return marked.float().mean(dim=0, keepdim=True) > 0.5

@@ -25,11 +25,11 @@ T = TypeVar("T")
 # A module and images (B, 1, size, size) in [0, 1] -> tensors with a row for each image.
 Compute = Callable[[M, Tensor], Sequence[Tensor]]
 
-_PIXELS_FOR_A_CORE = 4 * 224**2  # fewer read the weights too often, and many more do not reuse their memory
+_PIXELS_FOR_A_CORE = 4 * 224**2  # smaller batches reread the weights too often, and larger ones reuse no memory
 
 
 class Executor:
-    """Runs inference in float32. An image's batch does not depend on the number of ranks or devices, nor its result.
+    """Runs inference in float32. Batches, and so results, do not depend on the number of ranks or devices.
 
     Args:
         cluster: The ranks, each with its device.
@@ -49,7 +49,10 @@ class Executor:
             self.devices = [choose_device("cuda", index) for index in range(devices)]
 
     def apply(self, module: M, compute: Compute[M], images: ImageSet) -> list[np.ndarray]:
-        """Return the outputs of `compute` for all `images`, in order. All ranks call this, and share the batches."""
+        """Return the outputs of `compute(module, batch)` for all `images`, in order.
+
+        All ranks must call this together.
+        """
         starts = range(0, len(images), BATCH_SIZE)
         share = starts[self.cluster.rank :: self.cluster.size]
         batches = ((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in share)
@@ -64,9 +67,9 @@ class Executor:
         """Run `compute` on this process's devices while the caller reads the next batches.
 
         Args:
-            module: It is moved to the first device, and copied to further GPUs.
-            compute: What to do with it.
-            batches: Any tag, and uint8 pixels (B, size, size). B may be as large as a whole scan.
+            module: The network. It is moved to the first device, and copied to further GPUs.
+            compute: Takes the module and a batch of images, and returns tensors.
+            batches: Pairs of any tag and uint8 pixels (B, size, size). B may be as large as a whole scan.
 
         Yields:
             For each batch in order, its tag and its outputs on the first device.
@@ -101,7 +104,10 @@ class Executor:
 
 
 def _use_one_core() -> None:
-    """Threads that share one convolution wait for each other after it. Those with their own images never do."""
+    """Limit this thread to one core.
+
+    Cores that share a convolution wait for each other, which separate batches avoid.
+    """
     torch.get_num_threads()  # or the thread's first operation would set the number again
     torch.set_num_threads(1)
 

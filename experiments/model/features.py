@@ -1,4 +1,4 @@
-"""Networks' features of pictures, each computed once for as long as a command runs."""
+"""Computing the features of images, and caching them in memory while a command runs."""
 
 import hashlib
 
@@ -18,21 +18,35 @@ _SLICES_AT_ONCE = 10_000
 
 
 class FeatureStore:
-    """Folds that share a frozen network share its features, and scoring finds those that a head was fitted on."""
+    """Computes and caches features, so that folds with the same frozen network, and scoring, reuse them.
+
+    Args:
+        cluster: The ranks that share the work.
+        devices: How many GPUs or CPU cores this process uses, as for `Executor`.
+    """
 
     def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
-        """Takes the arguments of `Executor`."""
         self.cluster, self.executor = cluster, Executor(cluster, devices)
-        self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the one used last comes last
+        self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the least recently used entry comes first
 
     def on_this_rank(self) -> "FeatureStore":
-        """For work that the other ranks take no part in."""
+        """Return a store with the same cached features, for work that this rank does without the others."""
         alone = FeatureStore(Cluster(self.cluster.device))
         alone._known = dict(self._known)
         return alone
 
     def features(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
-        """float32 (samples, features). All ranks call this together."""
+        """Return the features of images or scans. All ranks must call this together.
+
+        Args:
+            network: The network that computes them.
+            mirror: Average them with those of the mirror image.
+            images: The samples. The slices of a scan are pooled if the network has a pooling layer.
+            view: Crops each image to its lungs first.
+
+        Returns:
+            A float32 array of shape (samples, features).
+        """
         if images.slices is None or network.pooling is None:
             return self.of_pictures(network, mirror, images, view)
         portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
@@ -43,6 +57,7 @@ class FeatureStore:
         return torch.stack(pooled).numpy()
 
     def of_pictures(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+        """Return the features of single images, without pooling. The arguments are those of `features`."""
         key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
         key += f"{images.altered} {view and view_digest(view)}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
@@ -57,7 +72,7 @@ class FeatureStore:
 
 
 class _Extractor(torch.nn.Module):
-    """The view runs anew, as in `predict`. The framed pictures in the cache are rounded to 8 bits."""
+    """Crops and encodes images. It crops afresh, as `predict` does, because cached crops are rounded to 8 bits."""
 
     def __init__(self, network: Network, mirror: bool, view: LungView | None) -> None:
         super().__init__()
@@ -68,17 +83,19 @@ class _Extractor(torch.nn.Module):
 
 
 def view_digest(view: LungView) -> str:
+    """Return a hash of the segmenter's weights and the framing in `view`."""
     return weights_digest(view, f"{view.framing} {view.finder.size}")
 
 
 def network_digest(network: Network, leave_out: tuple[str, ...] = ()) -> str:
-    """Equal for networks of one shape with the same weights."""
+    """Return a hash of the architecture and weights of `network`, except those with a prefix in `leave_out`."""
     blueprint = Blueprint.of(network)
     shape = blueprint.model_dump(exclude={"num_classes"}) if blueprint else id(network)
     return weights_digest(network, str(shape), leave_out)
 
 
 def weights_digest(module: torch.nn.Module, shape: str = "", leave_out: tuple[str, ...] = ()) -> str:
+    """Return a hash of the text `shape` and the weights of `module`, except those with a prefix in `leave_out`."""
     digest = hashlib.sha256(shape.encode())
     for key, value in module.state_dict().items():
         if not key.startswith(leave_out):

@@ -27,9 +27,17 @@ _IN_A_FOLDER = (f"model/{WEIGHTS}", WEIGHTS, *_ON_A_HUB)
 def first_network(
     settings: NetworkSettings, image_size: int, classes: list[str], fresh: Sequence[int], legacy: bool = False
 ) -> Network:
-    """The backbones at the `fresh` positions get the weights that `settings` asks for. The others stay random.
+    """Build a network with its initial weights.
 
-    A `legacy` network is built as `migrations.has_legacy_networks` describes.
+    Args:
+        settings: The architecture, and where its weights come from.
+        image_size: The width and height of its input.
+        classes: The names of its outputs. If a checkpoint has the same classes, its output layers are loaded too.
+        fresh: The indices of the backbones to load. The others keep random weights, for the caller to replace.
+        legacy: Build it as `migrations.has_legacy_networks` describes.
+
+    Raises:
+        ChestlabError: If weights cannot be read or downloaded, or do not fit.
     """
     checkpoints = settings.checkpoints
     if settings.lesion_output and not (checkpoints[0] and _marks_lesions(checkpoints[0])):
@@ -45,13 +53,18 @@ def first_network(
                 backbone.use_statistics(statistics)  # chestlab's own weights hold theirs, which replace these
             load_backbone(backbone, twins_first, path)
     if checkpoints[0] and (weights := _same_decision(checkpoints[0], classes)):
-        with suppress(ChestlabError):  # of another shape, so they start anew
+        with suppress(ChestlabError):  # layers of another shape keep their random weights
             layers = {name: getattr(network, name) for name in ("attention", "hidden", "output")}
             load_weights(nn.ModuleDict(layers), weights)
     return network
 
 
 def weights_file(checkpoint: Path) -> Path:
+    """Return the file of weights for a `checkpoint`, which is a file, a run folder or a downloaded model's folder.
+
+    Raises:
+        ChestlabError: If there is no such file.
+    """
     if checkpoint.is_file():
         return checkpoint
     if found := [checkpoint / name for name in _IN_A_FOLDER if (checkpoint / name).is_file()]:
@@ -61,7 +74,7 @@ def weights_file(checkpoint: Path) -> Path:
 
 
 def weights_hash(settings: NetworkSettings) -> str | None:
-    """Of the content of the local weights that `settings` names."""
+    """Return a hash of the contents of the local weights that `settings` names, or None if it names none."""
     folders = list(map(local_folder, settings.backbones))
     for place, (folder, checkpoint) in enumerate(zip(folders, settings.checkpoints, strict=True)):
         if folder and checkpoint and not any((folder / name).is_file() for name in _IN_A_FOLDER):
@@ -76,13 +89,13 @@ def weights_hash(settings: NetworkSettings) -> str | None:
 
 
 def building_key(settings: NetworkSettings) -> dict[str, Any]:
-    """For a stage's key: all in which the network may differ from a `legacy` one with the same settings."""
+    """Return the parts of a step's key in which the network of `settings` may differ from a legacy one."""
     reads_blocks = bool(settings.blocks) and any(map(may_be_another_transformer, settings.backbones))
     return {"reads_blocks": reads_blocks, "normalisation": normalisation_key(settings)}
 
 
 def normalisation_key(settings: NetworkSettings) -> list[Any]:
-    """What decides the normalisation of each checkpoint, besides its backbone's name. It needs no download."""
+    """Return what determines the input normalisation of each checkpoint in `settings`, without downloading anything."""
     parts: list[Any] = []
     for name, checkpoint in zip(settings.names, settings.checkpoints, strict=True):
         if checkpoint is None or weights_file(checkpoint).name == WEIGHTS:
@@ -99,7 +112,7 @@ def _marks_lesions(checkpoint: Path) -> bool:
 
 
 def _own_statistics(backbone: str, checkpoint: Path) -> dict[str, Any]:
-    """The `mean` and `std` that go with a checkpoint. Empty where timm's name or ImageNet's must serve."""
+    """Return the `mean` and `std` that come with a checkpoint, or nothing if timm's or ImageNet's must be used."""
     statistics = _statistics_beside(checkpoint)
     if not statistics and backbone.startswith(TRANSFORMERS):
         folder = local_folder(backbone)
@@ -108,13 +121,13 @@ def _own_statistics(backbone: str, checkpoint: Path) -> dict[str, Any]:
 
 
 def _statistics_beside(checkpoint: Path) -> dict[str, Any]:
-    """A file of any other name than a hub gives it may have nothing to do with its neighbours."""
+    """Read the statistics next to a checkpoint, but only if it has a hub's file name. Other files may be unrelated."""
     file = weights_file(checkpoint)
     return _statistics_in(file.parent) if file.name in _ON_A_HUB else {}
 
 
 def _statistics_in(folder: Path) -> dict[str, Any]:
-    """From the files that transformers or timm publishes with a model."""
+    """Read the statistics from the config files that transformers or timm publishes with a model."""
     for name, section, prefix in [
         ("preprocessor_config.json", "", "image_"),
         ("processor_config.json", "image_processor", "image_"),
@@ -134,7 +147,7 @@ def _statistics_in(folder: Path) -> dict[str, Any]:
 
 
 def _same_decision(checkpoint: Path, classes: list[str]) -> dict[str, Tensor]:
-    """If `checkpoint` is a model with a node that chooses between these classes: the weights of that node's network."""
+    """Return the weights of the checkpoint's node that chooses between `classes`, or nothing if it has no such node."""
     file = weights_file(checkpoint)
     if not file.with_name(CARD).is_file() or read_backbone_card(file.parent):
         return {}

@@ -1,4 +1,4 @@
-"""A set's pictures as a `LungView` frames them. They are made once, and kept in the cache."""
+"""Cropping a set's images to the lungs once, and caching the result."""
 
 import numpy as np
 import torch
@@ -22,7 +22,16 @@ _MOST_IMPLAUSIBLE = 0.7  # many slices of a scan show no lungs
 
 
 def framed(view: LungView, images: ImageSet, cluster: Cluster) -> Derived:
-    """The sketches are the masks, and the flags mark the implausible ones. All ranks call this together."""
+    """Crop images to their lungs, or read the crops from the cache. All ranks must call this together.
+
+    Args:
+        view: The segmenter and the framing.
+        images: The whole images.
+        cluster: The ranks, with the device to compute on.
+
+    Returns:
+        The cropped images. Its `sketches` are the lung masks, and its flags mark the implausible masks.
+    """
 
     @torch.no_grad()
     def derive(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -43,7 +52,11 @@ def _as_bytes(images: Tensor) -> np.ndarray:
 
 @torch.no_grad()
 def check_fits(finder: LungFinder, images: ImageSet) -> None:
-    """Refuse a segmenter that finds no lungs in most of a sample of `images`."""
+    """Try the segmenter `finder` on a sample of `images`.
+
+    Raises:
+        ChestlabError: If it finds no plausible lungs in most of them.
+    """
     some = as_input(images.pixels(np.random.default_rng(0).permutation(len(images))[:_TRIED]), torch.device("cpu"))
     if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
         raise ChestlabError(

@@ -17,10 +17,18 @@ from chestlab.lightning_modules.networks.network import visible_shares
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
-    """For each backbone of the node that finally chooses `class_name`: its name, and a map (H, W) in [0, 1].
+    """Compute Grad-CAM maps at the node that finally chooses a class.
 
-    `image` is (1, H, W). An ensemble's map is the mean of its members'. Gradients come from the network's own output
-    where it has one, because an ELM's are flat and erratic around confident answers.
+    An ensemble's map is the mean of its members' maps. Gradients come from the network's own output layer where it has
+    one, because those of an ELM are flat and erratic around confident predictions.
+
+    Args:
+        model: The model.
+        image: One image, of shape (1, H, W).
+        class_name: The class to explain.
+
+    Returns:
+        For each backbone of the node, its name and a map of shape (H, W) in [0, 1].
     """
     decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
@@ -30,7 +38,7 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
 
 
 def field_of_view(model: Model, image: Tensor) -> np.ndarray:
-    """Return (H, W) in [0, 1]: the part of `image` that some network of the model is shown."""
+    """Return a mask of shape (H, W) in [0, 1] of the part of `image` that any network of `model` is shown."""
     whole = torch.ones(1, 1, 1, 1, device=image.device)
     fields = [_shown(model, place, image)[1](whole) for place in dict.fromkeys(model.sources)]
     return torch.stack(fields).amax(dim=0).cpu().numpy()
@@ -52,14 +60,14 @@ def lesion_map(model: Model, image: Tensor) -> np.ndarray | None:
 
 
 def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
-    node, (picture, put_back) = model.nodes[place], _shown(model, place, image)
+    node, (shown, put_back) = model.nodes[place], _shown(model, place, image)
     with torch.no_grad():
-        maps = node.network.feature_maps(picture)
+        maps = node.network.feature_maps(shown)
     with torch.enable_grad():
-        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], picture))[0]
+        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], shown))[0]
         evidence = model.target.evidence(logits, choice)
         gradients = torch.autograd.grad(evidence, maps)
-    heats = [put_back(one.relu()) for one in contributions(node.network, picture, maps, gradients, evidence)]
+    heats = [put_back(one.relu()) for one in contributions(node.network, shown, maps, gradients, evidence)]
     return [(heat / heat.max().clamp(min=1e-20)).cpu().numpy() for heat in heats]
 
 
@@ -74,8 +82,11 @@ def contributions(
     and Carin 2020), and the bias is shared out. Under a linear head, the places then add up to the evidence exactly.
 
     Args:
-        network: Whose `feature_maps` of `image` (1, 1, H, W) are `maps`.
-        gradients: Of `evidence`, with respect to each of `maps`.
+        network: The network.
+        image: Its input, of shape (1, 1, H, W).
+        maps: Its `feature_maps` of that image.
+        gradients: The gradient of `evidence` with respect to each of `maps`.
+        evidence: The output that is explained.
     """
     pairs = list(zip(maps, gradients, strict=True))
     if not (network.options["spread"] or network.options["ignore_black"]):
@@ -90,17 +101,17 @@ def contributions(
 
 @torch.no_grad()
 def _shown(model: Model, place: int, image: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """What a node's network is given, and the way from one of its maps (1, 1, h, w) to a map of `image`."""
+    """Return a node's input, and a function that resizes one of its maps (1, 1, h, w) back onto `image`."""
     view = model.view_of(place)
-    picture, log_odds = view(image[None]) if view else (image[None], image)
-    size = picture.shape[-1]
+    shown, log_odds = view(image[None]) if view else (image[None], image)
+    size = shown.shape[-1]
     unseen = model.nodes[place].card.network.view.margin_pixels(size)
 
     def put_back(small: Tensor) -> Tensor:
         large = F.pad(F.interpolate(small, size - 2 * unseen, mode="bilinear"), [unseen] * 4)
         return (view.put_back(large, log_odds, image.shape[-1]) if view else large)[0, 0]
 
-    return picture, put_back
+    return shown, put_back
 
 
 def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
@@ -119,7 +130,7 @@ def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
 
 
 def backbones_deciding(model: Model, class_name: str) -> list[str]:
-    """Return the names of the backbones that `grad_cam` gives a map for."""
+    """Return the names of the backbones of `model` that `grad_cam` gives a map for, for `class_name`."""
     return list(map(str, model.nodes[_deciding(model, class_name)].card.network.backbones))
 
 

@@ -1,7 +1,7 @@
-"""Marking pictures that are unlike a model's training data.
+"""The guard, which flags images that are unlike a model's training data.
 
-The guard looks at a picture's outline and not at the network's features, which training makes blind to whatever does
-not tell the classes apart. It holds averages and weights, and no picture.
+It looks at an image's coarse outline. The network's features would not do, because training makes them ignore whatever
+does not separate the classes. The guard stores only averages and weights, and no image.
 """
 
 import torch
@@ -14,15 +14,15 @@ SIDE = 32
 _DIRECTIONS, _CELLS, _COARSE = 8, 6, 8
 WIDTH = _DIRECTIONS * _CELLS**2 + _COARSE**2
 HIDDEN = 600
-_LEAST_SPREAD = 0.02  # a picture below it is blank
+_LEAST_SPREAD = 0.02  # an image with a lower standard deviation counts as blank
 _DISTANCE_WEIGHT = 0.5
 
 
 class Guard(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> how unfamiliar each is (B,). Above 0, it is marked.
+    """Scores how unfamiliar images are. It maps (B, 1, size, size) in [0, 1] to (B,), and a score above 0 is flagged.
 
-    The score adds an ELM's vote, between varied training pictures and spoilt ones, to the logarithm of a Mahalanobis
-    distance. The first knows what chests are not, and the second catches what it was never shown.
+    The score has two parts. An ELM, trained to tell augmented training images from corrupted ones, catches known
+    faults. The logarithm of a Mahalanobis distance catches images of kinds that the ELM never saw.
     """
 
     mean: Tensor
@@ -52,16 +52,18 @@ class Guard(nn.Module):
         return torch.where(_spread(small).flatten() < _LEAST_SPREAD, 1.0, score - self.offset)
 
     def expand(self, outlines: Tensor) -> Tensor:
+        """Return the inputs of the ELM's output layer for `outlines`: hidden units, centred outlines and a constant."""
         centred = outlines - self.mean
         hidden = (centred @ self.hidden_weights + self.hidden_bias).relu()
         return torch.cat([hidden, centred, torch.ones_like(centred[:, :1])], dim=1)
 
     def log_distance(self, outlines: Tensor) -> Tensor:
+        """Return the logarithm of the squared Mahalanobis distance of `outlines` from the training mean."""
         return ((outlines - self.mean) @ self.whitening).square().mean(dim=1).clamp(min=1e-6).log()
 
 
 def outline(small: Tensor) -> Tensor:
-    """(B, 1, SIDE, SIDE) -> (B, WIDTH): in which directions the edges run in each part, and the coarse brightness."""
+    """Describe `small` images (B, 1, SIDE, SIDE) by their edge directions and coarse brightness, as (B, WIDTH)."""
     small = (small - small.mean(dim=(2, 3), keepdim=True)) / _spread(small).clamp(min=_LEAST_SPREAD)
     across, down = small[..., 1:-1, 2:] - small[..., 1:-1, :-2], small[..., 2:, 1:-1] - small[..., :-2, 1:-1]
     angles = (torch.arange(_DIRECTIONS, device=small.device) * (2 * torch.pi / _DIRECTIONS)).view(1, -1, 1, 1)

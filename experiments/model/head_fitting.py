@@ -1,4 +1,4 @@
-"""What a target is given to fit a classical head on, and fitting one that tells classes apart."""
+"""The data that a classical head is fitted on, and the fitting of a head for classes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,12 +32,14 @@ class HeadData:
 
 
 class FittedHead(NamedTuple):
+    """A fitted head as plain layers, with its validation score."""
+
     layers: list[Layer]
     score: float  # on the validation rows; NaN if they cannot give one
 
 
 def fit_classifier(data: HeadData) -> FittedHead:
-    """Fit a head on class numbers, and score it by its balanced accuracy."""
+    """Fit a head on the class numbers in `data`, and return it with its balanced accuracy on the validation rows."""
     settings, equal = data.settings, data.strata
     head, options = build_head(settings, data.seed), {}
     if (

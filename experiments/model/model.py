@@ -1,4 +1,4 @@
-"""A run's whole model, from image to class, and its `model/` folder of safetensors and JSON."""
+"""`Model`, which is everything between an image and its prediction, and its folder of safetensors and JSON."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -35,13 +35,19 @@ _CHEST_MODALITIES = ("CT", "X-ray")
 
 
 class Model(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> the `output_names`: probabilities (B, classes), predicted class numbers
-    (B,), and for each image whether it is unfamiliar and whether it is above the threshold.
+    """A whole trained model: segmenters, networks, heads, calibration, decision rule and guards.
 
-    For a model of scans, the images are the slices of one scan, and each output has one row.
+    `forward` maps images of shape (B, 1, size, size) in [0, 1] to the tensors in `output_names`. For a model of scans,
+    the images are the slices of one scan, and each output has one row.
 
-    A single network is an ensemble of one. `forward` is `encode` and then `conclude`. `predict` calls these two, so
-    that it can stream a scan. So does scoring, which takes the features in `encode`'s place from a `FeatureStore`.
+    `forward` is `encode` followed by `conclude`. Prediction calls the two separately, so that it can stream a scan.
+    Scoring calls `conclude` on features from a `FeatureStore`.
+
+    Args:
+        card: The model's description.
+        nodes: One node for each decision of the class tree, repeated for each member of an ensemble.
+        guards: The guards that flag unfamiliar images, one for each site that the model knows.
+        views: The modules that crop images to the lungs.
     """
 
     def __init__(
@@ -64,7 +70,17 @@ class Model(nn.Module):
         recipe: str,
         views: Sequence[LungView | None] = (),
     ) -> Self:
-        """`views` has each node's. Nodes with equal networks, as frozen ones are, come to share one; so with views."""
+        """Build a model from newly trained nodes.
+
+        Identical networks, such as frozen ones, and identical views are shared.
+
+        Args:
+            target: What the model predicts.
+            split: The split that it was trained on.
+            nodes: Its nodes, in the order that `Model` takes.
+            recipe: The name of the recipe.
+            views: Each node's lung view, or None where it takes whole images.
+        """
         networks, distinct = dict[str, nn.Module](), {view_digest(view): view for view in views if view}
         for node, view in zip_longest(nodes, views):
             node.card = node.card.model_copy(update={"lungs": view and list(distinct).index(view_digest(view))})
@@ -87,6 +103,7 @@ class Model(nn.Module):
 
     @property
     def output_names(self) -> list[str]:
+        """The names of the tensors that `forward` returns, which are fields of `Answers`."""
         return self.target.output_names(has_guard=bool(self.guards))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
@@ -95,7 +112,7 @@ class Model(nn.Module):
         return tuple(getattr(answers, name) for name in self.output_names)
 
     def encode(self, images: Tensor) -> Encoding:
-        """Run the segmenters, networks and guards on images (B, 1, size, size). What nodes share runs once."""
+        """Return the features and flags of `images` (B, 1, size, size). A network that nodes share runs once."""
         framed, sources, own = [view(images) for view in self.views], self.sources, {}
         for source in dict.fromkeys(sources):
             node = self.nodes[source]
@@ -107,7 +124,7 @@ class Model(nn.Module):
     def encode_batches(
         self, batches: Iterable[tuple[T, np.ndarray]], executor: Executor
     ) -> Iterator[tuple[T, Encoding]]:
-        """Yield each tag with the encoding of its uint8 pixels (B, size, size), made on the executor's devices."""
+        """Encode `batches` of a tag and uint8 pixels (B, size, size) on `executor`. Yield each tag and encoding."""
 
         def as_tensors(model: Model, images: Tensor) -> list[Tensor]:
             features, marked, opacity, lungs = model.encode(images)
@@ -117,10 +134,17 @@ class Model(nn.Module):
             yield tag, Encoding(rest[: len(self.nodes)], marked, opacity, rest[len(self.nodes) :])
 
     def screen(self, images: Tensor, lungs: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Return `Encoding.marked` and `Encoding.opacity`. The segmenters run unless their log odds are given.
+        """Run the guards and segmenters, without the networks.
 
-        An image is marked by the guards, or by most of the segmenters. An adapted model has a guard for each site, and
-        knows what any of them knows.
+        An image is flagged if every guard flags it, or if most segmenters find no plausible lungs. An adapted model has
+        a guard for each site, so it accepts what any of them accepts.
+
+        Args:
+            images: Shape (B, 1, size, size).
+            lungs: The segmenters' log odds, if they have been computed already.
+
+        Returns:
+            `Encoding.marked` and `Encoding.opacity`.
         """
         opacity = torch.zeros_like(images[:, 0, 0, 0])
         if not self.guards:
@@ -134,26 +158,26 @@ class Model(nn.Module):
         return marked, opacity
 
     def with_other_modalities(self, marked: Tensor, stated: Iterable[str]) -> Tensor:
-        """Return `marked` with the images added whose files state a modality that the model was not trained on."""
+        """Return `marked`, with each image also flagged whose `stated` modality the model was not trained on."""
         return marked | marked.new_tensor(list(map(self.is_other_modality, stated)))
 
     def is_other_modality(self, stated: str) -> bool:
+        """Return whether a file's `stated` modality is one that the model was not trained on. Empty text is not."""
         return bool(stated) and stated not in (self.card.modalities or _CHEST_MODALITIES)
 
     def conclude(self, encoding: Encoding, precise: bool = False) -> Answers:
-        """Return an answer for each row. `precise` probabilities are float64, in which confident answers still rank."""
+        """Return an answer for each row of `encoding`. `precise` uses float64, so that confident answers do not tie."""
         logits = [node.decide(one) for node, one in zip(self.nodes, encoding.features, strict=True)]
-        answers, marked = (
-            self.answer(self.pool([one.double() for one in logits] if precise else logits)),
-            encoding.marked,
-        )
+        if precise:
+            logits = [one.double() for one in logits]
+        answers, marked = self.answer(self.pool(logits)), encoding.marked
         if encoding.opacity is not None and self.card.opacity_limits:
             limits = torch.tensor(self.card.opacity_limits, dtype=encoding.opacity.dtype, device=marked.device)
             marked = marked | (encoding.opacity > limits[self.target.kind_of(answers.predicted)])
         return answers._replace(unfamiliar=marked if self.guards else None)
 
     def conclude_scan(self, slices: Encoding) -> Answers:
-        """Return one answer for the slices of a scan. A model of single slices averages its probabilities."""
+        """Return one answer for the encoded `slices` of a scan. A model of single slices averages its probabilities."""
         pairs, marked = list(zip(self.nodes, slices.features, strict=True)), mostly(slices.marked)
         if self.card.level == "scan":
             pooled = [cast(nn.Module, node.network.pooling)(one[None]) for node, one in pairs]
@@ -162,47 +186,55 @@ class Model(nn.Module):
         return self.answer(logits)._replace(unfamiliar=marked if self.guards else None)
 
     def slice_weights(self, features: Sequence[Tensor]) -> Tensor:
-        """Each slice's share in its scan's features, on average over the nodes."""
+        """Return each slice's weight in its scan's pooling, from each node's `features`, averaged over the nodes."""
         poolings = (node.network.pooling or ScanPooling("mean", 0) for node in self.nodes)
         return torch.stack([pooling.weights(one) for pooling, one in zip(poolings, features, strict=True)]).mean(dim=0)
 
     def view_of(self, place: int) -> LungView | None:
+        """Return the lung view of the node with the index `place`, or None if it takes whole images."""
         number = self.nodes[place].card.lungs
         return None if number is None else cast(LungView, self.views[number])
 
     @property
     def owners(self) -> list[int]:
-        """For each node, the first that has its network."""
+        """For each node, the index of the first node that has the same network."""
         networks = [node.network for node in self.nodes]
         return [next(place for place, other in enumerate(networks) if other is one) for one in networks]
 
     @property
     def sources(self) -> list[int]:
-        """For each node, the first that has its features: the same network behind the same view."""
+        """For each node, the index of the first node that has the same network and view, and so the same features."""
         ways = [(owner, node.card.lungs) for owner, node in zip(self.owners, self.nodes, strict=True)]
         return [ways.index(way) for way in ways]
 
     def pool(self, logits: Sequence[Tensor]) -> list[Tensor]:
-        """From each node's logits to each decision's: those of the members' mean probabilities."""
+        """Average each node's `logits` over the members of the ensemble, and return the logits of each decision."""
         count = len(self.target.tree.decisions)
         if len(logits) == count:
             return list(logits)
         return [self.target.averaged(torch.stack(list(logits[start::count]))) for start in range(count)]
 
     def answer(self, logits: Sequence[Tensor]) -> Answers:
+        """Turn the `logits` of each decision into probabilities and predictions, by the model's rule."""
         probabilities, predicted = self.hierarchy(logits)
         return self.target.answers(probabilities, predicted, self.card)
 
     def use_rule(self, rule: Rule | None) -> Self:
-        """None keeps the model's own."""
+        """Switch the model to the decision `rule`, and return it. None keeps the current rule.
+
+        Raises:
+            ChestlabError: If the model cannot follow that rule.
+        """
         self.target.check_rule(rule)
         return self.amend(rule=rule or self.card.rule)
 
     def amend(self, **changes: object) -> Self:
+        """Apply `changes` to the fields of the model's card, and return the model."""
         self.card = self.card.model_copy(update=changes)
         return self
 
     def save(self, folder: Path) -> None:
+        """Write the weights and model.json into `folder`. A shared network is stored once."""
         shared = {place: owner for place, owner in enumerate(self.owners) if owner != place}
         nodes = [node.card.model_copy(update={"network_of": shared.get(n)}) for n, node in enumerate(self.nodes)]
         self.amend(format=FORMAT, nodes=nodes, guards=len(self.guards))
@@ -211,7 +243,16 @@ class Model(nn.Module):
 
     @classmethod
     def load(cls, path: Path, trust: bool = False) -> Self:
-        """From a run folder, or its `model` folder alone. Nothing is downloaded, and no code is run unless `trust`."""
+        """Load a stored model. Nothing is downloaded.
+
+        Args:
+            path: A run folder, or a `model` folder.
+            trust: Import the user-defined classes that the model names. Without it, no stored name leads to running
+                code.
+
+        Raises:
+            ChestlabError: If there is no model, it is damaged, or it needs `trust`.
+        """
         folder = find_card(path).parent
         card, weights = read_card(folder), read_weights(folder / WEIGHTS)
         size = card.lungs[0].framing.size if card.lungs else card.preprocessing.image_size

@@ -1,4 +1,4 @@
-"""One decision of one member of a model."""
+"""`NodeModel`, which makes one decision of the class tree for one member of an ensemble."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -17,7 +17,7 @@ _ACTIVATIONS = {"identity": nn.Identity, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid,
 
 
 class NodeModel(nn.Module):
-    """A network, an optional head on its features, and the calibration of their logits."""
+    """A `network`, an optional head on its features, and the calibration of their logits, as `card` describes."""
 
     logit_scale: Tensor
     logit_shift: Tensor
@@ -31,12 +31,22 @@ class NodeModel(nn.Module):
             self.head.extend(nn.Sequential(nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()))
             inputs = outputs
         choices = inputs if card.head else network.num_classes
-        self.register_buffer("logit_scale", torch.ones((choices,) * card.scales_each))
+        self.register_buffer("logit_scale", torch.ones((choices,) if card.scales_each else ()))
         self.register_buffer("logit_shift", torch.zeros(choices))
         self.register_buffer("site_weights", torch.zeros(width, choices) if card.refitted else None)
 
     @classmethod
     def assemble(cls, network: nn.Module, head: Sequence[Layer] = (), mirror: bool = False) -> Self:
+        """Build an uncalibrated node from trained parts.
+
+        Args:
+            network: The trained network.
+            head: The layers of a classical head, which replace the network's output layer.
+            mirror: Average the features of each image and its mirror image.
+
+        Raises:
+            ChestlabError: If the network cannot be rebuilt from a description, and so could not be stored.
+        """
         blueprint = Blueprint.of(network)
         if blueprint is None or not isinstance(network, Network):
             raise ChestlabError(
@@ -56,20 +66,25 @@ class NodeModel(nn.Module):
         return node
 
     def features(self, images: Tensor) -> Tensor:
+        """Return the features of `images` (B, 1, size, size), of shape (B, features)."""
         return self.network.features(images, self.card.mirror)
 
     def decide(self, features: Tensor) -> Tensor:
+        """Return the calibrated logits for `features`, from the head if there is one."""
         logits = self.logit_scale * (self.head if self.card.head else self.network.output)(features) + self.logit_shift
         return logits + features @ self.site_weights if self.card.refitted else logits
 
     def decide_without_head(self, features: Tensor) -> Tensor:
-        """The network's own logits, where it has any and they were not refitted."""
+        """Return the uncalibrated logits of the network's own output layer for `features`.
+
+        A node without such a layer uses its head, and a refitted node uses `decide`.
+        """
         if self.card.refitted:
             return self.decide(features)
         return self.network.output(features) if self.card.has_output else self.head(features)
 
     def correct(self, correction: LinearCorrection) -> None:
-        """Fold a correction of this node's logits into it."""
+        """Apply a linear `correction` to this node's logits from now on, on top of earlier ones."""
         scale = torch.tensor(correction.scale).float()
         self.logit_scale = self.logit_scale * scale
         self.card = self.card.model_copy(update={"scales_each": bool(self.logit_scale.ndim)})

@@ -1,7 +1,7 @@
 """Marking an image whose lungs are far denser than those of the class that it was given.
 
 A model that has never seen a whole lung filled with fluid has no reason to call it ill, and often calls it healthy.
-The guard does not notice, since the film is an ordinary chest in every other way.
+The guard does not notice, since the image is an ordinary chest in every other way.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from chestlab.lightning_modules.networks.shrinking import shrink
 
 SIDE = 32
 _ZONES = 3  # of each lung: upper, middle and lower
-_PASSING = 0.99  # at least this share of each class's training images
+_PASSING = 0.99  # the limit accepts at least this fraction of each class's training images
 _LOWEST_LIMIT = -0.25  # a zone that is darker than this holds air, however rare that is in the training set
 _LEAST_SPREAD = 0.02
 

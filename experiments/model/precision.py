@@ -1,4 +1,4 @@
-"""Float32 that means it."""
+"""Turning TF32 off, so that GPU scores match CPU scores."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,11 @@ import torch
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """By default cuDNN convolves in TF32, with 10 bits of mantissa, so a GPU would give other probabilities."""
+    """Compute in full float32 within the block, and restore the previous settings afterwards.
+
+    By default cuDNN convolves in TF32, which has 10 bits of mantissa, so a GPU would give other probabilities than a
+    CPU.
+    """
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     before = {operation: operation.fp32_precision for operation in (cudnn.conv, cudnn.rnn, matmul)}

@@ -1,4 +1,4 @@
-"""One answer for a whole scan, and which of its slices decided."""
+"""The prediction for a whole scan, and how much each slice contributed to it."""
 
 from typing import NamedTuple
 
@@ -12,18 +12,32 @@ from chestlab.experiments.model.target import Answers
 
 
 class ScanAnswer(NamedTuple):
-    answers: Answers  # of one row
-    slices: dict[str, np.ndarray]  # by column, what each slice would be called alone
-    scores: np.ndarray  # (slices,), adding up to 1
+    """The prediction for one scan.
+
+    Attributes:
+        answers: The scan's answer, as one row.
+        slices: What each slice would be predicted as on its own, by output column.
+        scores: Each slice's contribution. They add up to 1.
+    """
+
+    answers: Answers
+    slices: dict[str, np.ndarray]
+    scores: np.ndarray
 
     def deciding(self, count: int) -> np.ndarray:
+        """Return the indices of the `count` slices with the highest scores, highest first."""
         return np.argsort(-self.scores, kind="stable")[:count]
 
 
 def answer_scan(model: Model, slices: Encoding, about: str | None = None) -> ScanAnswer:
-    """Return the answer for the scan with these `slices`.
+    """Predict for one scan, and score its slices.
 
-    A slice's score is its weight in the pooling, times how much it alone speaks for `about`: by default the answer.
+    A slice's score is its weight in the pooling, times how strongly it supports the class on its own.
+
+    Args:
+        model: The model.
+        slices: The encoding of the scan's slices.
+        about: The class to score the slices for. By default it is the predicted one.
     """
     with torch.no_grad(), full_float32():
         answers, alone = model.conclude_scan(slices), model.conclude(slices, precise=True)

@@ -1,4 +1,4 @@
-"""The `model/` folder of a run that trains a segmenter alone."""
+"""The stored model of a run that trains only a lung segmenter."""
 
 from pathlib import Path
 from typing import Self
@@ -19,6 +19,8 @@ from chestlab.validation import validate
 
 
 class SegmenterCard(Settings):
+    """The contents of model.json for a lung segmenter."""
+
     format: int = FORMAT
     recipe: str
     segmenter: SegmenterSize
@@ -27,7 +29,11 @@ class SegmenterCard(Settings):
 
 
 class SegmenterModel(nn.Module):
-    """Images (B, 1, size, size) in [0, 1] -> each pixel's probability of lung, and whether each mask is implausible."""
+    """A lung segmenter as a stored model, made of its `card` and its network `finder`.
+
+    `forward` maps images (B, 1, size, size) in [0, 1] to each pixel's probability of being lung, and to whether each
+    mask is implausible.
+    """
 
     output_names = ["lungs", "unfamiliar"]
 
@@ -41,22 +47,31 @@ class SegmenterModel(nn.Module):
         return log_odds.sigmoid(), is_implausible
 
     def save(self, folder: Path) -> None:
+        """Write the weights and model.json into `folder`."""
         save_weights(folder / WEIGHTS, self)
         write_json(folder / CARD, self.card.model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Load the segmenter in `path`, which is a run folder or a `model` folder.
+
+        Raises:
+            ChestlabError: If there is no model, or it is damaged.
+        """
         file = find_card(path)
         card = validate(SegmenterCard, current_card(read_versioned_json(file)), CARD)
         return cls(card, LungFinder.from_weights(card.segmenter, read_weights(file.with_name(WEIGHTS)), "finder."))
 
 
 def mask_at(log_odds: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """bool, for `size` as width and height. The log odds are enlarged and not the mask, which keeps it smooth."""
+    """Return a boolean mask of `size` (width, height).
+
+    `log_odds` are resized before thresholding, for a smooth edge.
+    """
     return np.asarray(Image.fromarray(log_odds).resize((size[0], size[1]), Image.Resampling.BILINEAR)) > 0
 
 
 def find_lungs(finder: LungFinder, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the log odds of lung (B, 1, size, size), and whether each mask is implausible (B,)."""
+    """Run `finder` on `images`. Return the log odds (B, 1, size, size), and whether each mask is implausible (B,)."""
     log_odds = finder(images)
     return log_odds, finder.is_implausible(log_odds)

@@ -12,7 +12,11 @@ from chestlab.lightning_modules.networks.transfer import read_weights
 
 
 def stored_finder(run: Path) -> LungFinder:
-    """Of an ensemble, the first member's."""
+    """Load the segmenter of the finished `run`. For an ensemble it is that of the first member.
+
+    Raises:
+        ChestlabError: If the run has no model, or was trained without `--lungs`.
+    """
     if holds_segmenter(run):
         return SegmenterModel.load(run).finder
     folder = find_card(run).parent

@@ -1,4 +1,4 @@
-"""What a model is asked to predict. `experiments.model.targets` has a subclass for each kind of question."""
+"""`Target`, the kind of thing that a model predicts. `targets` has a subclass for classes, findings and a number."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,18 +22,18 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Answers(NamedTuple):
-    """What a model says, with a row for each sample. `Target.output_names` lists the fields that apply."""
+    """A model's predictions, with a row for each sample. `Target.output_names` lists the fields that apply."""
 
     probabilities: Tensor
     predicted: Tensor
-    above_threshold: Tensor | None = None  # where a class is the positive one
+    above_threshold: Tensor | None = None  # only if the model has a threshold
     unfamiliar: Tensor | None = None
     predicted_low: Tensor | None = None  # the ends of a number's interval
     predicted_high: Tensor | None = None
 
 
 class Monitor(NamedTuple):
-    """The logged validation figure by which the best epoch is chosen."""
+    """The logged validation metric by which the best epoch is chosen."""
 
     name: str
     mode: Literal["min", "max"]
@@ -49,20 +49,20 @@ class DecisionSettings(Protocol):
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """The labels, loss, head, calibration, decision and output columns of one kind of question.
+    """The labels, loss, head, calibration, decision and output columns for one kind of prediction.
 
-    Its figures are the business of an `Evaluator` of the same `kind`, and how they are shown that of a `Presentation`.
+    The `Evaluator` of the same `kind` computes its metrics, and the `Presentation` shows them.
 
     Attributes:
         classes: A name for each output.
-        tree: Each of its decisions has a network or a head of its own. It is flat unless the classes have a hierarchy.
+        tree: The class tree, which is flat unless there is a hierarchy. Each decision has its own network or head.
         positive: The class that sensitivity is for, or None.
         kind: Its name in `model.json`, and that of its `LabelKind`.
         description: What a message calls such a model's answers.
         can_adapt: Whether `chestlab adapt` can refit such a model.
         lightning_module: The class in `chestlab.lightning_modules` that trains its network. It is given by name,
             so that predicting does not import Lightning.
-        monitor: What makes one epoch, or one head, better than another.
+        monitor: The validation metric by which epochs and heads are compared.
     """
 
     classes: list[str]
@@ -97,7 +97,7 @@ class Target(ABC):
         return self.label_kind.encode(labels, self.classes)
 
     def beneath(self, node: Node, images: ImageSet) -> ImageSet:
-        """Return the images that a decision of the tree learns from, with the labels that it learns."""
+        """Return those of `images` that the decision `node` learns from, labelled with its choices."""
         return images
 
     # Training
@@ -121,29 +121,29 @@ class Target(ABC):
         return False
 
     def check_trained(self, module: nn.Module, train: ImageSet) -> None:
-        """Raise a ChestlabError if a module that a user trained gives outputs that `calibration` would misread."""
+        """Raise ChestlabError if `calibration` would misread a `module` that a user trained on `train`."""
         return
 
     def check_head(self, settings: HeadSettings) -> None:
-        """Raise a ChestlabError if such a head could not be fitted or stored."""
+        """Raise ChestlabError if a head with these `settings` could not be fitted or stored."""
         check_storable(settings, len(self.classes))
 
     @abstractmethod
     def fit_head(self, data: HeadData) -> FittedHead:
-        """Fit a classical head on features, and score it by the figure that `monitor` names."""
+        """Fit a classical head on `data`, and return it with its score on the metric that `monitor` names."""
 
     @abstractmethod
     def calibration(
         self, node: Node, outputs: np.ndarray, labels: pd.Series, train: ImageSet, balance: bool
     ) -> LinearCorrection:
-        """Return the correction that makes a newly trained decision's outputs mean what they say.
+        """Return the correction that calibrates the outputs of a newly trained decision.
 
         Args:
             node: The decision.
             outputs: Its outputs (n, choices) on the validation images.
             labels: Those images' labels.
             train: The training images.
-            balance: Whether probabilities are to be those of a world in which all labels are equally common.
+            balance: Whether to calibrate the probabilities as if all labels were equally common.
         """
 
     # Deciding
@@ -154,11 +154,14 @@ class Target(ABC):
 
     @abstractmethod
     def averaged(self, outputs: Tensor) -> Tensor:
-        """Return the outputs that give the mean answer over the first axis, such as an ensemble's members."""
+        """Average `outputs` over the first axis, such as an ensemble's members.
+
+        Logits are averaged as probabilities.
+        """
 
     @abstractmethod
     def answers(self, probabilities: Tensor, predicted: Tensor, settings: DecisionSettings) -> Answers:
-        """Complete what `decision` gave, such as by the threshold."""
+        """Return the final answers from the `probabilities` and `predicted` of `decision`, by the rule in `settings`."""
 
     def check_rule(self, rule: str | None) -> None:
         """Raise a ChestlabError unless `rule` is None or one that this target can follow."""
@@ -170,11 +173,11 @@ class Target(ABC):
     @property
     @abstractmethod
     def kinds(self) -> int:
-        """How many kinds of answer `kind_of` tells apart."""
+        """The number of groups that `kind_of` sorts answers into."""
 
     @abstractmethod
     def kind_of(self, answers: Tensor) -> Tensor:
-        """Sort predicted or true answers into a few kinds whose images look alike."""
+        """Return a group number for each of the predicted or true `answers`. Each group has an opacity limit."""
 
     # Outputs
 
@@ -190,7 +193,7 @@ class Target(ABC):
 
     @abstractmethod
     def answer_cells(self, answer: Answers) -> list[Any]:
-        """Return the cells under `answer_columns`, for one sample's answer as Python values."""
+        """Return the cells under `answer_columns` for one sample's `answer`, whose fields are Python values."""
 
     @property
     def threshold_columns(self) -> list[str]:
@@ -198,19 +201,19 @@ class Target(ABC):
         return []
 
     def slice_columns(self, alone: Answers) -> dict[str, np.ndarray]:
-        """Return the columns that say what each slice of a scan would be called alone."""
+        """Return the output columns for `alone`, which has the answer for each slice of a scan on its own."""
         return dict(zip(self.answer_columns[1:], alone.probabilities.cpu().numpy().T, strict=True))
 
     # Explaining
 
     @abstractmethod
     def explained(self, probabilities: Any, predicted: Any) -> str:
-        """Return which of `classes` Grad-CAM shows for one sample's answer."""
+        """Return which of `classes` Grad-CAM explains, given one sample's `probabilities` and `predicted`."""
 
     def evidence(self, outputs: Tensor, choice: int) -> Tensor:
-        """Return the value whose gradient Grad-CAM follows, from one sample's outputs."""
+        """Return the value whose gradient Grad-CAM follows, for the output `choice` among one sample's `outputs`."""
         return outputs[choice]
 
     def support(self, alone: Answers, about: str) -> Tensor:
-        """Return (slices,): how much each slice alone speaks for one of `classes`, from 0 to 1."""
+        """Return how strongly each slice's own answer in `alone` supports the class `about`, from 0 to 1."""
         return alone.probabilities[:, self.classes.index(about)]

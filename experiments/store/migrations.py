@@ -1,4 +1,4 @@
-"""All that chestlab knows of earlier formats. They are brought up to date as they are read, and not on disk."""
+"""Reading the files of earlier formats. They are upgraded in memory, and never changed on disk."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +40,7 @@ FORMAT_1_SETTINGS = frozenset(
 
 
 def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
-    """The identity in `record`, which is the content of the run's run.json."""
+    """Return the identity in `record`, the contents of run.json in the folder `run`, in the current format."""
     if record["format"] > 1:
         return record["identity"]
     identity = record["identity"] | {"samples": None, "other_inputs": None, "level": "image", "scheme": ""}
@@ -52,16 +52,20 @@ def current_identity(record: dict[str, Any], run: Path) -> dict[str, Any]:
 
 
 def current_card(card: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 stored where a network's first weights came from. Before format 4, no margins were trimmed."""
+    """Upgrade `card`, the contents of a model.json, to the current format in place, and return it.
+
+    Format 1 stored where a network's initial weights came from. Before format 4, no margins were trimmed.
+    """
     if card["format"] < 4 and isinstance(card.get("preprocessing"), dict):
         card["preprocessing"]["trim_margins"] = False
     if card.pop("are_findings", False):
         card["kind"] = "findings"
     if isinstance(card.get("split"), str):
         card.setdefault("random_split", card["split"].startswith("random"))
-    for node in card.get("nodes", []) if card["format"] == 1 else []:
-        for name in ("pretrained", "checkpoint"):
-            node.get("network", {}).pop(name, None)
+    if card["format"] == 1:
+        for node in card.get("nodes", []):
+            for name in ("pretrained", "checkpoint"):
+                node.get("network", {}).pop(name, None)
     for node in card.get("nodes", []):
         node.pop("has_profile", None)  # a summary of the site, by which scores were once shifted without labels
         node.setdefault("timm_vit_only", card["format"] < 4)
@@ -69,7 +73,7 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_legacy_networks(run: "StoredRun | None") -> bool:
-    """Whether a run began before 0.4.0, and so must go on building its networks as its finished stages did.
+    """Return whether `run` began before 0.4.0, and so must go on building its networks as its finished stages did.
 
     There, `network.blocks` applied to timm's `VisionTransformer` alone, and a checkpoint's own normalisation was lost.
     """
@@ -77,18 +81,18 @@ def has_legacy_networks(run: "StoredRun | None") -> bool:
 
 
 def current_weights(weights: dict[str, Any], model: "Module", stored_format: int) -> dict[str, Any]:
-    """Format 1 calibrated without a shift, which is zero in a new `model`."""
+    """Return `weights` of `stored_format` with what `model` also needs. Format 1 had no logit shift, so it is zero."""
     shifts = {key: value for key, value in model.state_dict().items() if key.endswith(".logit_shift")}
     return weights | shifts if stored_format == 1 else weights
 
 
 def format_of(run: "RunFolder") -> int:
-    """Return the format of the run in that folder, or today's if it holds none."""
+    """Return the format of the `run`, or the current format if the folder holds no run."""
     return run.record()["format"] if (run / "run.json").is_file() else FORMAT
 
 
 def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
-    """Return `config` with the defaults switched off that a run of that format did not have."""
+    """Return `config` with the defaults switched off that did not exist yet in `stored_format`."""
     if stored_format < 2:
         config = config.model_copy(update={"balance": False})
     if stored_format < 4:
@@ -101,7 +105,10 @@ def as_it_ran(config: "RunConfig", stored_format: int) -> "RunConfig":
 
 
 def selection_as_it_ran(selection: Selection, run: "StoredRun | None") -> Selection:
-    """Before 0.4.0, a single label such as `COVID-19, ARDS` made a run one of several findings."""
+    """Return `selection`, changed to read findings if the stored `run` did.
+
+    Before 0.4.0, a single label such as `COVID-19, ARDS` was enough to make a run one of several findings.
+    """
     if run is None or run.version not in ("0.2.0", "0.3.0") or selection.findings is not None:
         return selection
     labels, chosen = set(run.rows["label"]), selection.classes or []
@@ -112,7 +119,10 @@ def selection_as_it_ran(selection: Selection, run: "StoredRun | None") -> Select
 
 
 def may_have_trained_on_validation(run: "RunFolder") -> bool:
-    """Before format 4, a run could validate on what the run behind its weights or segmenter had trained on."""
+    """Return whether the weights of `run` may have been trained on its validation images.
+
+    Before format 4, a run could validate on images that the run behind its weights or segmenter had trained on.
+    """
     if format_of(run) >= 4:
         return False
     try:
@@ -124,7 +134,10 @@ def may_have_trained_on_validation(run: "RunFolder") -> bool:
 
 
 def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | None:
-    """Before format 4, a run recorded 8 slices of each scan. Return those `series` whole, if its data is there."""
+    """Return all slices of the `series` that an older `run` trained on, or None if not needed or the data is gone.
+
+    Before format 4, a run recorded only 8 slices of each scan.
+    """
     if not series or format_of(run) >= 4:
         return None
     with suppress(ChestlabError, OSError):
@@ -141,40 +154,47 @@ def scans_recorded_in_part(run: "RunFolder", series: set[str]) -> ImageSet | Non
 
 
 def site_in_name(fold_name: str, column: str) -> str:
-    """Before format 4, a fold's name alone said which site it left out."""
+    """Return the left-out value of `column` in a `fold_name`. Before format 4, only the name recorded it."""
     return fold_name.removeprefix(f"{column} ").removesuffix(" left out")
 
 
 def has_hash_of_weights(model_format: int) -> bool:
-    """Format 1 kept no record of the files that it wrote."""
+    """Return whether a run of `model_format` recorded the hashes of its files. Format 1 did not."""
     return model_format > 1
 
 
 def lists_its_patients(run: "RunFolder") -> bool:
-    """Format 1 wrote no trained_on.json, so `format_1_patients` stands in."""
+    """Return whether `run` wrote trained_on.json. Format 1 did not, so `format_1_patients` is used instead."""
     return run.record()["format"] > 1
 
 
 def is_format_1_study(folder: Path) -> bool:
-    """Nothing says whether its tables were changed, so they are kept beside the new ones."""
+    """Return whether `folder` is a study of format 1, which did not record whether the user edited its tables."""
     formats = (read_versioned_json(record)["format"] for record in folder.glob("*/*/run.json"))
     return not (folder / LEDGER).exists() and 1 in formats
 
 
 def format_1_key(step: "Step") -> str:
-    """Format 1 hashed the precision as it was set, which may be `auto`."""
+    """Return the key that `step` had in format 1, which hashed the precision before `auto` was resolved."""
     return step.key_from(step.config.hardware.precision, [format_1_key(source) for source in step.inputs])
 
 
 def format_1_stage(run: "RunFolder", step: "Step") -> str | None:
-    """The stage of a format-1 run that matches, if it and all that it builds on were trained in today's precision."""
+    """Return the name of the stage in a format-1 `run` that matches `step`, or None.
+
+    It matches only if it and all its inputs were trained in the precision that `step` will use.
+    """
     name = run.find_stage(format_1_key(step))
     is_alike = name and run.done(name).get("precision", step.precision) == step.precision
     return name if is_alike and all(format_1_stage(run, source) for source in step.inputs) else None
 
 
 def format_1_patients(run: Path) -> set[str]:
-    """Format 1 named only one patient of each group, and missed many ids. So its data is asked too, if still there."""
+    """Return the ids of the patients that a format-1 `run` trained or validated on.
+
+    Format 1 named only one patient of each group and missed many ids, so the run's data is read too if it is still
+    there.
+    """
     rows = read_csv(run / "splits.csv", ["path", "group", "split"])
     rows = rows[rows["split"].isin(["train", "val"])]
     patients = {group for group in rows["group"] if not group.startswith(("img-", "scan-", "inferred-"))}

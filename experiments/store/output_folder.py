@@ -1,4 +1,4 @@
-"""The folder of `evaluate` or `adapt`. Like a run's, it is new or empty, or holds the same command's output."""
+"""The output folder of `evaluate` or `adapt`. It must be new or empty, or hold earlier output of the same command."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ class OutputFolder:
     origin: Mapping[str, Any]
 
     def check(self, inputs: Sequence[Path]) -> None:
-        """Refuse the folder before the work begins.
+        """Check that the folder may be written to, before the work begins.
 
         Raises:
             ChestlabError: If it lies in one of `inputs`, holds anything else, or has a file that the user changed.

@@ -14,7 +14,10 @@ SKIPPED = "skipped.csv"
 
 
 def write_skipped(folder: Path, skipped: Iterable[Skipped]) -> None:
-    """Write the list into a folder that this process has locked. With nothing to list, remove an earlier list."""
+    """Write the `skipped` rows into `folder`, which this process has locked.
+
+    If there are none, remove an earlier list.
+    """
     path = folder / SKIPPED
     table = pd.DataFrame(list(skipped), columns=list(Skipped._fields)).drop_duplicates(["data", "line", "path"])
     if table.empty:

@@ -1,4 +1,4 @@
-"""What a run folder says of its run, read once by the leader so that every rank can plan from it."""
+"""The stored state of a run, which the leader reads once so that every rank can plan from it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +16,31 @@ from chestlab.storage import fingerprint
 
 @dataclass(frozen=True, eq=False)
 class StoredRun:
+    """What a run folder records about its run.
+
+    Attributes:
+        path: The run folder.
+        version: The version of chestlab that began the run.
+        identity: The identity in run.json, in the current format.
+        rows: The rows of splits.csv, with each image's `file`.
+        done: The done.json of each step, by its name.
+        is_finished: Whether all results are there.
+    """
+
     path: Path
-    version: str  # of the chestlab that began it
+    version: str
     identity: dict[str, Any]
-    rows: pd.DataFrame  # splits.csv, with each picture's `file`
-    done: dict[str, dict[str, Any]]  # by stage
+    rows: pd.DataFrame
+    done: dict[str, dict[str, Any]]
     is_finished: bool
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
-        """None if splits.csv is not as the run wrote it: an edited one could put training images in the test set."""
+        """Read the run in `folder`. Return None if splits.csv is missing or was edited, which could cause a leak.
+
+        Raises:
+            ChestlabError: If run.json is missing or damaged.
+        """
         record = folder.record()
         try:
             rows = read_csv(folder / "splits.csv", SPLIT_COLUMNS)[SPLIT_COLUMNS]
@@ -41,11 +56,11 @@ class StoredRun:
 
     @property
     def is_older(self) -> bool:
-        """Another version may have read the same data in another way."""
+        """Whether another version of chestlab began the run, and so may have read the same data differently."""
         return self.version != __version__
 
 
 def split_fingerprint(rows: pd.DataFrame) -> str:
-    """Equal for runs with the same pictures, labels and split: those whose figures can be compared."""
+    """Return a hash of the ids, labels, groups and splits in `rows`. Runs with the same hash can be compared."""
     rows = rows.assign(group=pd.factorize(rows["group"])[0])
     return fingerprint([rows[column].tolist() for column in ("id", "label", "group", "split")])

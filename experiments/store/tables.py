@@ -1,4 +1,4 @@
-"""CSV files in which users' text stays text when a spreadsheet opens them."""
+"""Reading and writing CSV files so that a spreadsheet never runs the user's text as a formula."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)'*\s*[=+\-@]")
 
 
 def to_csv(table: pd.DataFrame, header: bool = True) -> str:
-    """A would-be formula gets a leading apostrophe, or in a `path` column a leading `./`, which keeps it a path."""
+    """Return `table` as CSV text, with a `header` line unless that is false.
+
+    Text that looks like a formula gets a leading apostrophe. In a `path` column it gets `./`, so that it stays a valid
+    path.
+    """
     safe = table.copy()
     for column in table.columns:
         if pd.api.types.is_bool_dtype(table[column]):
@@ -29,11 +33,16 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Write `table` to `path` atomically, as `to_csv` formats it."""
     write_file(path, to_csv(table))
 
 
 def read_csv(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
-    """Read what `write_csv` wrote, with at least the `needed` columns. Only the `p_<class>` columns are numbers."""
+    """Read a file that `write_csv` wrote to `path`. The `p_<class>` columns are numbers, and all others are text.
+
+    Raises:
+        ChestlabError: If the file is damaged, or one of the `needed` columns is missing.
+    """
     try:
         table = pd.read_csv(path, dtype=str, keep_default_na=False)
         table = table.astype({column: float for column in table if column.startswith("p_")})
@@ -45,7 +54,7 @@ def read_csv(path: Path, needed: Sequence[str] = ()) -> pd.DataFrame:
 
 
 def _probability(value: float) -> str:
-    """Those near 1 keep every digit. Rounded, they would tie, and the file would give another AUC than the run."""
+    """Format a probability. Those near 1 keep every digit, because rounding would cause ties and change the AUC."""
     return repr(value) if 0.999 < value < 1 else f"{value:.9g}"
 
 

@@ -1,4 +1,4 @@
-"""The pictures and patients that a run trained or chose on, and finding them again in another set."""
+"""Recording the images and patients that a run trained or validated on, and recognising them in another set."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -24,7 +24,10 @@ _DECODER_NOISE = 2  # grey levels
 
 @dataclass(frozen=True)
 class Seen:
-    """Enough of some pictures to recognise them, their scans and their patients."""
+    """The thumbnails, patient ids and series UIDs by which some images are recognised. `a
+
+    b` is the union of two.
+    """
 
     thumbnails: np.ndarray
     patients: set[PatientId]
@@ -32,12 +35,12 @@ class Seen:
 
     @classmethod
     def of(cls, sets: Iterable[ImageSet], whole_volumes: bool = True) -> Self:
-        """Record some sets.
+        """Return the record of some sets.
 
         Args:
-            sets: Of single images or of scans.
-            whole_volumes: Whether a volume counts from end to end where a set has only some of its slices. It must
-                not for a random split, which tests other slices of the same volume.
+            sets: Sets of single images or of scans.
+            whole_volumes: Count a whole volume as seen even where a set has only some of its slices. This must be false
+                for a random split, which tests on other slices of the same volume.
         """
         sets = list(sets)
         thumbnails = [images.thumbnails for images in sets if images.level == "image"]
@@ -47,10 +50,16 @@ class Seen:
 
     @staticmethod
     def is_in(folder: RunFolder) -> bool:
+        """Return whether `folder` has a record of what its model was trained on."""
         return (folder / _THUMBNAILS).is_file()
 
     @classmethod
     def as_recorded(cls, folder: RunFolder) -> Self:
+        """Read the record in `folder` exactly as it was written.
+
+        Raises:
+            ChestlabError: If it is missing or damaged.
+        """
         if not cls.is_in(folder):
             raise ChestlabError(f"{folder.path} has no {_THUMBNAILS}, which says what the model was trained on.")
         thumbnails = _read_thumbnails(folder)
@@ -64,7 +73,11 @@ class Seen:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
-        """Read a run's record to search with. Scans that it holds only in part are completed from the run's data."""
+        """Read the record in `folder`, and complete any partly recorded scans from the run's data.
+
+        Raises:
+            ChestlabError: If it is missing or damaged.
+        """
         seen = cls.as_recorded(folder)
         if slices := scans_recorded_in_part(folder, seen.series):
             return replace(seen, thumbnails=np.concatenate([seen.thumbnails, scan_thumbnails(slices)[0]]))
@@ -78,6 +91,7 @@ class Seen:
         )
 
     def write(self, folder: RunFolder) -> None:
+        """Write trained_on.npy and trained_on.json into `folder`."""
         with atomic_write(folder / _THUMBNAILS) as file:
             np.save(file, self.thumbnails)
         ids = {"format": FORMAT, "patients": sorted({one.key for one in self.patients}), "series": sorted(self.series)}
@@ -86,7 +100,10 @@ class Seen:
         write_json(folder / _IDS, ids)
 
     def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
-        """Which of `images` were seen or, given their `groups`, share a patient with a picture or scan that was."""
+        """Return for each of `images` whether it was seen.
+
+        With `groups`, one seen image or series flags its whole group.
+        """
         asked = [(images.thumbnails, np.arange(len(images)))]
         if groups is not None or images.level == "scan":
             asked.append(scan_thumbnails(images))
@@ -97,12 +114,15 @@ class Seen:
         return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)
 
     def patients_in(self, images: ImageSet, groups: np.ndarray) -> np.ndarray:
-        """Which of `images` have the id of a patient who was seen, and are not known to be another site's patient."""
+        """Return for each of `images` whether its group in `groups` has the id of a patient who was seen.
+
+        An id that is known to belong to another site's patient does not count.
+        """
         return _whole_groups(are_among(images.rows, self.patients, images.table.patient_ids == "shared"), groups)
 
 
 def saw_other_pixels(folder: RunFolder, images: ImageSet) -> bool:
-    """Whether a finished run's thumbnails differ from those that the same files give now."""
+    """Return whether the thumbnails recorded in `folder` differ from those that the same `images` give now."""
     if not Seen.is_in(folder) or not (folder / "splits.csv").is_file() or images.level == "scan":
         return False
     rows = read_csv(folder / "splits.csv")

@@ -1,4 +1,4 @@
-"""Everything around a training step: randomness, safety, logs and checkpoints."""
+"""The callbacks of every training stage, for seeding, validation intervals, failures, history and checkpoints."""
 
 import math
 import signal
@@ -26,7 +26,7 @@ STEP_LOSS = "train/step_loss"  # of the last step alone, which says nothing abou
 
 
 class Reseed(Callback):
-    """Randomness derives from (seed, epoch, rank), so a resumed run needs no saved random state."""
+    """Seeds torch from `seed`, the epoch and the rank before each epoch, so resuming needs no saved random state."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -36,7 +36,7 @@ class Reseed(Callback):
 
 
 class ValidateEvery(Callback):
-    """So many epochs apart, counted back from the last. Those between have no `val/` figures, not even old ones."""
+    """Validates once in every `epochs` epochs, counted back from the last. The others log no `val/` metrics."""
 
     def __init__(self, epochs: int) -> None:
         self._epochs = epochs
@@ -49,7 +49,10 @@ class ValidateEvery(Callback):
 
 
 class DieOnSigterm(Callback):
-    """Lightning's handler exits with 0, and deadlocks if one rank alone gets the signal. Dying at once is safe here."""
+    """Restores the default action for SIGTERM, which is safe because checkpoints are written atomically.
+
+    Lightning's own handler exits with code 0, and deadlocks if only one rank gets the signal.
+    """
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -57,7 +60,10 @@ class DieOnSigterm(Callback):
 
 
 class StopOnNonFiniteLoss(Callback):
-    """Looks every few steps, because looking waits for the GPU, and always before a checkpoint."""
+    """Stops all ranks of `cluster` with an error that names the `stage` if the loss becomes NaN or infinite.
+
+    It checks only every few steps, because reading the loss waits for the GPU, and always before a checkpoint.
+    """
 
     def __init__(self, stage: str, cluster: Cluster) -> None:
         self._stage, self._cluster = stage, cluster
@@ -89,7 +95,7 @@ class StopOnNonFiniteLoss(Callback):
 
 
 class EpochRecord(Checkpoint):
-    """After each epoch: a row in history.csv, a line in the terminal and, if it is due, a new checkpoint.
+    """After each epoch, adds a row to history.csv in `folder`, prints a line, and saves a checkpoint if one is due.
 
     The history and the best weights are inside the checkpoint, so a kill cannot leave them out of step with it.
     """

@@ -1,4 +1,4 @@
-"""A stage's checkpoint: written in the background, whole or not at all, and only as often as is cheap."""
+"""Writing a stage's checkpoint atomically and in the background, and only as often as costs little time."""
 
 import io
 import time
@@ -26,7 +26,10 @@ _IN_BACKGROUND = {"background": True}
 
 
 class Checkpoints(CheckpointIO):
-    """The leader alone writes and reads. A `with` block that fails waits for the write that is under way."""
+    """A `CheckpointIO` through which only the leader of `cluster` writes and reads.
+
+    Use it as a context manager. If the block fails, it waits for the write that is in progress.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._writer = cluster, ThreadPoolExecutor(1, "checkpoint")
@@ -40,18 +43,22 @@ class Checkpoints(CheckpointIO):
         self._writer.shutdown(wait=error is not None)
 
     def save_if_due(self, trainer: Trainer, path: Path) -> None:
-        """All ranks call this at the end of an epoch. The last epoch is always saved."""
+        """Save a checkpoint of `trainer` to `path` if one is due, as it always is after the last epoch.
+
+        All ranks must call this at the end of an epoch.
+        """
         is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
         if self._cluster.on_leader(lambda: self._is_due(trainer, is_last)):
             self._last_begun = time.perf_counter()
             trainer.save_checkpoint(path, weights_only=False, storage_options=_IN_BACKGROUND)  # with the optimizer
 
     def wait(self) -> None:
-        """Raises what the write raised."""
+        """Wait for the write that is in progress, and raise any error that it raised."""
         if self._writing:
             self._writing.result()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Write `checkpoint` to `path`. It is written in the background only when `save_if_due` asks for that."""
         if storage_options != _IN_BACKGROUND:  # a user's own callback expects its file at once
             _write(checkpoint, Path(path))
             return
@@ -64,14 +71,16 @@ class Checkpoints(CheckpointIO):
         self._writing = self._writer.submit(write)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read `path` on the leader, and return the checkpoint on every rank. It is always loaded as plain data."""
         content = self._cluster.on_leader(Path(path).read_bytes)
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
     def remove_checkpoint(self, path: Any) -> None:
+        """Delete the file `path`, if it exists."""
         Path(path).unlink(missing_ok=True)
 
     def _is_due(self, trainer: Trainer, is_last: bool) -> bool:
-        """Once training has gone on for twenty times as long as a checkpoint takes."""
+        """A checkpoint is due if it is small, or once training has run twenty times as long as writing one takes."""
         size = 4 * sum(one.nbytes for one in trainer.lightning_module.parameters())  # with moments and kept weights
         if is_last or size < _ALWAYS_CHEAP_BYTES:
             self.wait()
@@ -100,6 +109,7 @@ def _write(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def can_resume(stage: Path) -> bool:
+    """Return whether the folder `stage` has an intact checkpoint. A damaged one causes a notice."""
     path = stage / CHECKPOINT
     if not path.is_file():
         return False

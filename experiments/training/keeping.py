@@ -17,7 +17,16 @@ _MONITOR = "val/balanced_accuracy"
 
 
 class Keeper:
-    """An `average` falls back on the best epoch where training stops before its second half."""
+    """Provides the `callbacks` for early stopping and for choosing the final weights.
+
+    Args:
+        keep: Which weights to end with. `"average"` covers the second half of the epochs, and falls back on the best
+            epoch if training stops before that.
+        epochs: The planned number of epochs.
+        patience: Stop after this many epochs without improvement. None never stops early.
+        monitor: The logged metric that says which epoch is best.
+        mode: `"max"` if a higher value is better, and otherwise `"min"`.
+    """
 
     def __init__(
         self, keep: Keep, epochs: int, patience: int | None = None, monitor: str = _MONITOR, mode: str = "max"
@@ -31,12 +40,19 @@ class Keeper:
             self.callbacks.append(EarlyStopping(monitor, patience=patience, mode=mode, check_on_train_epoch_end=True))
 
     def facts(self, last_epoch: int) -> dict[str, Any]:
+        """Return which epochs' weights were kept, for done.json, given the `last_epoch` that was trained."""
         best = self._best.best.get("epoch")
         return {"kept_epoch": best or last_epoch, "averaged_from": None if best else self._first_averaged}
 
 
 class KeepBest(Callback):
-    """Ends training with the weights of the best validation epoch; of equals, the latest. From epoch `until`, not."""
+    """Ends training with the weights of the best validation epoch. Of equally good epochs, the latest is kept.
+
+    Args:
+        until: Once this epoch is reached, nothing is restored, because averaging takes over.
+        monitor: The logged metric that says which epoch is best.
+        mode: `"max"` if a higher value is better, and otherwise `"min"`.
+    """
 
     def __init__(self, until: int | None = None, monitor: str = _MONITOR, mode: str = "max") -> None:
         self._until, self._monitor, self._sign = until or math.inf, monitor, 1 if mode == "max" else -1

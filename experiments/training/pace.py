@@ -1,4 +1,4 @@
-"""How fast training goes, and how much of it is spent on data."""
+"""Measuring training throughput, and how much of the time is spent waiting for data."""
 
 import time
 from itertools import pairwise
@@ -11,15 +11,17 @@ PACE_FIGURES = ("train/images_per_second", "train/data_wait", "train/overhead")
 
 
 def is_logging_step(trainer: Trainer) -> bool:
-    """Only at these may the host read a value, as that waits for the GPU."""
+    """Return whether `trainer` logs at this step. Only then may values be read, because reading waits for the GPU."""
     return (trainer.fit_loop.total_batch_idx + 1) % trainer.log_every_n_steps == 0  # type: ignore[attr-defined]
 
 
 class Pace(Callback):
-    """Logs the `PACE_FIGURES`. Images a second are those of all ranks, by the clock, from one epoch's end to the next.
+    """Logs the `PACE_FIGURES` after each epoch.
 
-    `data_wait` is the share of the steps' time spent on reading, transfer and augmentation. On CUDA it is timed on the
-    GPU, as the host runs ahead. `overhead` is the share of the clock's time outside the steps: validation, checkpoints.
+    `images_per_second` counts all ranks, by wall-clock time from the end of one epoch to the end of the next.
+    `data_wait` is the fraction of the steps' time spent on reading, transfer and augmentation. On CUDA it is timed on
+    the GPU, because the host runs ahead. `overhead` is the fraction of the time spent outside the steps, on validation
+    and checkpoints.
     """
 
     def __init__(self) -> None:
@@ -29,6 +31,7 @@ class Pace(Callback):
 
     @property
     def data_wait(self) -> float | None:
+        """The fraction of this epoch's step time spent waiting for data, or None before the first measurement."""
         return self._waiting / (self._waiting + self._working) if self._working else None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:

@@ -1,4 +1,4 @@
-"""Watching whether pretraining helps: logistic regression on the backbone's features, at hospitals it never saw."""
+"""Monitoring pretraining with a linear probe: logistic regression on the backbone's features at held-out sites."""
 
 from collections.abc import Callable
 from typing import Any

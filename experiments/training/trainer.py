@@ -41,16 +41,26 @@ def create_trainer(
     checkpoints: Checkpoints | None = None,
     **options: Any,
 ) -> Trainer:
-    """`options` are the Trainer's."""
+    """Return a Trainer that runs on the ranks that have already been started.
+
+    Args:
+        cluster: The ranks and this rank's device.
+        folder: The Trainer's root folder.
+        callbacks: Callbacks besides those for throughput and the progress bar.
+        loggers: The Lightning loggers.
+        checkpoints: Writes and reads checkpoints. By default a new one is made.
+        **options: Further arguments of `Trainer`.
+    """
     on_cuda, show_bar = cluster.device.type == "cuda", sys.stdout.isatty()
     pace = Pace()
+    bar = [_VanishingBar(pace)] if show_bar else []
     return Trainer(
         accelerator=cluster.device.type,
         devices=[cluster.device.index] if on_cuda else 1,
         num_nodes=cluster.size,
         strategy=_DDPOnOneStream() if cluster.size > 1 else "auto",
         plugins=[_Environment(cluster), checkpoints or Checkpoints(cluster)],
-        callbacks=[pace, *callbacks, *[_VanishingBar(pace)] * show_bar],
+        callbacks=[pace, *callbacks, *bar],
         logger=list(loggers) or False,
         log_every_n_steps=10,
         default_root_dir=folder,
@@ -65,6 +75,7 @@ def create_trainer(
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
+    """Within the block, hide Lightning's info messages and those of its warnings that do not apply to chestlab."""
     loggers = {
         logging.getLogger(name): logging.getLogger(name).level for name in ("pytorch_lightning", "lightning_fabric")
     }
@@ -81,7 +92,7 @@ def quiet_lightning() -> Iterator[None]:
 
 
 class _VanishingBar(TQDMProgressBar):
-    """Makes way for the line that sums up each epoch."""
+    """A progress bar that is cleared after each epoch, to make room for the epoch's summary line."""
 
     def __init__(self, pace: Pace) -> None:
         super().__init__()

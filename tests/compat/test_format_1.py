@@ -170,7 +170,7 @@ def test_it_keeps_labels_that_are_now_read_differently(run):
 def test_a_split_that_leaks_is_kept_with_a_warning_but_not_handed_on(run):
     sides = ["train", "val", "train", "test"]
     rewrite_split(run, lambda rows: rows.assign(group=rows["id"], split=sides * (len(rows) // 4)))
-    assert "16 patients or pictures on two sides" in succeed(*resume(run))
+    assert "16 patients or images in more than one split" in succeed(*resume(run))
     plan = make_plan(load_config("run/config.yaml"), relatives=[StoredRun.read(RunFolder(run))])
     assert plan.data.split.images.rows.groupby("patient")["split"].nunique().max() == 1
 

@@ -1,4 +1,4 @@
-"""Judging a model of classes."""
+"""Scoring a model that predicts one class for each sample."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,6 +29,8 @@ from chestlab.lightning_modules.class_tree import Node
 
 
 class ClassEvaluator(ProbabilityEvaluator[Predictions]):
+    """The `Evaluator` for classes."""
+
     kind = Classes.kind
     predictions_type = Predictions
 

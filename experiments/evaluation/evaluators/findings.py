@@ -1,4 +1,4 @@
-"""Judging a model of several findings."""
+"""Scoring a model that predicts several findings for each sample."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,11 +24,13 @@ from chestlab.experiments.model.targets.findings import Findings
 
 
 class FindingEvaluator(ProbabilityEvaluator[FindingPredictions]):
+    """The `Evaluator` for findings. Each finding has its own threshold and scores."""
+
     kind = Findings.kind
     predictions_type = FindingPredictions
 
     def decision_settings(self, held_out: FindingPredictions, sensitivity: float) -> dict[str, Any]:
-        """A finding that is too rare to choose a threshold for keeps even odds."""
+        """Choose a threshold for each finding. One that is too rare for that gets 0.5."""
         each = {name: threshold_for(one, sensitivity) for name, one in held_out.each_against_the_rest().items()}
         return {"threshold": [each.get(name, 0.5) for name in held_out.classes], "sensitivity": sensitivity}
 

@@ -1,4 +1,4 @@
-"""Judging a model of a number."""
+"""Scoring a model that predicts a number."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +22,8 @@ from chestlab.validation import validate
 
 
 class NumberEvaluator(Evaluator[NumberPredictions]):
+    """The `Evaluator` for a number."""
+
     kind = Number.kind
 
     def predictions(self, card: ModelCard, answers: Answers, images: ImageSet) -> NumberPredictions:
@@ -30,9 +32,10 @@ class NumberEvaluator(Evaluator[NumberPredictions]):
         return NumberPredictions(card.classes, label, group=group, **given).of_images(images)
 
     def decision_settings(self, held_out: NumberPredictions, sensitivity: float) -> dict[str, Any]:
-        """An ensemble has no held-out images of its own, so `held_out` has each member's errors on its own.
+        """Choose the half-width of the prediction interval from the held-out errors.
 
-        The mean of the members errs less than they do on average, so that margin is slightly on the safe side.
+        An ensemble has no held-out images, so each member's errors on its own are used. The ensemble's errors are
+        smaller than its members' on average, so the interval is slightly too wide.
         """
         return {"margin": held_out.conformal_margin()}
 
@@ -57,7 +60,7 @@ class NumberEvaluator(Evaluator[NumberPredictions]):
         by: list[str],
         facts: dict[str, Any],
     ) -> NumberResults:
-        """A model pulls its predictions towards the mean, so they are always scored by the true value too."""
+        """Score the predictions, also by bins of the true value, because a model pulls them towards the mean."""
         scored = pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
         bands = subgroups(images.rows["label"])[scored].remove_unused_categories()
         by_value = {band: predictions.at(np.flatnonzero(bands == band)).scores() for band in bands.categories}

@@ -1,4 +1,4 @@
-"""What is judged alike for classes and for findings, whose answers are both probabilities."""
+"""The scoring that classes and findings share, because both are predicted as probabilities."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +19,8 @@ P = TypeVar("P", bound=Predictions)
 
 
 class ProbabilityEvaluator(Evaluator[P]):
+    """The base of the evaluators for classes and for findings."""
+
     predictions_type: type[P]
 
     def predictions(self, card: ModelCard, answers: Answers, images: ImageSet) -> P:
@@ -55,7 +57,7 @@ class ProbabilityEvaluator(Evaluator[P]):
 
 
 def operating_point(called: Predictions, threshold: float | list[float], card: ModelCard) -> dict[str, Any]:
-    """Return the figures of predictions that were `called` by a threshold, with that threshold."""
+    """Return the scores of the predictions `called` at a `threshold`, with the target sensitivity from `card`."""
     return {"threshold": threshold, "target_sensitivity": card.sensitivity} | summarise(called)
 
 

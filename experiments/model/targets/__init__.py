@@ -17,7 +17,7 @@ def target_for(images: ImageSet, tree: Any = None, positive: str | None = None) 
     Args:
         images: A labelled set.
         tree: A recipe's hierarchy of classes, if it has one.
-        positive: The class that sensitivity is for; by default, where the names settle it.
+        positive: The positive class. By default it is inferred from the names of the classes.
 
     Raises:
         ChestlabError: If the tree or the positive class does not fit the set's classes.

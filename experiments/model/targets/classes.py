@@ -1,4 +1,4 @@
-"""One class of several, perhaps by way of a tree of decisions."""
+"""The target for one class out of several, which may be reached through a tree of decisions."""
 
 from functools import partial
 from typing import Any, Self
@@ -23,7 +23,7 @@ from chestlab.storage import fingerprint
 
 
 class Classes(Target):
-    """Each decision gives a logit for each of its choices. An answer is a class's number."""
+    """The `Target` for classes. Each decision gives a logit for each choice, and an answer is a class's index."""
 
     kind = ClassLabels.name
     description = "classes"
@@ -99,5 +99,5 @@ class Classes(Target):
 
 
 def choices_at(node: Node, labels: pd.Series) -> np.ndarray:
-    """Return the number of the right choice for each label, or -1 for a class that is not beneath the node."""
+    """Return the index of the right choice at `node` for each of `labels`, or -1 for a class that is not beneath it."""
     return pd.Index(node.choices).get_indexer(labels.map(node.choice_of_class))

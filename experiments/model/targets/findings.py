@@ -1,4 +1,4 @@
-"""Several findings, of which an image can have any."""
+"""The target for several findings, any number of which can be present in an image."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,11 +23,11 @@ from chestlab.heads.pipeline import side_by_side
 from chestlab.lightning_modules.class_tree import Node
 from chestlab.lightning_modules.losses import findings_cross_entropy
 
-_MOST_WEIGHT = 20  # of a rare finding's images
+_MOST_WEIGHT = 20  # the largest weight in the loss for the images of a rare finding
 
 
 class Findings(Target):
-    """One decision gives the log odds of each finding. An answer says of each whether it is present."""
+    """The `Target` for findings. One decision gives each finding's log odds, and an answer says which are present."""
 
     kind = FindingLabels.name
     description = "several findings"

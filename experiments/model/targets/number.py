@@ -1,4 +1,4 @@
-"""A number, such as an age or a severity score, with an interval around each prediction."""
+"""The target for a number, such as an age or a severity score, with an interval around each prediction."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -71,7 +71,10 @@ class Number(Target):
     def calibration(
         self, node: Node, outputs: np.ndarray, labels: pd.Series, train: ImageSet, balance: bool
     ) -> LinearCorrection:
-        """Nothing is fitted to the validation images, so that their errors can say how large those of new ones are."""
+        """Only restore the labels' unit.
+
+        Nothing is fitted, so that validation errors can size the prediction interval.
+        """
         centre, spread = self._scale(train)
         return LinearCorrection(spread, np.array([centre]))
 
@@ -113,7 +116,7 @@ class Number(Target):
         return self.classes[0]
 
     def support(self, alone: Answers, about: str) -> Tensor:
-        """Every slice speaks for a number, so only its weight in the pooling tells it from the others."""
+        """Return ones, as every slice supports a number equally. Only its weight in the pooling sets it apart."""
         return torch.ones_like(alone.predicted)
 
     def _scale(self, train: ImageSet) -> LabelScale:
