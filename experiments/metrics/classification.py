@@ -1,4 +1,4 @@
-"""The figures of a set of predictions, under any weighting of its samples. An undefined figure is NaN."""
+"""Classification metrics under any weighting of the samples, as the bootstrap needs. An undefined metric is NaN."""
 
 from dataclasses import replace
 
@@ -12,12 +12,20 @@ _RANKING = ("auc", "average_precision")  # these compare one sample's probabilit
 
 
 def figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
-    """`METRICS`, once for each row of `weights` (r, n).
+    """Compute the `METRICS` once for each weighting of the samples.
 
-    With two classes of which one is positive they are its own; otherwise, means over the classes that have samples.
-    Repeats are scored apart and averaged by their size: a pooled AUC would rank one model's scores against another's.
-    Findings are scored apart too, but count the same, and have an average precision.
-    With sites left out, the AUC and the average precision are means over the sites that have more than one class.
+    With two classes and a positive one, they are those of the positive class. Otherwise they are means over the classes
+    that have samples. Repeats are scored separately and averaged by their size, because a pooled AUC would rank one
+    model's scores against another's. Findings are scored separately too, with equal weight, and also get an average
+    precision. With sites left out, the AUC and the average precision are means over the sites that have more than one
+    class.
+
+    Args:
+        predictions: The predictions for n samples.
+        weights: Sample weights of shape (r, n).
+
+    Returns:
+        An array of shape (r,) for each metric.
     """
     if len(repeats := predictions.part_rows) == 1:
         return _figures_of_one_repeat(predictions, weights)
@@ -43,7 +51,7 @@ def _figures_of_one_repeat(predictions: Predictions, weights: np.ndarray) -> dic
 
 
 def _only(predictions: Predictions, rows: np.ndarray) -> Predictions:
-    """Quicker than `Predictions.at`, as it cuts only what a figure needs."""
+    """Select rows. This is faster than `Predictions.at`, because it selects only the fields that the metrics need."""
     own = {name: getattr(predictions, name) for name in ("label", "predicted", "probability", "left_out")}
     return replace(predictions, **{name: values[rows] for name, values in own.items() if values is not None})
 
@@ -83,7 +91,10 @@ def _figures_of_one_model(predictions: Predictions, weights: np.ndarray) -> dict
 
 
 def calibration_figures(predictions: Predictions, weights: np.ndarray) -> dict[str, np.ndarray]:
-    """Expected calibration error of the predicted class, and the Brier score scaled to [0, 1]."""
+    """Return the expected calibration error and the Brier score, scaled to [0, 1].
+
+    The arguments are as in `figures`.
+    """
     confidence, total = predictions.confidence, weights.sum(axis=1)
     gap = confidence - (predictions.label == predictions.predicted)
     in_bin = np.eye(CALIBRATION_BINS)[confidence_bins(confidence)]
@@ -95,16 +106,17 @@ def calibration_figures(predictions: Predictions, weights: np.ndarray) -> dict[s
 
 
 def confidence_bins(confidence: np.ndarray) -> np.ndarray:
+    """Return the index of the calibration bin for each value of `confidence`."""
     return (confidence * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)
 
 
 def threshold_for(predictions: Predictions, sensitivity: float) -> float:
-    """A threshold that finds at least this share of the positive samples, with the fewest false alarms.
+    """Return the threshold at which `predictions` reach `sensitivity` with the fewest false positives.
 
-    It lies halfway down to the next negative sample: that margin costs nothing here, and helps on new data.
+    It lies halfway down to the next negative sample. That margin costs nothing here, and helps on new data.
     """
     binary = predictions.positive_vs_rest()
-    negatives, positives = (np.sort(binary.probability[binary.label == side, 1]) for side in (0, 1))
+    negatives, positives = (np.sort(binary.probability[binary.label == label, 1]) for label in (0, 1))
     highest = positives[-max(1, int(np.ceil(sensitivity * len(positives) - 1e-9)))]
     return float(highest + negatives[negatives < highest].max(initial=0)) / 2
 

@@ -13,7 +13,10 @@ FEWEST_TO_SCORE = 3  # patients or groups with the finding, and as many without
 
 
 class FindingPredictions(Predictions):
-    """`classes` are the findings, and `label`, `predicted`, `probability` and `threshold` are (n, findings)."""
+    """Predictions of findings, which `classes` names.
+
+    `label`, `predicted`, `probability` and `threshold` have the shape (samples, findings).
+    """
 
     kind = "findings"
 
@@ -31,13 +34,14 @@ class FindingPredictions(Predictions):
 
     @property
     def scored_findings(self) -> list[str]:
+        """The findings that enough groups have, and enough do not have, to be scored."""
         enough = (
-            min(len(set(self.group[truth == side])) for side in (0, 1)) >= FEWEST_TO_SCORE for truth in self.label.T
+            min(len(set(self.group[truth == value])) for value in (0, 1)) >= FEWEST_TO_SCORE for truth in self.label.T
         )
         return [name for name, is_enough in zip(self.classes, enough, strict=True) if is_enough]
 
     def for_scoring(self) -> Predictions:
-        """A row for each sample and finding whose truth is known. Its figures are means over the findings."""
+        """Return binary predictions with a row for each sample and scored finding whose truth is known."""
         return self._stacked(self.scored_findings)
 
     def each_against_the_rest(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""95% intervals that respect groups. They cover the choice of test patients, and with repeats that of training.
+"""95% intervals that resample whole groups. They cover the choice of test patients and, with repeats, of training.
 
-A test set may hold as few as eight groups, and a bootstrap's percentiles are then too narrow. So the bootstrap gives
-only the variance; that gives an effective number of samples, and that a Wilson interval with Student's quantile
-(after Korn and Graubard 1998). Where a class is too small to show its variance, `LeastMargins` widens the interval.
+A test set may hold as few as eight groups, and a bootstrap's percentiles are then too narrow. So the bootstrap is
+used only for the variance. This is converted to an effective sample size, which gives a Wilson interval with Student's
+quantile (after Korn and Graubard 1998). Where a class is too small to show its variance, `LeastMargins` widens it.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,15 @@ Measure = Callable[[Predictions, np.ndarray], dict[str, np.ndarray]]
 
 
 def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str, Any]:
-    """`n`, `groups`, each figure, and their `intervals`. What is undefined is None."""
+    """Compute metrics with their 95% intervals.
+
+    Args:
+        predictions: The predictions to score.
+        measure: Computes the metrics under sample weights, as `figures` does.
+
+    Returns:
+        `n`, `groups`, each metric by its name, and their `intervals`. What is undefined is None.
+    """
     result: dict[str, Any] = {"n": len(predictions.label), "groups": len(set(predictions.group))}
     predictions = predictions.for_scoring()
     if not len(predictions.label):
@@ -45,9 +53,10 @@ def summarise(predictions: Predictions, measure: Measure = figures) -> dict[str,
 
 
 def paired_difference(first: Predictions, second: Predictions) -> dict[str, Difference | None]:
-    """For each figure, `second - first` on the same samples.
+    """Return each metric of `second` minus that of `first`, on the same samples, with a 95% interval.
 
-    If `first` pools several repeats, or three or more folds, the interval covers the variance of training too.
+    If `first` pools several repeats, or three or more folds, the interval covers the variance of training too. An
+    undefined difference is None.
     """
     first, second = first.for_scoring(), second.for_scoring()
     if not len(first.label):
@@ -82,7 +91,10 @@ def paired_difference(first: Predictions, second: Predictions) -> dict[str, Diff
 
 
 def margin_of_mean(values: np.ndarray, least_variance: float = 0) -> float:
-    """Half the width of Student's interval, over the values that are defined; 0 for fewer than two."""
+    """Return the half-width of Student's 95% interval for the mean of `values`, or 0 if fewer than two are defined.
+
+    Their variance is taken to be at least `least_variance`.
+    """
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return 0
@@ -90,7 +102,10 @@ def margin_of_mean(values: np.ndarray, least_variance: float = 0) -> float:
 
 
 def trainings_of(predictions: BasePredictions) -> np.ndarray:
-    """(trainings, n): which samples each predicted. Two folds say too little of how they vary."""
+    """Return booleans of shape (models, samples) that say which of `predictions` each trained model made.
+
+    Folds count as separate models only if there are three or more, because two say too little about their variance.
+    """
     if predictions.fold is None or len(folds := np.unique(predictions.fold)) < 3:
         return predictions.repeat_rows
     rows = np.concatenate([repeat & (folds[:, None] == predictions.fold) for repeat in predictions.repeat_rows])
@@ -98,7 +113,7 @@ def trainings_of(predictions: BasePredictions) -> np.ndarray:
 
 
 def _disagreements(first: Predictions, second: Predictions) -> int:
-    """How many samples the two decide differently, if every class had as few of those as the one with fewest."""
+    """Return the smallest number of disagreements in any class, times the number of classes."""
     differ, present = first.predicted != second.predicted, np.unique(first.label)
     return len(present) * min(int(differ[first.label == c].sum()) for c in present)
 
@@ -121,14 +136,14 @@ def _interval(predictions: Predictions, name: str, value: float, variance: float
     binomial = value * (1 - value)
     if binomial < 1e-12 or groups == 1:  # no resample differs, so all that is known is how many groups agreed
         return wilson(value, groups, NORMAL_QUANTILE)
-    if name == "auc" and variance > 1e-12:  # no proportion of samples; in simulation it is covered better as a logit
+    if name == "auc" and variance > 1e-12:  # not a proportion; in simulation a logit interval covers it better
         margin = quantile * np.sqrt(variance) / binomial
         return [float(expit(logit(value) + sign * margin)) for sign in (-1, 1)]
     return wilson(value, min(samples, binomial / max(variance, 1e-12)), quantile)
 
 
 def _evidence(predictions: Predictions, name: str) -> tuple[int, int, float]:
-    """How many groups and samples bear on a figure, and Student's quantile for them."""
+    """Return how many groups and samples a metric rests on, and Student's quantile for them."""
     rows = np.ones(len(predictions.label), bool)
     if predictions.is_binary:
         actual, called = (x == predictions.positive_index for x in (predictions.label, predictions.predicted))

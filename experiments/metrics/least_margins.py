@@ -1,7 +1,7 @@
-"""How far below and above each figure the truth may lie, given how little was seen of each class.
+"""Lower limits on the width of intervals, for test sets that have few samples of a class.
 
-A bootstrap finds no variance in a class of one, or in a few samples that are all right. So each class's shares get
-bounds of their own, and what these do to a figure is added in squares (the method of variance estimates recovery).
+A bootstrap finds no variance in a class of one, or in a few samples that are all right. So each class's rates get
+their own bounds, and their effects on a metric are added in squares (the method of variance estimates recovery).
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _AMPLE = 50
 
 
 class LeastMargins:
-    """Margins are arrays of two distances: down and up."""
+    """The smallest margins that the intervals of `predictions` may have, given the size of each class."""
 
     def __init__(self, predictions: Predictions) -> None:
         self._predictions, self._group = predictions, pd.factorize(predictions.group)[0]
@@ -29,7 +29,7 @@ class LeastMargins:
         self._sites = [LeastMargins(one) for one in predictions.by_left_out_site().values() if len(set(one.label)) > 1]
 
     def of(self, name: str, bounds: Bounds = Share.bounds) -> np.ndarray:
-        """The margins of a figure, if each share may lie anywhere within its `bounds`."""
+        """Return the margins below and above the metric `name`, if each rate may lie anywhere within its `bounds`."""
         predictions = self._predictions
         if name == "average_precision":  # `_interval` allows for its few positive samples
             return np.zeros(2)
@@ -100,15 +100,15 @@ class _ClassAgainstRest:
         return Share((actual == called)[rows].sum() / max(size, 1), size * (1 + size / _AMPLE))
 
     def _ranked_pairs(self) -> Share:
-        """The AUC, with Hanley and McNeil's variance for the two sides' sizes, in Newcombe's symmetric form."""
+        """The AUC, with Hanley and McNeil's variance for the two classes' sizes, in Newcombe's symmetric form."""
         score, actual = self._predictions.probability[:, self._number], self._actual
-        outranked = np.zeros(len(score))  # the share of the other side that lies below each sample
+        outranked = np.zeros(len(score))  # the fraction of the other class that scores below each sample
         for repeat in self._predictions.part_rows:
-            for side in (actual, ~actual):
-                others, own = np.sort(score[repeat & ~side]), score[repeat & side]
+            for members in (actual, ~actual):
+                others, own = np.sort(score[repeat & ~members]), score[repeat & members]
                 below = others.searchsorted(own, "left") + others.searchsorted(own, "right")
-                outranked[repeat & side] = below / (2 * len(others)) if len(others) else 0.5
-        (auc, m), (_, n) = (share_of(outranked, side, self._group) for side in (actual, ~actual))
+                outranked[repeat & members] = below / (2 * len(others)) if len(others) else 0.5
+        (auc, m), (_, n) = (share_of(outranked, members, self._group) for members in (actual, ~actual))
         size = m * n / (1 + ((m + n) / 2 - 1) * ((1 - auc) / (2 - auc) + auc / (1 + auc)))
         # Their model of the scores would make one sample worth three.
         return Share(auc, min(size * (1 + min(m, n) / _AMPLE), min(m, n) ** 2))

@@ -1,4 +1,4 @@
-"""Predictions of a number for each sample, and their figures."""
+"""Predictions of a number for each sample, and their metrics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _RESAMPLES, _PORTION = 1000, 100
 
 @dataclass(frozen=True)
 class NumberPredictions(BasePredictions):
-    """`label`, `predicted` and the ends of its interval are floats (n,). `classes` holds the number's name."""
+    """Predictions of a number, whose name is in `classes`. Labels, predictions and interval ends have shape (n,)."""
 
     kind = "number"
 
@@ -51,7 +51,7 @@ class NumberPredictions(BasePredictions):
 
     @property
     def probability(self) -> np.ndarray:  # type: ignore[override]
-        """(n, 0), as a number has none."""
+        """An empty array of shape (n, 0), because a number has no probabilities."""
         return np.empty((len(self.label), 0))
 
     @property
@@ -97,7 +97,10 @@ class NumberPredictions(BasePredictions):
         return NumberScores(n=len(self.label), groups=groups, intervals=intervals, **figures)
 
     def difference_to(self, other: Self) -> dict[str, Difference | None]:
-        """With several repeats, or three or more folds, each interval covers the variance of training too."""
+        """Return each metric of `other` minus that of these predictions, on the same samples.
+
+        With several repeats, or three or more folds, each interval covers the variance of training too.
+        """
 
         def differences(weights: np.ndarray) -> dict[str, np.ndarray]:
             before, after = self._figures(weights), other._figures(weights)

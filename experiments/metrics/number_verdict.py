@@ -1,4 +1,4 @@
-"""What the figures of a model of a number amount to, in words."""
+"""The verdict on a model of a number: its metrics, summed up in sentences."""
 
 from collections.abc import Iterator, Mapping
 
@@ -38,7 +38,7 @@ def verdict_on_number(
 
 
 def rounded(value: float, sign: bool = False) -> str:
-    """Return a value in the labels' unit to three significant digits, and without an exponent."""
+    """Format `value` to three significant digits without an exponent. With `sign`, a positive one gets a plus."""
     return np.format_float_positional(value + 0.0, precision=3, fractional=False, trim="-", sign=sign)
 
 

@@ -1,4 +1,4 @@
-"""Predictions of one class for each sample, which can be pooled, and taken one class at a time."""
+"""Predictions of one class for each sample, with the ways to pool them and to reduce them to two classes."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,25 +14,34 @@ from chestlab.lightning_modules.class_tree import Node, build_tree
 
 @dataclass(frozen=True)
 class Predictions(BasePredictions):
-    """Predictions of one class for each sample."""
+    """Predictions of one class for each sample. `BasePredictions` describes the shared fields.
+
+    Attributes:
+        positive: The positive class, if any.
+        label: The index of each sample's true class.
+        tree: The class tree along which `predicted` was chosen.
+        threshold: For each sample, the threshold on the positive class of the model that predicted it.
+        by_threshold: Whether the threshold chose `predicted`.
+        finding: Which finding each row is about, if the rows come from `FindingPredictions`.
+    """
 
     kind = "classes"
 
     classes: list[str]
     positive: str | None
-    label: np.ndarray  # (n,) class numbers
-    predicted: np.ndarray  # (n,)
-    probability: np.ndarray  # (n, classes)
-    group: np.ndarray  # (n,) names
-    repeat: np.ndarray | None = None  # (n,) which model predicted, where several are pooled
-    attributes: pd.DataFrame | None = None  # of each sample: id, path, patient, scan, site and any others
-    tree: Node | None = None  # along which `predicted` was routed
-    threshold: np.ndarray | None = None  # (n,) on the positive class, of the model that predicted each
-    by_threshold: bool = False  # that decided `predicted`
-    unfamiliar: np.ndarray | None = None  # (n,)
-    fold: np.ndarray | None = None  # (n,) which member of a run with folds predicted
-    finding: np.ndarray | None = None  # (n,) which of several findings each row is about
-    left_out: np.ndarray | None = None  # (n,) each sample's site, where each site was predicted by a model of its own
+    label: np.ndarray
+    predicted: np.ndarray
+    probability: np.ndarray  # (samples, classes)
+    group: np.ndarray
+    repeat: np.ndarray | None = None
+    attributes: pd.DataFrame | None = None
+    tree: Node | None = None
+    threshold: np.ndarray | None = None
+    by_threshold: bool = False
+    unfamiliar: np.ndarray | None = None
+    fold: np.ndarray | None = None
+    finding: np.ndarray | None = None
+    left_out: np.ndarray | None = None
 
     @classmethod
     def from_table(cls, table: pd.DataFrame, positive: str | None) -> Self:
@@ -78,31 +87,33 @@ class Predictions(BasePredictions):
         return columns | {"unfamiliar": self.unfamiliar, "above_threshold": above}
 
     def for_scoring(self) -> "Predictions":
-        """With one label and one answer in each row."""
+        """Return predictions with one label and one answer in each row, which these have already."""
         return self
 
     @property
     def is_binary(self) -> bool:
-        """Two classes, of which one is known to be the positive one."""
+        """Whether there are two classes, and one of them is the positive one."""
         return len(self.classes) == 2 and self.positive is not None
 
     @property
     def positive_index(self) -> int:
+        """The index of the positive class in `classes`."""
         return self.classes.index(self.positive or "")
 
     @property
     def confidence(self) -> np.ndarray:
+        """The probability of each sample's predicted class."""
         return self.probability[np.arange(len(self.label)), self.predicted]
 
     @property
     def confusion(self) -> np.ndarray:
-        """Counts, with a row per true class."""
+        """The confusion matrix, with a row for each true class and a column for each predicted class."""
         size = len(self.classes)
         return np.bincount(self.label * size + self.predicted, minlength=size**2).reshape(size, size)
 
     @property
     def part_rows(self) -> np.ndarray:
-        """(parts, n): the rows that are scored apart, which are those of each repeat and finding."""
+        """Booleans of shape (parts, samples) for the parts that are scored separately: each repeat and finding."""
         if self.finding is None:
             return self.repeat_rows
         finding = pd.factorize(self.finding)[0]
@@ -111,14 +122,16 @@ class Predictions(BasePredictions):
         )
 
     def each_against_the_rest(self) -> dict[str, Self]:
+        """Return binary predictions of each class against all others, by the name of the class."""
         return {name: replace(self, positive=name).positive_vs_rest() for name in self.classes}
 
     def at_threshold(self) -> Self:
-        """The positive class against the rest, as the threshold calls it."""
+        """Return binary predictions of the positive class against all others, as decided by the threshold."""
         called = self.probability[:, self.positive_index] >= self.threshold
         return replace(self.positive_vs_rest(), predicted=called.astype(int))
 
     def positive_vs_rest(self) -> Self:
+        """Return binary predictions of the positive class against all others, as decided by `predicted`."""
         score, called = self.probability[:, self.positive_index], self.predicted == self.positive_index
         return replace(
             self,
@@ -130,10 +143,10 @@ class Predictions(BasePredictions):
         )
 
     def pooled(self, column: str) -> Self:
-        """One prediction for each value of a column, such as `patient`. A sample without a value stands alone.
+        """Return one prediction for each value of `column`, such as `patient`. A sample without a value stays alone.
 
-        The model's rule decides on the mean probabilities, without a look at the labels. The true label is the
-        positive class if any sample has it, else the commonest that is not healthy, else the commonest.
+        The model's rule is applied to the mean probabilities, without using the labels. The true label is the positive
+        class if any sample has it, or else the commonest class that is not healthy, or else the commonest.
         """
         (unit, first), one_hot = self._units(column), np.eye(len(self.classes))
         probability, labels, calls = (

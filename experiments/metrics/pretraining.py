@@ -1,4 +1,4 @@
-"""The figures of a pretraining run."""
+"""The results of a pretraining run."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -10,7 +10,7 @@ from chestlab.storage import FORMAT, read_versioned_json, write_json
 
 
 class TaskScore(BaseModel):
-    """One task on its own set's test images. An undefined figure is None, and so is its 95% interval."""
+    """The score of one task on its own set's test images. An undefined score is None, and so is its 95% interval."""
 
     n: int
     metric: Literal["auc", "mae"]
@@ -19,7 +19,7 @@ class TaskScore(BaseModel):
 
 
 class ProbeScore(BaseModel):
-    """A mean AUC of the probe, with the first weights and with the last."""
+    """A mean AUC of the linear probe, before and after pretraining."""
 
     before: float
     after: float
@@ -35,14 +35,14 @@ class PretrainingResults(BaseModel):
     split_description: str
     synthetic: bool
     trained_on: dict[str, int]  # images, by site
-    probe_sites: list[str]  # that were not trained on
+    probe_sites: list[str]  # the held-out sites, which were not trained on
     probe: dict[str, ProbeScore]
     test: dict[str, TaskScore]  # by task
     notices: list[str]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Read a metrics.json.
+        """Read the metrics.json at `path`.
 
         Raises:
             ChestlabError: If it is not that of a pretraining run.
@@ -53,5 +53,5 @@ class PretrainingResults(BaseModel):
             raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
 
     def write(self, path: Path) -> None:
-        """Write it as metrics.json."""
+        """Write the results to `path` as JSON."""
         write_json(path, self.model_dump(mode="json"))

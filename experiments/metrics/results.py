@@ -1,4 +1,4 @@
-"""The figures of a run or an evaluation. The terminal, the report, W&B and metrics.json all show this one object."""
+"""The results of a run or an evaluation. The terminal, the report, W&B and metrics.json all show this one object."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ Rule = Literal["most_probable", "threshold"]
 
 
 class Difference(NamedTuple):
-    """How much a figure differs between two models, with the ends of its 95% interval."""
+    """How much a metric differs between two models, with the ends of its 95% interval."""
 
     value: float
     low: float
@@ -26,7 +26,10 @@ class Difference(NamedTuple):
 
 
 class Figures(BaseModel):
-    """An undefined figure is None, and so is its 95% interval. Those of classes and findings lie in [0, 1]."""
+    """The base of all groups of metrics. `intervals` has the 95% interval of each, by its name.
+
+    An undefined metric is None, and so is its interval. Those of classes and findings lie in [0, 1].
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -34,11 +37,15 @@ class Figures(BaseModel):
 
 
 class Accuracy(Figures):
+    """The two metrics that are reported for a shortcut baseline."""
+
     accuracy: float | None
     balanced_accuracy: float | None
 
 
 class Scores(Accuracy):
+    """The classification metrics of `n` samples in `groups` groups."""
+
     n: int
     groups: int
     precision: float | None
@@ -47,7 +54,7 @@ class Scores(Accuracy):
     f1: float | None
     auc: float | None
     npv: float | None = None  # format 1 has none
-    average_precision: float | None = None  # of findings
+    average_precision: float | None = None  # only for findings
 
     @model_serializer(mode="wrap")
     def _without_what_does_not_apply(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
@@ -56,11 +63,15 @@ class Scores(Accuracy):
 
 
 class NodeScores(Scores):
+    """The scores of one node of the class tree, on the samples that truly lie beneath it."""
+
     classes: list[str]
     positive: str | None
 
 
 class Fold(Scores):
+    """The test scores of one fold, with its threshold and the fraction of its samples that were unfamiliar."""
+
     fold: int
     name: str
     threshold: float | list[float] | None
@@ -68,24 +79,30 @@ class Fold(Scores):
 
 
 class OperatingPoint(Scores):
+    """The scores at the threshold that was chosen on validation data to reach `target_sensitivity`."""
+
     threshold: float | list[float]  # or one for each finding
     target_sensitivity: float | None = None
 
 
 class FindingScores(Scores):
+    """The scores of one finding, which `present` samples have. `by` has them for each subgroup."""
+
     present: int
     operating_point: OperatingPoint
     by: dict[str, dict[str, Scores]] | None = None
 
 
 class Errors(Figures):
-    """In the unit of the labels."""
+    """The mean absolute error and the root mean squared error, in the unit of the labels."""
 
     mae: float
     rmse: float
 
 
 class NumberScores(Errors):
+    """The regression metrics of `n` samples in `groups` groups."""
+
     n: int
     groups: int
     median_mae: float  # of always predicting the median of these labels
@@ -96,12 +113,16 @@ class NumberScores(Errors):
 
 
 class NumberFold(NumberScores):
+    """The test scores of one fold of a model of a number."""
+
     fold: int
     name: str
     unfamiliar: float | None
 
 
 class Calibration(Figures):
+    """The expected calibration error and the Brier score."""
+
     n: int
     groups: int
     ece: float | None
@@ -109,21 +130,25 @@ class Calibration(Figures):
 
 
 class Attention(Figures):
+    """The fraction of Grad-CAM that lies in the lungs on `n` images, and the fraction of the area that they fill."""
+
     n: int
-    in_lungs: float  # the share of Grad-CAM
+    in_lungs: float
     lung_area: float
 
 
 class Lesions(Figures):
+    """How often the peak of Grad-CAM lies in a lesion on `n` images, and how often it would by chance."""
+
     n: int
-    peak_in_lesion: float  # of Grad-CAM
+    peak_in_lesion: float
     lesion_map_peak_in_lesion: float | None = None  # where the backbone was pretrained with lesion masks
     chance: float
     chance_in_lungs: float | None = None
 
 
 class Members(BaseModel):
-    """Who is in one part of a split."""
+    """The numbers of images, groups and patients in one split."""
 
     images: int
     groups: int
@@ -133,7 +158,7 @@ class Members(BaseModel):
 
 
 class BaseResults(BaseModel):
-    """What the results of every kind of `Target` say besides their figures. A field that does not apply is None."""
+    """The fields that the results of every kind of `Target` share. A field that does not apply is None."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -160,12 +185,14 @@ class BaseResults(BaseModel):
     notices: list[str]
 
     def as_stored(self) -> dict[str, Any]:
+        """Return the contents of metrics.json. It omits empty fields, and has the test intervals at its top level."""
         content = {
             key: value for key, value in self.model_dump(mode="json").items() if value is not None or key == "positive"
         }
         return content | {key: content["test"].pop(key) for key in ("groups", "intervals")}
 
     def write(self, path: Path) -> None:
+        """Write the results to `path` as JSON."""
         write_json(path, self.as_stored())
 
 
@@ -185,17 +212,17 @@ class Results(BaseResults):
     by: dict[str, dict[str, Scores]] | None = None  # by column, and then by its value
     findings: dict[str, FindingScores] | None = None  # those that are common enough to score
     folds: list[Fold] | None = None
-    before: Scores | None = None  # an adaptation
+    before: Scores | None = None  # the scores before `adapt` changed the model
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
 
     @property
     def kind(self) -> str:
-        """That of the model's `Target`."""
+        """The `kind` of the model's `Target`."""
         return "classes" if self.findings is None else "findings"
 
     def as_fold(self, number: int, name: str) -> Fold:
-        """Return these results as one row of those of a run with folds."""
+        """Return the test scores as the fold with this `number` and `name`, for the results of the whole run."""
         threshold = self.operating_point.threshold if self.operating_point else None
         return Fold(fold=number, name=name, threshold=threshold, unfamiliar=self.unfamiliar, **self.test.model_dump())
 
@@ -213,7 +240,7 @@ class NumberResults(BaseResults):
     shortcuts: dict[str, Errors] | None = None
 
     def as_fold(self, number: int, name: str) -> NumberFold:
-        """Return these results as one row of those of a run with folds."""
+        """Return the test scores as the fold with this `number` and `name`, for the results of the whole run."""
         return NumberFold(fold=number, name=name, unfamiliar=self.unfamiliar, **self.test.model_dump())
 
 
@@ -221,7 +248,7 @@ AnyResults = Results | NumberResults
 
 
 def read_results(path: Path) -> AnyResults:
-    """Read a metrics.json.
+    """Read the metrics.json at `path`, of a model of classes, findings or a number.
 
     Raises:
         ChestlabError: If it is damaged, or is that of a segmenter.

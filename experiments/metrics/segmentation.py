@@ -13,6 +13,8 @@ from chestlab.storage import FORMAT, read_versioned_json, write_json
 
 
 class Overlap(Figures):
+    """The Dice scores of `n` images in `groups` groups."""
+
     n: int
     groups: int
     dice: float  # the mean over pictures
@@ -20,6 +22,7 @@ class Overlap(Figures):
 
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
+        """Compute the scores and their intervals from `table`, the rows of a segmenter's predictions.csv."""
         weight = (table["lung_area"] + table["mask_area"]).clip(lower=1e-12)
         sums = pd.DataFrame({"overlap": table["dice"] * weight, "area": weight}).groupby(table["group"]).sum()
         each = {"dice": table.set_index("group")["dice"], "dice_by_group": sums["overlap"] / sums["area"]}
@@ -38,7 +41,7 @@ class SegmenterResults(BaseModel):
     recipe: str
     split_description: str
     synthetic: bool
-    masks: Literal["files", "rule"]  # that the segmenter's are set against
+    masks: Literal["files", "rule"]  # where the reference masks come from
     test: Overlap
     by: dict[str, dict[str, Overlap]] = {}
     unfamiliar: float
@@ -46,10 +49,16 @@ class SegmenterResults(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read the metrics.json at `path`.
+
+        Raises:
+            ChestlabError: If it is not that of a segmenter.
+        """
         try:
             return cls(**read_versioned_json(path))
         except ValidationError as error:
             raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
 
     def write(self, path: Path) -> None:
+        """Write the results to `path` as JSON."""
         write_json(path, self.model_dump(mode="json"))

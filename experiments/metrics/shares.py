@@ -1,4 +1,4 @@
-"""A share of samples, such as the ill ones that were found, and how closely it is known."""
+"""Proportions, such as a sensitivity, and their intervals when the samples come in groups."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,16 @@ _WHOLE_GROUP_VARIANCE = 0.03
 
 
 class Share(NamedTuple):
+    """A proportion and its effective sample size."""
+
     value: float
-    size: float  # the number of independent samples that would say as much
+    size: float  # the number of independent samples that would be as informative
 
     def bounds(self) -> tuple[float, float]:
-        """Wilson's, stretched to the exact 90% interval: beside 0 and 1, Wilson's alone can hold as little as 80%."""
+        """Return Wilson's 95% interval, widened to include the exact 90% interval.
+
+        Near 0 and 1, Wilson's interval alone can cover as little as 80%.
+        """
         if self.size == 0:
             return 0, 1
         low, high = wilson(self.value, self.size, NORMAL_QUANTILE)
@@ -29,9 +34,13 @@ class Share(NamedTuple):
 
 
 def share_of(values: np.ndarray, rows: np.ndarray, group: np.ndarray, binomial: bool = True) -> Share:
-    """The mean in `rows` of values in [0, 1]. Its size lies between their number of groups and of samples.
+    """Return a mean with its effective sample size, which lies between the number of groups and of samples.
 
-    `group` numbers the groups from 0. Unless `binomial`, one sample is taken to vary only as much as the values do.
+    Args:
+        values: A value in [0, 1] for each sample.
+        rows: Booleans that select the samples.
+        group: Each sample's group, numbered from 0.
+        binomial: Assume that a sample has the binomial variance. Otherwise the observed variance is used.
     """
     if not rows.any():
         return Share(0, 0)
@@ -51,7 +60,7 @@ def share_of(values: np.ndarray, rows: np.ndarray, group: np.ndarray, binomial: 
 
 
 def mean_interval(values: np.ndarray, group: np.ndarray) -> tuple[float, float]:
-    """Student's, for the mean of measurements in [0, 1] of which only the groups are independent."""
+    """Return Student's 95% interval for the mean of `values` in [0, 1], treating only each `group` as independent."""
     number, mean = np.unique(group, return_inverse=True)[1], values.mean()
     if (groups := number.max() + 1) < 2:
         return 0, 1
@@ -61,10 +70,12 @@ def mean_interval(values: np.ndarray, group: np.ndarray) -> tuple[float, float]:
 
 
 def student_quantile(freedom: float) -> float:
+    """Return the 97.5% quantile of Student's t distribution with `freedom` degrees of freedom, but at least 1."""
     return float(stdtrit(max(freedom, 1), 0.975))
 
 
 def wilson(value: float, n: float, quantile: float) -> list[float]:
+    """Return Wilson's interval for the proportion `value` of `n` samples, at the normal or Student `quantile`."""
     spread = quantile**2 / n
     centre, margin = value + spread / 2, (spread * value * (1 - value) + spread**2 / 4) ** 0.5
     low, high = (centre - margin) / (1 + spread), (centre + margin) / (1 + spread)

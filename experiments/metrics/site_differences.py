@@ -18,7 +18,7 @@ class SiteDifferences(NamedTuple):
 
 
 def site_differences(first: BasePredictions, second: BasePredictions) -> SiteDifferences | None:
-    """`second - first` on the same samples, at all tested sites and at each. None unless sites were left out."""
+    """Return `second` minus `first` at all tested sites and at each one, or None unless sites were left out."""
     if first.left_out is None:
         return None
     first, second = first.but(fold=None), second.but(fold=None)
@@ -28,7 +28,7 @@ def site_differences(first: BasePredictions, second: BasePredictions) -> SiteDif
 
 
 def has_too_few_sites(for_new_site: Difference | None, at_these_sites: Difference | None) -> bool:
-    """Whether a difference is clear at the tested sites, and only their number leaves it open for a new one."""
+    """Return whether the difference `at_these_sites` is clear while the one `for_new_site` is not."""
     if for_new_site is None or at_these_sites is None:
         return False
     return at_these_sites.is_clear and not for_new_site.is_clear

@@ -9,12 +9,12 @@ from chestlab.experiments.metrics.predictions import Predictions
 
 
 def type_of_table(table: pd.DataFrame) -> type[BasePredictions]:
-    """Return the type that reads this predictions.csv, which its columns show."""
+    """Return the class of predictions that `table`, from a predictions.csv, holds. Its columns show which."""
     if "predicted_low" in table:
         return NumberPredictions
     return FindingPredictions if table.columns.str.startswith("y_").any() else Predictions
 
 
 def predictions_in(table: pd.DataFrame, positive: str | None) -> BasePredictions:
-    """Read predictions.csv of any kind, as `BasePredictions.from_table` does."""
+    """Build predictions of the right kind from `table` and `positive`, as `BasePredictions.from_table` does."""
     return type_of_table(table).from_table(table, positive)

@@ -1,4 +1,4 @@
-"""What the figures amount to, in words, and what speaks against trusting them."""
+"""The verdict: a model's metrics summed up in sentences, with the reasons to distrust them."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Accuracy, AnyResults, Difference, Results
 from chestlab.experiments.metrics.site_differences import SiteDifferences, has_too_few_sites, site_differences
 
-FEWEST_IN_SUBGROUP = 5  # patients or groups, for it to be called the worst, or to go to W&B
+FEWEST_IN_SUBGROUP = 5  # groups that a subgroup needs to be named as the worst, or to be sent to W&B
 _MANY_UNFAMILIAR = 0.1
 _MOST_SITES_NAMED = 10
 _WORST_FIRST = ("loses to", "does not beat", "cannot be shown to beat", "beats")
@@ -45,16 +45,16 @@ def verdict_on_classes(results: Results, model: Predictions, shortcuts: Mapping[
 
 
 def verdict_on_findings(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[str]:
-    """Like `verdict_on_classes`, for a model of several findings."""
+    """Return the sentences that sum up the `results` of a model of findings. See `verdict_on_classes`."""
     return _verdict(results, model, shortcuts, _of_findings(results), "auc", 0.5)
 
 
 def caveats(results: AnyResults) -> Iterator[str]:
-    """Yield what speaks against trusting the figures of any kind of model."""
+    """Yield a sentence for each general reason to distrust `results`."""
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
         yield f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data."
     if results.split == "random":
-        yield "The split is random, so a patient can be on both sides, which inflates every figure."
+        yield "The split is random, so a patient can be in both the training and test sets, which inflates every figure."
 
 
 def _verdict(
@@ -82,22 +82,28 @@ def _verdict(
 def _of_findings(results: Results) -> list[str]:
     scored, test = results.findings or {}, results.test
     rare = [name for name in results.classes if name not in scored]
-    sentences = [f"Too rare to score, with under {FEWEST_TO_SCORE} test patients: {', '.join(rare)}."] * bool(rare)
+    sentences = [f"Too rare to score, with under {FEWEST_TO_SCORE} test patients: {', '.join(rare)}."] if rare else []
     if not scored:
         return sentences
     low, high = test.intervals["auc"] or (0, 1)
-    outcome = "beats" if low > 0.5 else "is worse than" if high < 0.5 else "cannot be told from"
+    outcome = _compared_with_chance(low, high, 0.5)
     if unsure := [name for name, one in scored.items() if (one.intervals["auc"] or (0, 1))[0] <= 0.5]:
         sentences.append(f"It cannot be shown to beat chance for {', '.join(unsure)}.")
     figures = f"{test.auc:.3f} ({low:.3f} to {high:.3f}), and its mean average precision {test.average_precision:.3f}"
     return [f"The model {outcome} chance: its mean AUC over {len(scored)} findings is {figures}.", *sentences]
 
 
+def _compared_with_chance(low: float, high: float, chance: float) -> str:
+    if low > chance:
+        return "beats"
+    return "is worse than" if high < chance else "cannot be told from"
+
+
 def _against_chance(results: Results, chance: float) -> str:
     if chance == 1:
         return "The test set has only one class, so it cannot tell whether the model beats chance."
     low, high = _interval(results.test)
-    outcome = "beats" if low > chance else "is worse than" if high < chance else "cannot be told from"
+    outcome = _compared_with_chance(low, high, chance)
     figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
     return f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
 
@@ -159,7 +165,7 @@ def _within_sites(results: Results, model: Predictions) -> Iterator[str]:
 
 
 def where_it_looks(results: AnyResults) -> Iterator[str]:
-    """Yield what Grad-CAM showed, where there were masks to compare it with."""
+    """Yield sentences on where Grad-CAM lies, if `results` compared it with masks."""
     if attention := results.attention:
         yield (
             f"{attention.in_lungs:.0%} of its Grad-CAM lies inside the lungs, which fill {attention.lung_area:.0%} of "
@@ -183,7 +189,8 @@ def _worst_subgroups(results: Results) -> Iterator[str]:
         }
         if len(large) > 1:
             name, worst = min(large.items(), key=lambda item: item[1].balanced_accuracy or 0)
-            (low, high), alone = _interval(worst), " of one class" * (worst.auc is None)
+            low, high = _interval(worst)
+            alone = " of one class" if worst.auc is None else ""
             yield (
                 f"By {column}, it does worst on {name}: a balanced accuracy of {worst.balanced_accuracy:.1%} "
                 f"({100 * low:.1f} to {100 * high:.1f}) on {worst.n} {results.level}s{alone}."

@@ -19,10 +19,24 @@ from chestlab.storage import write_json
 from chestlab.terminal import notify, say
 
 PREVIEW = Preprocessing(image_size=96)
-_SETS_SHOWN, _COPIES_SHOWN, _SAMPLES_SHOWN, _PAIRS_SHOWN = 60, 6, 20, 6
+_SETS_SHOWN, _DUPLICATES_SHOWN, _SAMPLES_SHOWN, _PAIRS_SHOWN = 60, 6, 20, 6
 
 
 def write_audit(data: Data, out: Path, against: Path | None = None, selection: Selection | None = None) -> AuditResult:
+    """Audit a set, write audit.json and audit.html, and print a summary.
+
+    Args:
+        data: The set or sets.
+        out: The output folder.
+        against: A second set, to look for images that are in both.
+        selection: Which rows and columns to read.
+
+    Returns:
+        The contents of audit.json.
+
+    Raises:
+        ChestlabError: If the data cannot be read, or `out` is inside it or holds files that the user changed.
+    """
     check_replaceable([out / "audit.html", out / "audit.json"])
     selection = selection or Selection()
     table = find_sets_to_audit(data, selection)
@@ -46,9 +60,11 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
             audit=audit.content,
             sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
             duplicates=[
-                [_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
+                [_tile(images, row) for row in rows[:_DUPLICATES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
             ],
-            similar=[[_tile(images, row) for row in rows[:_COPIES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]],
+            similar=[
+                [_tile(images, row) for row in rows[:_DUPLICATES_SHOWN]] for rows in audit.similar_rows[:_SETS_SHOWN]
+            ],
             shared=[[_tile(images, row), _tile(others, audit.matches[row])] for row in shared] if others else [],
             overlaps={
                 " and ".join(one.sets): [[_tile(images, row) for row in pair] for pair in one.rows[:_PAIRS_SHOWN]]
@@ -93,7 +109,9 @@ def _print_summary(audit: AuditResult) -> None:
     say(f"{audit.layout}: {counts.images} images ({classes})", "bold")
     say(f"{counts.groups} groups; a grouped split keeps together {audit.kept_together}.")
     if audit.similar:
-        say(f"Sets of images that are very similar but no copies, and are kept together too: {len(audit.similar)}.")
+        say(
+            f"Sets of images that are very similar but not duplicates, and are also kept together: {len(audit.similar)}."
+        )
     for notice in audit.notices:
         notify(notice)
     if audit.leakage and (shortcuts := audit.shortcuts):

@@ -35,6 +35,7 @@ _STYLE = {
 
 
 def prediction_charts(predictions: Predictions) -> dict[str, str]:
+    """Return the ROC, precision-recall and reliability charts of `predictions` as data URLs, by title."""
     charts: dict[str, str] = {}
     at_threshold = {predictions.positive: predictions.at_threshold()} if predictions.positive else None
     for name, binary in (at_threshold or predictions.each_against_the_rest()).items():
@@ -56,7 +57,8 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
                 axes.axhline(own.label.mean(), **GUIDE)  # type: ignore[arg-type]
                 axes.step(recall, precision, where="post")
             axes.set_ylim(-0.05, 1.05)
-    if not len((predictions := predictions.for_scoring()).label):
+    predictions = predictions.for_scoring()
+    if not len(predictions.label):
         return charts
     with chart(charts, "Reliability", "Confidence (area: images)", "Accuracy") as axes:
         outcomes = pd.DataFrame(
@@ -70,23 +72,39 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
     return charts
 
 
-def forest_plot(rows: Sequence[ResultRow], overall: Figures, view: Presentation) -> str:
-    """Each subgroup's figures with their intervals, against the whole test set's."""
+def forest_plot(rows: Sequence[ResultRow], overall: Figures, presentation: Presentation) -> str:
+    """Return a forest plot of subgroups as a data URL.
+
+    Args:
+        rows: The title and the scores of each subgroup.
+        overall: The scores of the whole test set, which are drawn as a line.
+        presentation: Says which metrics to plot.
+    """
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(10, 0.7 + 0.24 * len(rows)), layout="constrained")
-        for axes, name in zip(figure.subplots(1, len(view.in_forest), sharey=True), view.in_forest, strict=True):
+        for axes, name in zip(
+            figure.subplots(1, len(presentation.in_forest), sharey=True), presentation.in_forest, strict=True
+        ):
             if (whole := getattr(overall, name)) is not None:
                 axes.axvline(whole, **GUIDE)
             for place, (_, block) in enumerate(rows):
                 if interval := block.intervals.get(name):
                     axes.plot(interval, [place, place], color="#1d63b8")
                     axes.plot(getattr(block, name), place, "s", color="#1d63b8", markersize=5, clip_on=False)
-            axes.set(xlim=view.forest_range, ylim=(len(rows) - 0.5, -0.5), xlabel=view.figures[name])
+            axes.set(xlim=presentation.forest_range, ylim=(len(rows) - 0.5, -0.5), xlabel=presentation.figures[name])
             axes.set_yticks(range(len(rows)), [title[:40] for title, _ in rows])
         return _as_url(figure)
 
 
 def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kept: int) -> dict[str, str]:
+    """Return charts of a stage's losses and scores by epoch, as data URLs by title.
+
+    Args:
+        stage: The stage's name.
+        history: Its history.csv.
+        first_kept: The first epoch whose weights were kept. The kept epochs are shaded.
+        last_kept: The last such epoch.
+    """
     charts: dict[str, str] = {}
     losses = [column for column in history.columns if column.endswith("loss")]
     scores = [
@@ -107,7 +125,7 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
 
 @contextmanager
 def chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
-    """Yields axes to draw on, then adds the drawing to `charts` under its title."""
+    """Yield axes labelled `x_label` and `y_label` to draw on, and then add the drawing to `charts` under `title`."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.3, 2.6))
         axes = figure.add_axes((0.16, 0.17, 0.8, 0.79), xlabel=x_label, ylabel=y_label)

@@ -1,4 +1,4 @@
-"""Figures as text, for the terminal, the report and a study's tables alike."""
+"""Formatting metrics as text, in the same way for the terminal, the report and a study's tables."""
 
 from chestlab.experiments.metrics.classification import METRICS
 from chestlab.experiments.metrics.number_verdict import rounded
@@ -21,7 +21,7 @@ _IN_UNIT = ("mae", "median_mae", "rmse", "bias", "interval_width")
 
 
 def format_figure(name: str, value: float | None) -> str:
-    """Return a figure as a percentage, with three decimals or in the labels' unit, as suits its `name`."""
+    """Format the `value` of the metric `name` as a percentage, with three decimals, or in the labels' unit."""
     if value is None:
         return "undefined"
     if name in _IN_UNIT:
@@ -30,26 +30,31 @@ def format_figure(name: str, value: float | None) -> str:
 
 
 def format_interval(name: str, block: Figures) -> str:
-    """Return the 95% interval of one of the block's figures, or nothing if it has none."""
+    """Format the 95% interval of the metric `name` in `block`. Return empty text if it has none."""
     interval = block.intervals.get(name)
     dash = " to " if name in ("bias", "r2") else "\u2013"  # these can be negative
     return dash.join(format_figure(name, end).rstrip("%") for end in interval) if interval else ""
 
 
 def format_difference(name: str, difference: tuple[float, float, float] | None) -> str:
-    """Return a difference with its interval, and whether that makes it higher or lower."""
+    """Format a `difference` in the metric `name` with its interval, and say whether it is higher or lower."""
     if difference is None:
         return "undefined"
     if name in _IN_UNIT:
         value, low, high = (rounded(x, sign=True) for x in difference)
     else:
         value, low, high = (f"{x:+z.3f}" if name in _DECIMALS else f"{100 * x:+z.1f}" for x in difference)
-    verdict = "higher" if difference[1] > 0 else "lower" if difference[2] < 0 else "cannot tell"
+    if difference[1] > 0:
+        verdict = "higher"
+    elif difference[2] < 0:
+        verdict = "lower"
+    else:
+        verdict = "cannot tell"
     return f"{value} ({low} to {high}), {verdict}"
 
 
 def format_site_difference(name: str, for_new_site: Difference | None, at_these_sites: Difference | None) -> str:
-    """The difference for a new site where that is clear, and otherwise what is known of the tested sites."""
+    """Format the difference in `name` `for_new_site` if it is clear, and otherwise the one `at_these_sites`."""
     if for_new_site is None or for_new_site.is_clear:
         return format_difference(name, for_new_site)
     text = f"{format_difference(name, at_these_sites)} at these sites"

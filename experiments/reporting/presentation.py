@@ -23,6 +23,8 @@ _SHORTCUTS = {
 
 
 class ResultRow(NamedTuple):
+    """One row of a table of results: its title and its metrics."""
+
     title: str
     block: Figures
 
@@ -39,8 +41,10 @@ class Example(NamedTuple):
 
 
 class Gallery(NamedTuple):
+    """The test samples that the report shows: the worst errors, and the best correct predictions."""
+
     errors: list[Example]  # the worst first
-    error_count: int  # of which these are the first
+    error_count: int  # the number of all errors, including those that are not shown
     hits: list[Example]
 
 
@@ -53,10 +57,10 @@ class Panel(NamedTuple):
 
 
 class Presentation(ABC, Generic[R, P]):
-    """Which figures, charts and examples stand for one kind of `Target`, in the terminal, the report and W&B.
+    """Which metrics, charts and examples are shown for one kind of `Target`, in the terminal, the report and W&B.
 
     Attributes:
-        template: The report's page.
+        template: The name of the report's template.
         counted_as: What the rows of `Members.by_class` are called.
         figures: The heading of each figure, in the order to show them in.
         compared: The figures that `compare` and a study list for each run.
@@ -83,51 +87,54 @@ class Presentation(ABC, Generic[R, P]):
     sites_note: ClassVar[str] = ""
 
     def headings(self, results: R) -> dict[str, str]:
-        """Return `figures`, with the headings that they have for this whole test set."""
+        """Return `figures`, with any headings changed as `results` require."""
         return self.figures
 
     def settings(self, results: R) -> dict[str, str]:
-        """Return what decides how a run's figures are to be read, by heading, for `compare`."""
+        """Return the settings in `results` that affect how its metrics are read, by heading, for `compare`."""
         return {}
 
     @abstractmethod
     def note(self, results: R) -> str:
-        """Return the sentences that say how to read the figures."""
+        """Return the sentences that say how to read the metrics in `results`."""
 
     @abstractmethod
     def rows(self, results: R) -> list[ResultRow]:
-        """Return the model's figures, and then those of its parts and other ways to score it."""
+        """Return the rows of the main table of `results`: the model, and then its parts and other ways to score it."""
 
     def baseline_rows(self, results: R) -> list[ResultRow]:
-        """Return the figures of guesses that need no look into the lungs."""
+        """Return a row for each shortcut baseline in `results`."""
         return [ResultRow(_SHORTCUTS[key], block) for key, block in (results.shortcuts or {}).items()]
 
     def subgroups(self, results: R) -> dict[str, list[ResultRow]]:
-        """Return a table for each way to divide the test set, by its title. Folds that are sites are listed once."""
+        """Return a table for each way in which `results` divide the test set, by its title.
+
+        Folds that each left out a site are not listed, because the table of sites has the same rows.
+        """
         tables = {f"By {name}": list(starmap(ResultRow, each.items())) for name, each in (results.by or {}).items()}
         folds = [ResultRow(one.name, one) for one in results.folds or [] if not results.left_out]
         return tables | ({"By fold": folds} if folds else {})
 
     def tables(self, results: R) -> dict[str, dict[str, Any]]:
-        """Return the tables of scores that W&B gets besides those of subgroups, by key and then by row."""
+        """Return the tables of `results` that W&B gets besides those of subgroups, by key and then by row."""
         return {"folds": {str(one.fold): one for one in results.folds or []}}
 
     @abstractmethod
     def charts(self, predictions: P) -> dict[str, str]:
-        """Return the report's charts as data URLs, by title."""
+        """Return the report's charts of `predictions` as data URLs, by title."""
 
     @abstractmethod
     def panels(self, predictions: P) -> dict[str, Panel]:
-        """Return the charts for W&B, by key."""
+        """Return the W&B charts of `predictions`, by key."""
 
     @abstractmethod
     def gallery(self, predictions: P, most_errors: int, most_hits: int) -> Gallery:
-        """Choose the samples that the report shows."""
+        """Choose up to `most_errors` wrong and `most_hits` right samples of `predictions` for the report."""
 
 
 def example_at(
     predictions: BasePredictions, row: int, label: str, predicted: str, remark: str, about: str | None
 ) -> Example:
-    """Return the example for one row of `predictions`."""
+    """Return an `Example` with the id and fold of one `row` of `predictions`. The other arguments are its fields."""
     fold = 0 if predictions.fold is None else int(predictions.fold[row])
     return Example(predictions.at(np.array([row])).column("id")[0], fold, label, predicted, remark, about)

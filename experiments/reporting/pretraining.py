@@ -14,7 +14,7 @@ _METRICS = {"auc": "mean AUC", "mae": "mean error"}
 
 
 def pretraining_lines(results: PretrainingResults) -> list[str]:
-    """Return a few sentences on what the run did, of which the first is the headline."""
+    """Return a few sentences that sum up `results`. The first is the headline."""
     synthetic = "SYNTHETIC DATA. " if results.synthetic else ""
     lines = [f"{synthetic}Pretrained on {sum(results.trained_on.values())} images from {some_of(results.trained_on)}."]
     place = f"at {some_of(results.probe_sites)}, which was not trained on"
@@ -28,7 +28,7 @@ def pretraining_lines(results: PretrainingResults) -> list[str]:
 
 
 def write_pretraining_report(path: Path, results: PretrainingResults, histories: Mapping[str, pd.DataFrame]) -> None:
-    """Write report.html. `histories` has each stage's history.csv, by the stage's name."""
+    """Write the report on `results` to `path`. `histories` has each stage's history.csv, by the stage's name."""
     shown = {name: one.filter(regex=r"^(epoch|train/loss|val/|probe/.*_auc)") for name, one in histories.items()}
     write_page(path, "pretraining.html", results=results, lines=pretraining_lines(results), histories=shown)
 

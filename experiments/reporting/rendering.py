@@ -1,4 +1,4 @@
-"""Filling a template. All text is escaped, and pictures are embedded."""
+"""Rendering the HTML templates. All text is escaped, and images are embedded in the page."""
 
 import base64
 import io
@@ -21,15 +21,18 @@ _TEMPLATES = Environment(
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render `template` with `values`, and write the page to `path`."""
     page = _TEMPLATES.get_template(template).render(version=__version__, **values)
     write_file(path, page.encode(errors="backslashreplace"))
 
 
 def data_url(content: bytes, media_type: str) -> str:
+    """Return `content` as a base64 data URL of `media_type`."""
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def image_url(image: Image.Image) -> str:
+    """Return `image` as the data URL of a JPEG."""
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=88)
     return data_url(buffer.getvalue(), "image/jpeg")

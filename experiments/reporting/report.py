@@ -27,7 +27,7 @@ _ERRORS_SHOWN, _HITS_SHOWN, _SLICES_SHOWN = 12, 6, 2
 
 
 class Page(NamedTuple):
-    """What a report says besides the results."""
+    """What a report shows besides the results: a subtitle, each stage's done.json, and the training charts."""
 
     subtitle: str
     stages: dict[str, dict[str, Any]] = {}
@@ -35,18 +35,16 @@ class Page(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """Pictures with their Grad-CAM, each from the model that predicted it."""
+    """The source of a report's example images. Each is explained by the model that predicted it."""
 
     images: ImageSet
     predictions: BasePredictions  # in the model's own classes
     models: Sequence[Model]  # one, or one for each fold
 
     def picture(self, example: Example) -> dict[str, Any]:
-        """Return what the page needs to show an example. Of a scan, the slices that decided are shown."""
-        pictures, model = (
-            self.images.where(self.images.rows["id"] == example.id).single_images()[0],
-            self.models[example.fold],
-        )
+        """Return the image, Grad-CAM and caption of `example`. For a scan, the most influential slices are shown."""
+        pictures = self.images.where(self.images.rows["id"] == example.id).single_images()[0]
+        model = self.models[example.fold]
         own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
         about = example.about or model.target.explained(own.probability[0], own.predicted[0])
         pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
@@ -61,6 +59,7 @@ class Examples(NamedTuple):
 
 
 def run_page(plan: Plan, folder: RunFolder) -> Page:
+    """Return the subtitle, stages and training charts for the report of the run with this `plan` and `folder`."""
     config, curves = plan.config, dict[str, str]()
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
@@ -68,26 +67,35 @@ def run_page(plan: Plan, folder: RunFolder) -> Page:
             last = record["kept_epoch"]
             curves |= training_charts(name, history, record.get("averaged_from") or last, last)
     facts = [plan.data.split.images.table.layout, f"{config.profile} profile", f"{config.data.image_size} pixels"]
-    facts += [f"lungs: {config.lungs}"] * (config.lungs != "off")
+    if config.lungs != "off":
+        facts.append(f"lungs: {config.lungs}")
     return Page(
         " · ".join([*facts, f"seed {config.seed}", f"data fingerprint {plan.data.fingerprint}"]), stages, curves
     )
 
 
 def write_report(path: Path, page: Page, results: AnyResults, predictions: BasePredictions, examples: Examples) -> None:
-    """Write the report on a test set to `path`, as one HTML file with all its charts and images."""
-    view = PRESENTATIONS[results.kind]
-    gallery, subgroups = view.gallery(predictions, _ERRORS_SHOWN, _HITS_SHOWN), view.subgroups(results)
+    """Write the report on a test set, as one HTML file with all its charts and images.
+
+    Args:
+        path: The file to write.
+        page: What to show besides the results.
+        results: The metrics and the verdict.
+        predictions: The predictions that were scored.
+        examples: The source of the example images.
+    """
+    presentation = PRESENTATIONS[results.kind]
+    gallery, subgroups = presentation.gallery(predictions, _ERRORS_SHOWN, _HITS_SHOWN), presentation.subgroups(results)
     write_page(
         path,
-        view.template,
+        presentation.template,
         page=page,
         results=results,
-        view=view,
+        presentation=presentation,
         text=formatting,
         members=member_rows(results),
-        charts=view.charts(predictions),
-        subgroups={title: (rows, forest_plot(rows, results.test, view)) for title, rows in subgroups.items()},
+        charts=presentation.charts(predictions),
+        subgroups={title: (rows, forest_plot(rows, results.test, presentation)) for title, rows in subgroups.items()},
         error_count=gallery.error_count,
         errors=list(map(examples.picture, gallery.errors)),
         hits=list(map(examples.picture, gallery.hits)),

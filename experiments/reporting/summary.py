@@ -1,4 +1,4 @@
-"""Results in the terminal."""
+"""Printing results in the terminal."""
 
 import pandas as pd
 from rich.table import Table
@@ -16,7 +16,7 @@ _MOST_LISTED = 20  # classes or sites
 
 
 def member_rows(results: AnyResults) -> list[list[str]]:
-    """Who is in each part of the split. The first row has the headings."""
+    """Return a table of the images, groups, patients, classes and sites in each split of `results`, headings first."""
     parts = results.members or {}
     rows = [
         [name.replace("image", results.level).capitalize(), *(getattr(one, name) for one in parts.values())]
@@ -30,22 +30,27 @@ def member_rows(results: AnyResults) -> list[list[str]]:
 
 
 def segmenter_lines(results: SegmenterResults) -> list[str]:
+    """Return a few sentences that sum up the `results` of a segmenter. The first is the headline."""
+
     def overlap(block: Overlap) -> str:
         return f"{block.dice:.3f} ({format_interval('dice', block)}) on {block.n} images in {block.groups} groups"
 
     pooled = f"{results.test.dice_by_group:.3f} ({format_interval('dice_by_group', results.test)})"
-    return [
-        f"{'SYNTHETIC DATA. ' * results.synthetic}The mean Dice is {overlap(results.test)}.",
-        *[f"Over all pixels of each scan or patient it is {pooled}."] * (results.test.groups < results.test.n),
-        f"Test set: {results.split_description}.",
-        *["They have no masks of their own, so this is agreement with the threshold rule."] * (results.masks == "rule"),
-        f"{results.unfamiliar:.1%} of the segmenter's masks are implausible.",
-        *(f"By {column}, {name}: {overlap(one)}." for column, each in results.by.items() for name, one in each.items()),
-    ]
+    synthetic = "SYNTHETIC DATA. " if results.synthetic else ""
+    lines = [f"{synthetic}The mean Dice is {overlap(results.test)}."]
+    if results.test.groups < results.test.n:
+        lines.append(f"Over all pixels of each scan or patient it is {pooled}.")
+    lines.append(f"Test set: {results.split_description}.")
+    if results.masks == "rule":
+        lines.append("They have no masks of their own, so this is agreement with the threshold rule.")
+    lines.append(f"{results.unfamiliar:.1%} of the segmenter's masks are implausible.")
+    for column, each in results.by.items():
+        lines += [f"By {column}, {name}: {overlap(one)}." for name, one in each.items()]
+    return lines
 
 
 def print_classes_by_site(rows: pd.DataFrame, labels: LabelKind) -> None:
-    """Show how many images of each class or finding each site has, if there are several sites."""
+    """Print how many of `rows` each site has of each class or finding in `labels`, if there are several sites."""
     counts, sizes = classes_by_site(rows, labels), sites_of(rows).value_counts()
     if len(counts) < 2:
         return
@@ -64,31 +69,33 @@ def print_classes_by_site(rows: pd.DataFrame, labels: LabelKind) -> None:
 
 
 def print_results(results: AnyResults | SegmenterResults) -> None:
+    """Print the verdict and the tables of `results`."""
     say("")
     if isinstance(results, SegmenterResults):
         say("\n".join(segmenter_lines(results)))
         return
     for number, sentence in enumerate(results.verdict):
         say(sentence, "" if number else "bold")
-    synthetic = "SYNTHETIC DATA. " * results.synthetic
+    synthetic = "SYNTHETIC DATA. " if results.synthetic else ""
     size = f"{results.test.n} {results.level}s in {results.test.groups} groups"
     say(f"\n{synthetic}Test set: {size}; {results.split_description}", "bold")
-    view = PRESENTATIONS[results.kind]
-    titles = view.headings(results)
-    for place, shown in enumerate(view.side_by_side):
+    presentation = PRESENTATIONS[results.kind]
+    titles = presentation.headings(results)
+    for place, shown in enumerate(presentation.side_by_side):
         table = _table(["", *(titles[name] for name in shown)])
-        for number, (title, block) in enumerate(view.rows(results)):
+        for number, (title, block) in enumerate(presentation.rows(results)):
             table.add_row(
                 title, *(format_figure(name, getattr(block, name)) for name in shown), style="" if number else "bold"
             )
             if number == 0:
                 table.add_row("  95% interval", *(format_interval(name, block) for name in shown), style="dim")
-        for title, block in view.baseline_rows(results) if place == 0 else []:
-            table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
+        if place == 0:
+            for title, block in presentation.baseline_rows(results):
+                table.add_row(title, *(format_figure(name, getattr(block, name)) for name in shown[:2]), style="dim")
         say(table)
-    first, *others = view.in_subgroups
-    for heading, rows in view.subgroups(results).items():
-        headings = [view.figures[first], "95% interval", *(view.figures[name] for name in others)]
+    first, *others = presentation.in_subgroups
+    for heading, rows in presentation.subgroups(results).items():
+        headings = [presentation.figures[first], "95% interval", *(presentation.figures[name] for name in others)]
         table = _table([heading, f"{results.level.capitalize()}s", *headings])
         for title, block in rows[:_MOST_LISTED]:
             figure, *figures = (format_figure(name, getattr(block, name)) for name in (first, *others))
@@ -99,7 +106,7 @@ def print_results(results: AnyResults | SegmenterResults) -> None:
         for row in members[1:]:
             table.add_row(*row)
         say(table)
-    say(f"{view.note(results)} {INTERVAL_NOTE}", "dim")
+    say(f"{presentation.note(results)} {INTERVAL_NOTE}", "dim")
 
 
 def _table(headings: list[str]) -> Table:

@@ -1,4 +1,7 @@
-"""One W&B run per run folder. Without a project, nothing here imports wandb; with one, no failure of it ends a run."""
+"""Logging to Weights & Biases, with one W&B run for each run folder.
+
+wandb is imported only if a project is set, and no failure of it ends a run.
+"""
 
 import os
 import secrets
@@ -40,12 +43,15 @@ _PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 60, "f
 
 
 class Tracker:
+    """Logs the run with this `plan` and `folder` to W&B. It sends nothing outside `session`, or without a project."""
+
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._folder = plan, folder
         self._run: Any = None  # set on the leader alone
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        """Start or resume the W&B run for the duration of the block. Only the leader calls this."""
         plan, settings = self._plan, self._plan.config.wandb
         split, run_id = plan.data.split, self._folder.record()["wandb_id"]
         facts = {
@@ -58,32 +64,37 @@ class Tracker:
         name = settings.name or f"{plan.config.recipe}-{split.kind}-{run_id[:6]}"
         config = flatten(plan.config.shareable() | facts)
         with _wandb_run(settings, self._folder.path, id=run_id, name=name, config=config) as self._run:
-            for step in plan.steps if self._run else []:
+            steps = plan.steps if self._run else []
+            for step in steps:
                 with _shielded():
                     self._run.define_metric(stage_key(step.name, "*"), step_metric=stage_key(step.name, "step"))
-                # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start tells it all.
+                # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start resends all.
                 if not self._run.resumed:
                     self.replay(step)
             yield
 
     def loggers(self, stage: str) -> list[Logger]:
-        """W&B's first. A user's own is built anew for each stage, whose name is its default `name`."""
+        """Return the Lightning loggers for `stage`: that of W&B, and then a new instance of each of the user's."""
         config = self._plan.config
         own = [logger.build(must_be=Logger, name=stage, save_dir=self._folder / "logs") for logger in config.loggers]
         return own if config.wandb.project is None else [_StageLogger(self, stage, self._run), *own]
 
     def log(self, stage: str, metrics: Mapping[str, float], step: int | None) -> None:
+        """Send `metrics` under the name of `stage`, at that stage's own `step`."""
         if self._run:
             with _shielded():
                 self._run.log({stage_key(stage, name): value for name, value in {**metrics, "step": step}.items()})
 
     def replay(self, step: Step) -> None:
-        """Send the epochs that the stage's folder already holds."""
-        for row in self._folder.history(step.name).to_dict("records") if self._run else []:
+        """Send the epochs that are already in the history.csv of `step`."""
+        if not self._run:
+            return
+        for row in self._folder.history(step.name).to_dict("records"):
             known = {name: value for name, value in row.items() if name != "seconds" and pd.notna(value)}
             self.log(step.name, known, row["step"])
 
     def log_results(self) -> None:
+        """Send the results of the finished run."""
         if self._run:
             with _shielded():
                 from chestlab.experiments.reporting.tracking_results import log_results
@@ -92,7 +103,14 @@ class Tracker:
 
 
 def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, folder: Path) -> None:
-    """Into a run of its own in the study's group, which the study keeps however often it is resumed."""
+    """Send a study's table to a W&B run of its own, which stays the same when the study is resumed.
+
+    Args:
+        settings: The W&B settings. Without a project, nothing is sent.
+        name: The study's name.
+        table: The rows of results.csv.
+        folder: The study's folder, which keeps the id of the W&B run.
+    """
     if settings.project is None:
         return
     id_file = folder / ".wandb_id"
@@ -107,16 +125,20 @@ def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, fol
 
 
 def stage_key(stage: str, name: str) -> str:
-    """A tree's `finetune.root` becomes `finetune/root`: wandb would take the dot for a step into a nested value."""
+    """Return the W&B key of the metric `name` of `stage`. Dots become slashes, because W&B reads dots as nesting."""
     return f"{stage}/{name}".replace(".", "/")
 
 
 def is_offline(settings: WandbSettings) -> bool:
+    """Return whether `settings` or `WANDB_MODE` ask for offline logging."""
     return settings.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
 
 
 def check_login(seconds: float) -> str | None:
-    """Why W&B cannot be used online, if it cannot. In a process of its own, as the client retries without end."""
+    """Return why W&B cannot be used online, or None if the login works within `seconds`.
+
+    The check runs in a separate process, because the client would retry forever.
+    """
     script = "import sys, wandb; sys.exit(0 if wandb.login(verify=True, prompt=False) else 'there is no login')"
     options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "text": True}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Path(scratch, "log").open("w+") as log:

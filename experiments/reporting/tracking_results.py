@@ -1,4 +1,4 @@
-"""What W&B gets of a finished run. Pictures, file names and weights go only where `wandb.upload` asks for them."""
+"""Sending a finished run's results to W&B. Images, file names and weights are sent only if `wandb.upload` asks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -43,6 +43,7 @@ _MOST_PICTURES = 64
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
+    """Send the results in `folder`, of the run with this `plan`, to the W&B `run`."""
     log = {"classifier": _log_classifier, "segmenter": _log_segmenter, "backbone": _log_backbone}[plan.config.product]
     log(run, plan, folder)
     if "models" in plan.config.wandb.upload:
@@ -72,11 +73,12 @@ def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
 
     table = read_with_sites(folder)
     predictions = predictions_in(table, results.positive)
-    shown = table.drop(
-        columns=["group", "unfamiliar", "left_out"]
-        + ["fold"] * (not plan.folds)
-        + ["path"] * ("file_names" not in upload)
-    )
+    hidden = ["group", "unfamiliar", "left_out"]
+    if not plan.folds:
+        hidden.append("fold")
+    if "file_names" not in upload:
+        hidden.append("path")
+    shown = table.drop(columns=hidden)
     charts = {key: _chart(panel) for key, panel in PRESENTATIONS[results.kind].panels(predictions).items()}
     run.log({"test/predictions": wandb.Table(dataframe=shown), **charts, **subgroup_tables(results)})
     if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
@@ -99,8 +101,11 @@ def _summary(results: AnyResults) -> dict[str, float]:
 
 
 def subgroup_tables(results: AnyResults) -> dict[str, Any]:
-    """A subgroup of a few patients is no aggregate, and its name may be theirs, so it stays on the machine."""
-    view = PRESENTATIONS[results.kind]
+    """Return the W&B tables of the subgroups, folds and findings in `results`, by key.
+
+    A subgroup of only a few patients is left out, because it is not anonymous and may even be named after one.
+    """
+    presentation = PRESENTATIONS[results.kind]
     by = {
         f"by/{column}".replace(".", "/"): {
             name: one for name, one in values.items() if one.groups >= FEWEST_IN_SUBGROUP
@@ -108,8 +113,10 @@ def subgroup_tables(results: AnyResults) -> dict[str, Any]:
         for column, values in (results.by or {}).items()
     }
     return {
-        key: wandb.Table(dataframe=pd.DataFrame(_with_bounds(name, one, view.figures) for name, one in rows.items()))
-        for key, rows in (view.tables(results) | by).items()
+        key: wandb.Table(
+            dataframe=pd.DataFrame(_with_bounds(name, one, presentation.figures) for name, one in rows.items())
+        )
+        for key, rows in (presentation.tables(results) | by).items()
         if rows
     }
 
@@ -130,7 +137,7 @@ def _chart(panel: Panel) -> Any:
 
 
 def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: BasePredictions) -> Any:
-    """The test pictures with the worst answers."""
+    """Return a W&B table of the test images with the largest errors."""
     images = plan.data.split.images
     positions = pd.Index(images.rows["id"]).get_indexer(table["id"])
     model = Model.load(folder.path, trust=True) if "gradcam" in plan.config.wandb.upload else None

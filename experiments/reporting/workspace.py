@@ -26,7 +26,19 @@ except ModuleNotFoundError as missing:
 
 
 def save_workspace(runs: Sequence[Path], destination: str, name: str) -> str:
-    """Returns its address. Each call makes a new view, so that no one's changes are overwritten."""
+    """Save a new W&B view for some runs. An existing view is never overwritten.
+
+    Args:
+        runs: Runs, studies, or folders of them.
+        destination: The project, as `TEAM/PROJECT`.
+        name: The name of the view.
+
+    Returns:
+        The view's URL.
+
+    Raises:
+        ChestlabError: If `destination` is malformed, a path holds no run, or W&B does not save the view.
+    """
     entity, _, project = destination.partition("/")
     if not entity or not project or "/" in project:
         raise ChestlabError(f"--wandb takes TEAM/PROJECT here, not '{destination}'.")
@@ -39,7 +51,10 @@ def save_workspace(runs: Sequence[Path], destination: str, name: str) -> str:
 
 
 def build_workspace(runs: Sequence[RunFolder], entity: str, project: str, name: str) -> Any:
-    """It has the stages and subgroups that `runs` have, so a user's own stages and metrics get their panels too."""
+    """Return an unsaved view called `name` for the `project` of `entity`.
+
+    It has panels for the stages, metrics and subgroups that `runs` have, including those that a user added.
+    """
     curves, results = _curves_of(runs), _results_of(runs)
     kinds = [PRESENTATIONS[kind] for kind in dict.fromkeys(one.kind for one in results) or [ClassPresentation.kind]]
     tables = sorted({table for one in results for table in subgroup_tables(one)})
@@ -89,7 +104,8 @@ def _curves_of(runs: Sequence[RunFolder]) -> dict[str, list[str]]:
     curves: dict[str, list[str]] = {}
     for run in runs:
         for history in sorted(run.path.glob(f"stages/*/{HISTORY}"), key=lambda file: file.stat().st_mtime):
-            known = curves.setdefault(stage := history.parent.name, [])
+            stage = history.parent.name
+            known = curves.setdefault(stage, [])
             known += [name for name in run.history(stage) if name not in ("epoch", "step", "seconds", *known)]
     return curves
 

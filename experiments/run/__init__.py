@@ -1,1 +1,1 @@
-"""A run from its config to its folder: data, plan, resuming, and the finish."""
+"""Carrying out a run: preparing it, running or resuming its steps, and writing its results."""

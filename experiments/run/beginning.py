@@ -18,6 +18,11 @@ from chestlab.terminal import notify, say
 
 
 def check_ranks_agree(plan: Plan, cluster: Cluster) -> None:
+    """Check that every rank of `cluster` made the same `plan`. All ranks must call this together.
+
+    Raises:
+        ChestlabError: If they see different data or settings.
+    """
     identities = cluster.gather(fingerprint(identity_of(plan)))
 
     def check() -> None:
@@ -30,7 +35,10 @@ def check_ranks_agree(plan: Plan, cluster: Cluster) -> None:
 
 
 def write_inputs(plan: Plan, folder: RunFolder) -> None:
-    """Their paths are brought up to date. If the user has changed one and it still serves, it stays as it is."""
+    """Write the config.yaml and splits.csv of `plan` into `folder`, with the current paths.
+
+    A file that the user has edited is left alone if it still describes the run.
+    """
     config, splits, rows = folder / "config.yaml", folder / "splits.csv", plan.data.split.images.rows
     if not (foreign([config]) and _describes(config, folder)):
         make_way(foreign([config]))
@@ -50,17 +58,21 @@ def _describes(config: Path, folder: RunFolder) -> bool:
 
 
 def introduce(plan: Plan, folder: RunFolder, is_fold: bool) -> None:
+    """Print the data, split and notices of `plan`, which runs in `folder`. With `is_fold`, print only the split."""
     split, table = plan.data.split, plan.data.split.images.table
     counts = split.images.rows["split"].value_counts()
     if not is_fold:
         say(f"{plan.config.recipe}, {plan.config.profile} profile -> {folder.path}", "bold")
         classes = table.name if plan.config.product == "backbone" else ", ".join(split.images.classes)
-        say(f"{'Synthetic ' * table.synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
+        synthetic = "Synthetic " if table.synthetic else ""
+        say(f"{synthetic}{table.layout}: {len(split.images)} {split.images.level}s of {classes}")
         if plan.config.product == "classifier":
             print_classes_by_site(split.images.rows, table.label_kind)
     if not plan.folds:
-        sizes = ", ".join(f"{counts.get(side, 0)} {side}" for side in ("train", "val", "test"))
+        sizes = ", ".join(f"{counts.get(name, 0)} {name}" for name in ("train", "val", "test"))
         say(f"{split.description[0].upper()}{split.description[1:]}: {sizes}")
-    for notice in [] if is_fold else plan.data.notices:
-        if notice != WHOLE_IMAGES:  # that was said first of all
+    if is_fold:
+        return
+    for notice in plan.data.notices:
+        if notice != WHOLE_IMAGES:  # `prepare` has printed that one already
             notify(notice)

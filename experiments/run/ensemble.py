@@ -18,7 +18,16 @@ from chestlab.experiments.store.folder import RunFolder
 
 
 def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lacking: list[str]) -> None:
-    """Only the leader has the members' files, so it works alone."""
+    """Join the models of the folds into an ensemble, score it, and write the results.
+
+    All ranks must call this together, but the leader works alone, because only it can read the folds' files.
+
+    Args:
+        plan: The plan of the whole run.
+        folders: The run folder of each fold.
+        context: The context of the whole run.
+        missing: The results to write, as keys of `RESULTS`.
+    """
     context.cluster.on_leader(lambda: write_results(plan, context.folder, _score(plan, folders, context), lacking))
 
 

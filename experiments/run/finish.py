@@ -1,4 +1,4 @@
-"""The end of every run: assemble the model, calibrate it on validation data, and only then open the test set."""
+"""The end of a run: assembling the model, calibrating it on validation data, and only then scoring the test set."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,16 +22,33 @@ from chestlab.experiments.store.tables import write_csv
 
 
 class Scored(NamedTuple):
+    """A calibrated model and its predictions, from which the results are written.
+
+    Attributes:
+        model: The model to store.
+        val: The predictions on the validation images.
+        test: The outputs on the test images.
+        folds: Pairs of a training and a test set, for the shortcut baselines.
+        members: The model of each fold, if each predicted its own test set.
+        facts: Further fields of the results.
+    """
+
     model: Model
     val: BasePredictions
     test: Outputs
-    folds: list[tuple[ImageSet, ImageSet]]  # training and test pictures, for the baselines
-    members: Sequence[Model] = ()  # by fold, where each predicted its own test set
+    folds: list[tuple[ImageSet, ImageSet]]
+    members: Sequence[Model] = ()
     facts: dict[str, Any] = {}
 
 
 def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
-    """Only the `lacking` results are written."""
+    """Assemble, calibrate and score the model of a run. All ranks must call this together.
+
+    Args:
+        plan: The run's plan, all of whose steps are done.
+        context: The run's context.
+        missing: The results to write, as keys of `RESULTS`.
+    """
     config, settings = plan.config, plan.config.evaluation
     train, val, test = (plan.data.split.part(name) for name in ("train", "val", "test"))
     nodes = [
@@ -46,6 +63,7 @@ def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
 
 
 def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[str]) -> None:
+    """Compute the results of `scored` for the run with this `plan`, and write the `missing` ones into `folder`."""
     config, split, model, predictions = plan.config, plan.data.split, scored.model, scored.test.predictions
     evidence = lung_evidence(split.images, predictions, scored.members or [model])
     results = assess(

@@ -31,7 +31,7 @@ from chestlab.storage import write_json
 
 
 def finish_backbone(plan: Plan, context: Context, lacking: list[str]) -> None:
-    """Write the `lacking` results of a pretraining run. All ranks call this together."""
+    """Store the backbone and score its tasks. The arguments are those of `finish`, and all ranks call this together."""
     (last,), split, folder = plan.last_steps.values(), plan.data.split, context.folder
     network, view, test = _trained_network(last, context), view_of(last, context), split.part("test")
     tasks = last.stage.tasks(last) if isinstance(last.stage, MultiTaskStage) else []
@@ -68,14 +68,14 @@ def finish_backbone(plan: Plan, context: Context, lacking: list[str]) -> None:
 
 
 def _trained_network(step: Step, context: Context) -> Network:
-    """With the layers that its stage added. Only the leader can read the file."""
+    """Load the step's network, including the layers that its stage added. Only the leader reads the file."""
     network = cast(TrainingStage, step.stage).network_to_train(step, context)
     load_weights(network, context.cluster.on_leader(lambda: read_weights(context.folder.stage(step.name) / WEIGHTS)))
     return cast(Network, network)
 
 
 def _probe_scores(steps: list[Step], folder: RunFolder) -> dict[str, ProbeScore]:
-    """From the start of the first step to the end of the last."""
+    """Return the probe's AUCs at the start of the first step and at the end of the last."""
     first, last = (folder.history(step.name) for step in (steps[0], steps[-1]))
     scores = {}
     for name in PROBE_FIGURES:

@@ -31,6 +31,7 @@ _OURS, _THEIRS = (255, 60, 40), (60, 200, 255)
 
 
 def finish_segmenter(plan: Plan, context: Context, lacking: list[str]) -> None:
+    """Store and score a lung segmenter. The arguments are those of `finish`, and all ranks call this together."""
     config, split, finder = plan.config, plan.data.split, finder_of(plan.steps[0], context)
     card = SegmenterCard(
         recipe=config.recipe,
@@ -57,7 +58,22 @@ def finish_segmenter(plan: Plan, context: Context, lacking: list[str]) -> None:
 def score_segmenter(
     model: SegmenterModel, images: ImageSet, by: list[str], device: torch.device, out: Path, facts: dict[str, Any]
 ) -> tuple[SegmenterResults, pd.DataFrame, dict[str, Callable[[], None]]]:
-    """The last is a function to write each of the results."""
+    """Score a segmenter against the masks of some images. Nothing is written yet.
+
+    Args:
+        model: The segmenter.
+        images: The test images, with their masks.
+        by: The columns to break the results down by.
+        device: Where the segmenter runs.
+        out: The folder that the returned functions write to.
+        facts: Further fields of the results.
+
+    Returns:
+        The results, the rows of predictions.csv, and a function to write each of `predictions`, `report` and `metrics`.
+
+    Raises:
+        ChestlabError: If no image has a mask.
+    """
     table = score_masks(model.finder, images, device)
     scored = images.where(images.rows["id"].isin(table["id"]))
     results = SegmenterResults(

@@ -1,4 +1,4 @@
-"""The names of a run folder that a user's own stage needs."""
+"""The public import path of `RunFolder` and `WEIGHTS`, for users' own stages."""
 
 from chestlab.experiments.store.folder import WEIGHTS, RunFolder
 

@@ -1,4 +1,4 @@
-"""What makes a run the one that it is, and how a command differs from the run in a folder."""
+"""The identity of a run, and how a new command differs from the run that a folder holds."""
 
 import json
 from pathlib import Path
@@ -15,6 +15,7 @@ from chestlab.storage import fingerprint
 
 
 def identity_of(plan: Plan) -> dict[str, Any]:
+    """Return what identifies the run of `plan` in run.json: its settings, hashes of its data, and its steps' keys."""
     split = plan.data.split
     checkpoints = sorted({step.weights_hash for one in plan.folds or [plan] for step in one.steps if step.weights_hash})
     checkpoints += [
@@ -34,29 +35,43 @@ def identity_of(plan: Plan) -> dict[str, Any]:
 
 
 def short_hash(plan: Plan) -> str:
-    """For a folder's name. The keys are left out, so that a job finds it again on a processor of another precision."""
+    """Return eight characters that identify `plan`, for the name of its folder.
+
+    The steps' keys are left out, so that a job finds the folder again on hardware with another precision.
+    """
     identity = identity_of(plan)
     return fingerprint(identity | {"steps": list(identity["steps"])})[:8]
 
 
 def changed_settings(stored: dict[str, Any], config: RunConfig) -> list[str]:
-    """Dotted keys. The tree is left out, as it depends on the data. A setting newer than the run counts only if on."""
+    """Return the dotted keys in which `config` differs from the `stored` settings of a run.
+
+    The class tree is not compared, because it depends on the data. A setting that is newer than the run counts only if
+    it is switched on.
+    """
     now, chosen = flatten(config.shareable()), flatten(config.model_dump(exclude_defaults=True))
     keys = dict.fromkeys([*stored, *(key for key in now if key in chosen and now[key] is not False)])
     return [key for key in keys if key.split(".")[0] != "tree" and stored.get(key) != now.get(key)]
 
 
 def setting_changes(folder: RunFolder, config: RunConfig) -> list[str]:
+    """Describe up to ten settings in which `config` differs from the run in `folder`."""
     before, now = folder.record()["identity"]["settings"], flatten(config.shareable())
     return [_change(key, before.get(key), now.get(key)) for key in changed_settings(before, config)[:10]]
 
 
 def differences(folder: RunFolder, plan: Plan) -> list[str]:
-    """Why the folder's run is not this one. The stages' keys do not count, so they may change between versions."""
+    """Describe how `plan` differs from the run in `folder`. The list is empty if they are the same run.
+
+    The steps' keys are not compared, so they may change between versions.
+    """
     record, new = folder.record(), identity_of(plan)
     old = record["identity"]
     before, now = old["settings"]["tree"], new["settings"]["tree"]
-    if changes := setting_changes(folder, plan.config) + [_change("tree", before, now)] * (before != now):
+    changes = setting_changes(folder, plan.config)
+    if before != now:
+        changes.append(_change("tree", before, now))
+    if changes:
         return changes
     if old["data"] != new["data"]:
         return ["the images, their labels or their split have changed"]
@@ -69,7 +84,7 @@ def differences(folder: RunFolder, plan: Plan) -> list[str]:
 
 
 def _may_have_the_same_inputs(folder: RunFolder, plan: Plan) -> bool:
-    """Another version may have taken other pictures from the same sets, so their paths may vouch for them."""
+    """Another version may have read other images from the same sets, so equal paths are accepted too."""
     if folder.record()["identity"]["steps"] == {step.name: format_1_key(step) for step in plan.steps}:
         return True
     return _other_paths(read_document(folder / "config.yaml")) == _other_paths(plan.config.model_dump())

@@ -1,4 +1,4 @@
-"""Settling `lungs` before any image is decoded: whether a segmenter can be had, and from which masks."""
+"""Resolving the `lungs` setting before images are decoded: whether a segmenter is available, and from which masks."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -36,8 +36,11 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
 
     Args:
         config: The run's settings.
-        snapshot: From which the run will read its data.
-        ran_with: `lungs` of the run that is being resumed. Masks that have turned up since do not change that run.
+        snapshot: The snapshot through which the run will read its data.
+        ran_with: The `lungs` setting of the run that is being resumed, which newly found masks must not change.
+
+    Returns:
+        The settings, with `lungs` and `data.masks` resolved.
 
     Raises:
         ChestlabError: If `mask` or `crop` is asked for and there is nothing to learn the lungs from.
@@ -76,7 +79,7 @@ def settle_lungs(config: RunConfig, snapshot: Snapshot, ran_with: str | None = N
 
 
 def lungs_notice(asked: RunConfig, settled: RunConfig) -> str | None:
-    """Return what the user must be told of the choice that `settle_lungs` made, if anything."""
+    """Return the message that explains how `settle_lungs` turned the settings `asked` into `settled`, if any."""
     if (asked.lungs, settled.lungs) == ("auto", "off"):
         return WHOLE_IMAGES
     return DOWNLOADED_MASKS if settled.data.masks != asked.data.masks else None

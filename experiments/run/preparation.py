@@ -1,4 +1,4 @@
-"""Finding a run's folder and the runs that it builds on, and refusing whatever would fail later. Nothing is written."""
+"""Preparing a run: finding its folder and the runs that it can reuse, and checking it. No output is written."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,13 +28,23 @@ from chestlab.terminal import notify
 
 
 class Prepared(NamedTuple):
-    """A run that has passed every check, and can begin."""
+    """A run that has passed every check, and can begin.
+
+    Attributes:
+        plan: Its plan.
+        folder: Its run folder.
+        source_runs: The runs whose stages it may reuse.
+        reuse: The paths that were given as `--reuse`.
+        original: The run whose config.yaml it repeats.
+        folds: Its folds, each a prepared run of its own.
+        is_fold: Whether it is itself a fold of another run.
+    """
 
     plan: Plan
     folder: RunFolder
-    donors: list[RunFolder]  # the runs of `reuse` whose stages it may take over
+    donors: list[RunFolder]
     reuse: Sequence[Path]
-    original: Path | None  # the run whose config.yaml it repeats
+    original: Path | None
     folds: tuple["Prepared", ...] = ()
     is_fold: bool = False
 
@@ -47,11 +57,20 @@ def prepare(
     original: Path | None = None,
     snapshot: Snapshot | None = None,
 ) -> Prepared:
-    """`original` is the run whose config.yaml this one repeats. All ranks call this together.
+    """Plan a run, choose its folder, and check everything that could fail later. All ranks must call this together.
 
-    Every fold is planned from one `snapshot` of the data, which is taken now if none is given.
+    Args:
+        config: The run's settings.
+        cluster: The ranks.
+        out: The run folder. By default it is under `runs/`, and named by a hash.
+        reuse: Runs, studies, or folders of them, whose matching stages are reused.
+        original: The run whose config.yaml this one repeats.
+        snapshot: Data that was read before. By default it is read now, once for all folds.
+
+    Raises:
+        ChestlabError: If the settings, data or weights cannot be used, or the folder holds something else.
     """
-    if in_sweep():  # it may try the same values twice
+    if in_sweep():  # a sweep may try the same values twice, so each trial gets its own folder
         trial = os.environ["WANDB_RUN_ID"]
         out = out / trial if out else Path("runs") / f"{_name(config)}-{trial}"
     snapshot, resumed = snapshot or Snapshot(), cluster.on_leader(lambda: _stored_settings(out))
@@ -71,6 +90,7 @@ def _stored_settings(run: Path | None) -> dict[str, Any]:
 
 
 def in_sweep() -> bool:
+    """Return whether a W&B sweep agent started this process."""
     return "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ
 
 
@@ -126,7 +146,7 @@ def _single(
     def check() -> list[RunFolder]:
         check_outside_data(folder.path, _data_places(plan))
         check_available(folder, plan)
-        usable = [donor for donor in donors if _may_lend(donor, plan)]
+        usable = [donor for donor in donors if _can_reuse(donor, plan)]
         check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))
         for logger in config.loggers:
             logger.load()
@@ -145,7 +165,11 @@ def _data_places(plan: Plan) -> Iterator[Path]:
 
 
 def check_available(folder: RunFolder, plan: Plan) -> None:
-    """Refuse anything but a new or empty folder, or one that holds this very run."""
+    """Check that `folder` is new or empty, or holds the very run of `plan`.
+
+    Raises:
+        ChestlabError: If it holds anything else.
+    """
     _check_is_free(folder, lambda: differences(folder, plan))
 
 
@@ -161,11 +185,15 @@ def _check_is_free(folder: RunFolder, find_changes: Callable[[], list[str]]) -> 
 
 
 def stage_to_reuse(donor: RunFolder, step: Step) -> str | None:
+    """Return the name of the finished stage in `source_run` that matches `step`, or None if there is none."""
     return donor.find_stage(step.key) or format_1_stage(donor, step)
 
 
 def find_older_run(config: RunConfig, paths: Iterable[Path], snapshot: Snapshot) -> Path | None:
-    """Which of `paths` holds this run under the name that another version of chestlab gave it."""
+    """Return the one of `paths` in which another version of chestlab ran `config`, or None.
+
+    That version may have given the folder another name. The data is read through `snapshot`.
+    """
     root = root_of(config.data.path or Path())
     for folder in map(RunFolder, sorted(paths)):
         with suppress(ChestlabError):
@@ -214,8 +242,8 @@ def _splits_of(folders: Iterable[RunFolder], config: RunConfig) -> Iterator[Stor
             yield stored
 
 
-def _may_lend(donor: RunFolder, plan: Plan) -> bool:
-    """A key covers the files and the settings, but not how a version of chestlab read them."""
+def _can_reuse(donor: RunFolder, plan: Plan) -> bool:
+    """Return whether a run's stages can be reused. A key does not cover how another version decoded the images."""
     if donor.record()["chestlab"] == __version__ or not any(stage_to_reuse(donor, step) for step in plan.steps):
         return True
     if saw_other_pixels(donor, plan.data.split.images):

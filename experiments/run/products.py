@@ -18,9 +18,9 @@ from chestlab.terminal import say
 
 
 class Product(NamedTuple):
-    """The steps in which runs differ once their stages are done."""
+    """How one kind of run ends once its stages are done."""
 
-    finish: Callable[[Plan, Context, list[str]], None]  # scores it, and writes the results that are named as lacking
+    finish: Callable[[Plan, Context, list[str]], None]  # scores the model, and writes the results named in the list
     results: Callable[[RunFolder], Any]  # reads metrics.json
     show: Callable[[Any], None]  # prints those results
 

@@ -1,4 +1,4 @@
-"""Telling which of a run's files are damaged, so that the run's command can make them again."""
+"""Finding the files of a run that are missing or damaged, so that the same command can write them again."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -30,11 +30,15 @@ RESULTS = {
 
 
 def result_files(folder: RunFolder, results: Iterable[str] = RESULTS) -> list[Path]:
+    """Return the paths in `folder` of the files of `results`, which are keys of `RESULTS`."""
     return [folder / name for result in results for name in RESULTS[result]]
 
 
 def lacking_results(folder: RunFolder) -> list[str]:
-    """Those that are missing or cannot be read. One that the user has added to is not among them."""
+    """Return the keys of `RESULTS` whose files in `folder` are missing or unreadable.
+
+    A user's additions are allowed.
+    """
     checks: dict[str, Callable[[], object]] = {
         "model": lambda: _model_is_whole(folder),
         "trained_on": lambda: Seen.as_recorded(folder),
@@ -57,6 +61,7 @@ def lacking_results(folder: RunFolder) -> list[str]:
 
 
 def write_lacking(folder: RunFolder, writers: dict[str, Callable[[], None]], lacking: list[str]) -> None:
+    """Call the function in `writers` for each `missing` result, and record the files that it wrote in `folder`."""
     for result in lacking:
         make_way(files := result_files(folder, [result]), folder.path)
         writers[result]()
@@ -64,11 +69,15 @@ def write_lacking(folder: RunFolder, writers: dict[str, Callable[[], None]], lac
 
 
 def output_hashes(stage: Path) -> dict[str, str]:
+    """Return the hash of each safetensors file in the folder `stage`, by its name."""
     return {file.name: file_hash(file) for file in sorted(stage.glob("*.safetensors"))}
 
 
 def is_intact(folder: RunFolder, name: str) -> bool:
-    """Whether a finished stage's output is as it left it. Format 1 recorded no hashes."""
+    """Return whether the output of the finished step `name` in `folder` is unchanged.
+
+    Format 1 recorded no hashes, so its files only have to open.
+    """
     if (recorded := folder.done(name).get("files")) is not None:
         return recorded.items() <= output_hashes(folder.stage(name)).items()
     files = list(folder.stage(name).glob("*.safetensors"))

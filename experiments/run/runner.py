@@ -1,4 +1,4 @@
-"""Running a recipe: its steps in order, each skipped if done, then the evaluation."""
+"""Running a recipe: each step in order, unless it is done already, and then the evaluation."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,16 @@ def run(
     original: Path | None = None,
     snapshot: Snapshot | None = None,
 ) -> Prepared:
-    """Start the run, or resume it. All ranks call this together."""
+    """Start or resume a run, and print its results. All ranks must call this together.
+
+    The arguments are those of `prepare`.
+
+    Returns:
+        The prepared run, whose folder now holds the results.
+
+    Raises:
+        ChestlabError: If `prepare` rejects the run, workers are asked for without folds, or training diverges.
+    """
     if config.hardware.has_workers and not (config.folds or config.leave_out):
         raise ChestlabError(
             "--workers and --hardware.slurm are for --folds, --leave-out and studies. A single run uses --devices."
@@ -51,7 +60,7 @@ def run(
 
 
 def on_ranks(config: RunConfig, cluster: Cluster) -> RunConfig:
-    """Return `config` with the number of devices that a launcher has really started."""
+    """Return `config` with the number of devices set to the number of ranks that `cluster` really has."""
     return config.model_copy(update={"hardware": config.hardware.model_copy(update={"devices": cluster.size})})
 
 
@@ -87,16 +96,17 @@ def run_each(
         return
     for number, (name, prepare_run) in enumerate(runs.items(), 1):
         say(f"\n[{number}/{len(runs)}] {name}", "bold")
-        _carry_out(prepared := prepare_run(), features or FeatureStore(cluster), None)
+        prepared = prepare_run()
+        _carry_out(prepared, features or FeatureStore(cluster), None)
         cluster.on_leader(after_each)
         if not prepared.is_fold:
             cluster.on_leader(partial(_conclude, prepared))
 
 
 def as_job(name: str, one: Prepared, siblings: Sequence[Path]) -> Job:
-    """Return the run as a worker's job. It may take over what its `siblings` have finished by the time it starts.
+    """Return the prepared run `one` as a job called `name`. It may reuse what the runs in `siblings` finish first.
 
-    The worker plans it again for its own device, but from the snapshot of the data that `one` was planned from.
+    The worker plans the run again for its own device, but from the same snapshot of the data.
     """
     settings = one.plan.config.model_dump()
     settings["hardware"] |= {"workers": 1, "slurm": None}
@@ -155,7 +165,7 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, wo
 
 
 def _settle(context: Context) -> None:
-    """Even a run that fails keeps its folder locked until nothing more is written there."""
+    """Wait for background writes, so that even a run that fails keeps its folder locked until they end."""
     for wait in context.under_way:
         with suppress(OSError):
             wait()
@@ -168,7 +178,7 @@ def _conclude(prepared: Prepared) -> None:
 
 
 def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str, workers: Workers | None) -> Plan:
-    """Each may reuse the stages of those before it. Returns the whole run's plan, in the folds' W&B group."""
+    """Run the folds, each of which may reuse stages of earlier ones. Return the run's plan, in their W&B group."""
     plan, folder, folds = prepared.plan, prepared.folder, prepared.folds
     name = plan.config.wandb.name or f"{plan.config.recipe}-{plan.data.split.kind}-{run_id[:6]}"
     wandb = plan.config.wandb.model_copy(update={"group": plan.config.wandb.group or name, "name": name})

@@ -1,4 +1,4 @@
-"""Dealing runs to workers, such that a stage which several of them share is trained once."""
+"""Assigning runs to workers, so that a stage that several of them share is trained only once."""
 
 import time
 import traceback
@@ -25,23 +25,40 @@ class _Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One run for a worker.
+
+    Attributes:
+        name: Its name in messages and logs.
+        work: Carries it out. It is pickled, and called in another process.
+        stages: The steps that it has.
+        is_needed: Whether any of its results, or its W&B log, is still missing.
+    """
+
     name: str
-    work: Callable[[], None]  # it is pickled, and done in another process
+    work: Callable[[], None]
     stages: list[_Stage]
     is_needed: bool
 
     @classmethod
     def of(cls, name: str, run: Prepared, work: Callable[[], None]) -> Self:
+        """Return the job called `name` that carries out the prepared `run` by calling `work`."""
         stages = [_Stage(step.key, one.folder, step.name) for one in run.folds or [run] for step in one.plan.steps]
         is_logged = run.plan.config.wandb.project is None or (run.folder / "wandb").is_dir()
         return cls(name, work, stages, not is_logged or bool(lacking_results(run.folder)))
 
     def keys_to_come(self) -> set[str]:
+        """Return the keys of its steps that are not done yet."""
         return {stage.key for stage in self.stages if not stage.folder.done(stage.name)}
 
 
 def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
-    """A job starts once no earlier one has yet to finish a stage that it needs too. A failure ends only its own job."""
+    """Run `jobs` on `workers`, and write their output to logs under `root`.
+
+    A job waits while an earlier one has yet to finish a stage that both need. A failure ends only its own job.
+
+    Raises:
+        ChestlabError: If any job failed, once all the others have ended.
+    """
     unfinished, logs = [job for job in jobs if job.is_needed], root / "workers"
     running, failures = dict[int, tuple[Job, Started, float]](), list[str]()
     say(f"{len(unfinished)} of {len(jobs)} runs to do, {workers.count} at a time. Their output is in {logs}.")
@@ -51,7 +68,8 @@ def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
             if started.done():
                 cause = _cause_of_failure(started)
                 say(f"{job.name}: {'failed' if cause else 'done'} after {time.monotonic() - since:.0f} s")
-                failures += [f"{job.name}: {cause} See {_log_of(job, logs)}."] if cause else []
+                if cause:
+                    failures.append(f"{job.name}: {cause} See {_log_of(job, logs)}.")
                 unfinished.remove(job)
                 del running[place]
         if free := [place for place in range(workers.count) if place not in running]:
@@ -60,7 +78,8 @@ def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
                 say(f"{job.name}: started")
                 work = partial(_with_log, job.work, _log_of(job, logs).absolute())
                 running[place] = job, workers.start(work, place, logs), time.monotonic()
-        time.sleep(0.2 * bool(running))
+        if running:
+            time.sleep(0.2)
     if failures:
         raise ChestlabError(
             f"{len(failures)} of {len(jobs)} runs failed. The others are kept, and the same command goes on from "

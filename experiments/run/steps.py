@@ -1,4 +1,4 @@
-"""Carrying out one step of a run: skipping it, taking it over from another run, or running it."""
+"""Carrying out one step of a run: skipping it, copying it from another run, or running it."""
 
 import time
 from typing import Any
@@ -16,7 +16,17 @@ from chestlab.terminal import say
 
 
 def run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], is_needed: bool) -> None:
-    """Where the results are whole, the stage's output is not needed, and may have been deleted."""
+    """Make sure that a step is done. All ranks must call this together.
+
+    If the step's output changes, the run's results are removed and the steps that read it are started again.
+
+    Args:
+        step: The step.
+        plan: The plan that it belongs to.
+        context: The run's context.
+        source_runs: The runs from which a matching stage may be copied.
+        is_needed: Whether the step's files are still needed. If the results are complete, they may have been deleted.
+    """
     folder, cluster = context.folder, context.cluster
     record = {"key": step.key, "kind": step.stage.kind, "inputs": {source.name: source.key for source in step.inputs}}
 

@@ -15,12 +15,19 @@ ENDS = ("difference", "low", "high")
 
 
 class Contrasts(NamedTuple):
+    """The paired differences of a study."""
+
     table: pd.DataFrame  # a row for each (variant, reference); NaN where the two were tested on different images
     sites: dict[tuple[str, str], SiteDifferences]  # for the pairs that left sites out
 
 
 def contrast_variants(runs: Sequence[tuple[str, RunFolder]], contrasts: Sequence[tuple[str, str]]) -> Contrasts:
-    """`runs` has each finished repeat with its variant's name, and `contrasts` each (variant, reference) to pair."""
+    """Compute the paired differences between variants.
+
+    Args:
+        runs: The name of the variant and the folder, for each finished repeat.
+        contrasts: The (variant, reference) pairs to compare.
+    """
     repeats: dict[str, list[RunFolder]] = {}
     for variant, folder in runs:
         repeats.setdefault(variant, []).append(folder)

@@ -19,7 +19,12 @@ CONVERGENCE_NOTE = (
 
 
 def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFolder]) -> dict[str, float]:
-    """Means over the repeats and the tree's nodes. Empty unless different networks learn the same tasks."""
+    """Compare how many epochs the repeats of `variant` and of `reference` need to reach the same accuracy.
+
+    Returns:
+        The `CONVERGENCE` columns, as means over the repeats and the nodes of the class tree. They are missing unless
+        the two train different networks on the same data and tasks.
+    """
     repeats = []
     for pair in zip(variant, reference, strict=True):
         ours, theirs = map(_classifier_keys, pair)
@@ -37,7 +42,11 @@ def epochs_to_converge(variant: Sequence[RunFolder], reference: Sequence[RunFold
 
 
 def epochs_to_common_level(*curves: np.ndarray) -> list[int]:
-    """Against its own best, a network that stalls early would seem the fastest. Empty if one learns nothing."""
+    """Return the epoch at which each of the validation `curves` reaches a level that all of them reach.
+
+    The level is shared, because against its own best a network that stalls early would seem the fastest. The list is
+    empty if one of them learns nothing.
+    """
     level = min(curve.max() for curve in curves) - _TOLERANCE
     return [int(np.argmax(curve >= level)) + 1 for curve in curves] if level >= _LOWEST_LEVEL else []
 

@@ -1,4 +1,4 @@
-"""Variants of one recipe, repeated over seeds or folds, in one table."""
+"""Loading, checking and running a study, which repeats the variants of one recipe over seeds or folds."""
 
 import glob
 import re
@@ -40,6 +40,8 @@ _SMOKE_STAND_INS = {"resnet50": "tiny_resnet", "densenet169": "tiny_densenet", "
 
 
 class StudySettings(Settings):
+    """The contents of a study's YAML file."""
+
     recipe: str
     settings: Overrides = {}  # for all variants; keys may be dotted
     variants: Annotated[dict[str, Overrides | None], Field(min_length=1)]
@@ -54,13 +56,17 @@ class StudySettings(Settings):
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a study: a variant with one seed and fold."""
+
     variant: str
     config: RunConfig
-    folder: Path  # beneath the study's
+    folder: Path  # relative to the study's folder
 
 
 @dataclass(frozen=True)
 class Study:
+    """A loaded study, with the validated settings of all its runs."""
+
     name: str
     trials: list[Trial]
     stand_ins: dict[str, str]  # those that some variant uses
@@ -69,14 +75,32 @@ class Study:
 
 
 class StudyResult(NamedTuple):
+    """The result of `study`.
+
+    Attributes:
+        path: The study's folder.
+        runs: The results of each variant's repeats, by the variant's name.
+        means: The rows of results.csv: each variant's means and standard deviations.
+        differences: The rows of differences.csv: the paired differences between variants.
+    """
+
     path: Path
-    runs: dict[str, list[AnyResults]]  # each variant's repeats
-    means: pd.DataFrame  # results.csv
-    differences: pd.DataFrame  # differences.csv
+    runs: dict[str, list[AnyResults]]
+    means: pd.DataFrame
+    differences: pd.DataFrame
 
 
 def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
-    """Of `overrides`, the key `study` changes the study. The rest go to every run, unless a variant differs."""
+    """Load a study, and validate the settings of all its runs.
+
+    Args:
+        name: The name of a built-in study, or the path of a YAML file.
+        overrides: Nested settings. Those under `study` change the study itself. The others apply to every run, unless a
+            variant sets them.
+
+    Raises:
+        ChestlabError: If the study does not exist, or it or one of its variants is invalid.
+    """
     path, overrides = locate("study", name), dict(overrides)
     changes = {"seeds": overrides.pop("seed")} if "seed" in overrides else {}
     if not isinstance(own := overrides.pop("study", {}), dict):
@@ -119,7 +143,14 @@ def load_study(name: str, overrides: Mapping[str, Any]) -> Study:
 
 
 def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequence[Path]) -> Path:
-    """Refuse a bad variant before the first one trains. Returns the study's folder."""
+    """Check the first run of each variant before any of them trains. The arguments are those of `run_study`.
+
+    Returns:
+        The study's folder.
+
+    Raises:
+        ChestlabError: If a variant cannot run, or the folder holds something else.
+    """
     root = out or _default_folder(study)
     if not is_format_1_study(root):
         check_replaceable(root / name for name in TABLES)
@@ -129,7 +160,20 @@ def check_study(study: Study, cluster: Cluster, out: Path | None, reuse: Sequenc
 
 
 def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Sequence[Path] = ()) -> Path:
-    """Start or resume every trial, and write the tables. Returns the study's folder. All ranks call this together."""
+    """Start or resume every run of a study, and write its tables. All ranks must call this together.
+
+    Args:
+        study: The loaded study.
+        cluster: The ranks.
+        out: The study's folder. By default it is under `runs/`, and named by a hash.
+        reuse: Runs, studies, or folders of them, whose matching stages are reused.
+
+    Returns:
+        The study's folder.
+
+    Raises:
+        ChestlabError: If a variant cannot run, or one of the runs fails.
+    """
     config = study.trials[0].config
     with open_workers(config.hardware) as workers:
         root = cluster.on_leader(lambda: check_study(study, cluster, out, reuse))
@@ -142,6 +186,7 @@ def run_study(study: Study, cluster: Cluster, out: Path | None = None, reuse: Se
 
 
 def read_study(study: Study, root: Path) -> StudyResult:
+    """Return the results and tables of the finished `study` in the folder `root`."""
     runs: dict[str, list[AnyResults]] = {}
     for trial in study.trials:
         runs.setdefault(trial.variant, []).append(RunFolder(root / trial.folder).results())
@@ -154,7 +199,7 @@ def read_study(study: Study, root: Path) -> StudyResult:
 
 
 def _prepare(study: Study, trial: Trial, cluster: Cluster, root: Path, reuse: Sequence[Path]) -> Prepared:
-    """A trial may take over the stages and the split of those that have begun."""
+    """Prepare a trial, which may reuse the stages and the split of those that have begun."""
     begun = cluster.on_leader(lambda: [record.parent for record in sorted(root.glob("*/*/run.json"))])
     return prepare(trial.config, cluster, root / trial.folder, [*begun, *reuse], snapshot=study.snapshot)
 

@@ -47,22 +47,34 @@ def report_study(
     runs: Sequence[tuple[str, RunFolder]],
     out: Path,
 ) -> None:
-    view = PRESENTATIONS[runs[0][1].results().kind]
-    means, paired = _mean_table(runs, view), contrast_variants(runs, contrasts)
+    """Write a study's tables, print them, and send the means to W&B.
+
+    Args:
+        name: The study's name.
+        config: The settings of its first run, for the caption and for W&B.
+        stand_ins: The cheaper network that was used for each architecture.
+        contrasts: The (variant, reference) pairs to compare.
+        runs: The name of the variant and the folder, for each finished repeat.
+        out: The study's folder.
+    """
+    presentation = PRESENTATIONS[runs[0][1].results().kind]
+    means, paired = _mean_table(runs, presentation), contrast_variants(runs, contrasts)
+    synthetic = "SYNTHETIC DATA. " if runs[0][1].results().synthetic else ""
     caption = (
-        "SYNTHETIC DATA. " * runs[0][1].results().synthetic
+        synthetic
         + f"Mean ± standard deviation over the runs, {config.profile} profile, {config.data.image_size} pixels. "
         + _how_to_choose([folder for _, folder in runs])
         + "".join(f" {cheap} stands in for {real}." for real, cheap in stand_ins.items())
     )
     if any(sites_left_out(folder) for _, folder in runs):
-        caption += f" {view.sites_note}".rstrip()
-    tables = [_show_means(means, caption, _headings(view))]
+        caption += f" {presentation.sites_note}".rstrip()
+    tables = [_show_means(means, caption, _headings(presentation))]
     if contrasts:
-        tables.append(_show_differences(paired, means["runs"].max() > 1, view))
+        tables.append(_show_differences(paired, means["runs"].max() > 1, presentation))
     if paired.sites:
-        tables.append(_show_sites(paired, view))
-    make_way(files := [out / name for name in TABLES])
+        tables.append(_show_sites(paired, presentation))
+    files = [out / name for name in TABLES]
+    make_way(files)
     write_file(out / "results.md", "\n".join([f"# {_as_text(name)}\n", *map(_as_markdown, tables)]))
     write_csv(out / "results.csv", means)
     write_csv(out / "differences.csv", paired.table)
@@ -80,7 +92,7 @@ def report_study(
 
 
 def _how_to_choose(runs: Sequence[RunFolder]) -> str:
-    """This goes by what the runs recorded, since a stored one keeps its split and a variant may set its own."""
+    """Say which columns may be used to choose a variant, by the split settings that the runs recorded."""
     each = [folder.record()["identity"]["settings"] for folder in runs]
     if not all(settings["split.nested"] for settings in each):
         return "Choose by the validation column; the others are on the test sets."
@@ -97,17 +109,17 @@ def _how_to_choose(runs: Sequence[RunFolder]) -> str:
     )
 
 
-def _headings(view: Presentation) -> dict[str, str]:
-    figure, heading = view.choose_by
-    return {f"val_{figure}": heading} | {name: view.figures[name] for name in view.compared}
+def _headings(presentation: Presentation) -> dict[str, str]:
+    figure, heading = presentation.choose_by
+    return {f"val_{figure}": heading} | {name: presentation.figures[name] for name in presentation.compared}
 
 
-def _mean_table(runs: Sequence[tuple[str, RunFolder]], view: Presentation) -> pd.DataFrame:
-    shown, (chosen_by, _) = _headings(view), view.choose_by
+def _mean_table(runs: Sequence[tuple[str, RunFolder]], presentation: Presentation) -> pd.DataFrame:
+    shown, (chosen_by, _) = _headings(presentation), presentation.choose_by
     results = [(variant, folder.results(), headline_scores(folder)) for variant, folder in runs]
     rows = pd.DataFrame(
         {"variant": variant, "split": one.split, f"val_{chosen_by}": getattr(one.val, chosen_by, None)}
-        | test.model_dump(include=set(view.compared))
+        | test.model_dump(include=set(presentation.compared))
         for variant, one, test in results
     ).astype(dict.fromkeys(shown, float))
     return pd.DataFrame(
@@ -132,7 +144,7 @@ def _show_means(means: pd.DataFrame, caption: str, shown: dict[str, str]) -> _Sh
     return _Shown(["Variant", "Split", "Runs", *shown.values()], cells, caption)
 
 
-def _show_differences(paired: Contrasts, is_repeated: bool, view: Presentation) -> _Shown:
+def _show_differences(paired: Contrasts, is_repeated: bool, presentation: Presentation) -> _Shown:
     def cell(row: pd.Series, figure: str) -> str:
         difference = Difference(*(row[f"{figure}_{end}"] for end in ENDS))
         if sites := paired.sites.get((row["variant"], row["reference"])):
@@ -142,8 +154,10 @@ def _show_differences(paired: Contrasts, is_repeated: bool, view: Presentation) 
 
     differences = paired.table
     rows = [row for _, row in differences.iterrows()]
-    headings = ["Variant", "Minus", *(view.figures[figure] for figure in view.contrasted)]
-    cells = [[row["variant"], row["reference"], *(cell(row, figure) for figure in view.contrasted)] for row in rows]
+    headings = ["Variant", "Minus", *(presentation.figures[figure] for figure in presentation.contrasted)]
+    cells = [
+        [row["variant"], row["reference"], *(cell(row, figure) for figure in presentation.contrasted)] for row in rows
+    ]
     caption = f"Paired differences on the runs' test images. {REPEATS_NOTE if is_repeated else INTERVAL_NOTE}"
     if differences["epochs"].isna().all():
         return _Shown(headings, cells, caption)
@@ -151,19 +165,22 @@ def _show_differences(paired: Contrasts, is_repeated: bool, view: Presentation) 
     return _Shown([*headings, "Epochs"], cells, f"{caption} {CONVERGENCE_NOTE}")
 
 
-def _show_sites(paired: Contrasts, view: Presentation) -> _Shown:
+def _show_sites(paired: Contrasts, presentation: Presentation) -> _Shown:
     cells = [
-        [*pair, site, *(format_difference(figure, figures[figure]) for figure in view.contrasted)]
+        [*pair, site, *(format_difference(figure, figures[figure]) for figure in presentation.contrasted)]
         for pair, sites in paired.sites.items()
         for site, figures in sites.by_site.items()
     ]
-    headings = ["Variant", "Minus", "Site", *(view.figures[figure] for figure in view.contrasted)]
+    headings = ["Variant", "Minus", "Site", *(presentation.figures[figure] for figure in presentation.contrasted)]
     return _Shown(headings, cells, f"The same differences within each site that was left out. {THESE_SITES_NOTE}")
 
 
 def _epochs_cell(row: pd.Series) -> str:
     ours, theirs, low, high = row[list(CONVERGENCE)]
-    return "" if pd.isna(ours) else f"{ours:.1f} and {theirs:.1f}" + f" ({low:+z.1f} to {high:+z.1f})" * pd.notna(low)
+    if pd.isna(ours):
+        return ""
+    interval = f" ({low:+z.1f} to {high:+z.1f})" if pd.notna(low) else ""
+    return f"{ours:.1f} and {theirs:.1f}{interval}"
 
 
 def _cell(figure: str, mean: float, deviation: float) -> str:

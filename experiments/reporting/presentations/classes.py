@@ -16,6 +16,8 @@ _CURVE_POINTS = 200
 
 
 class ClassPresentation(Presentation[Results, Predictions]):
+    """The `Presentation` for classes."""
+
     kind = Predictions.kind
     template = "report_classes.html"
     counted_as = "Class"

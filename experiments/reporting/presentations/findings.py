@@ -12,6 +12,8 @@ from chestlab.experiments.reporting.presentations.classes import ClassPresentati
 
 
 class FindingPresentation(ClassPresentation):
+    """The `Presentation` for findings, which adds a table with a row for each finding."""
+
     kind = FindingPredictions.kind
     template = "report_findings.html"
     figures: ClassVar = {"auc": "AUC", "average_precision": "Avg. precision"} | HEADINGS

@@ -14,6 +14,8 @@ _MOST_POINTS = 2000  # in a scatter plot
 
 
 class NumberPresentation(Presentation[NumberResults, NumberPredictions]):
+    """The `Presentation` for a number."""
+
     kind = NumberPredictions.kind
     template = "report_number.html"
     counted_as = "Value"
@@ -63,7 +65,7 @@ class NumberPresentation(Presentation[NumberResults, NumberPredictions]):
         return {"test/predicted_against_true": Panel("scatter", "Predicted against true", points)}
 
     def gallery(self, predictions: NumberPredictions, most_errors: int, most_hits: int) -> Gallery:
-        """An error is a true value outside its interval."""
+        """Choose the samples for the report. A sample counts as an error if its true value is outside its interval."""
 
         def example(row: int) -> Example:
             label, predicted, low, high = (
