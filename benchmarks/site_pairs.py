@@ -34,7 +34,7 @@ RESAMPLES = 500
 def unseen_images(data, preprocessing, runs):
     images = load_images(find_sets(data), preprocessing)
     groups = find_groups(images).names
-    seen = np.any([Seen.read(RunFolder(run)).pictures_in(images, groups) for run in runs], axis=0)
+    seen = np.any([Seen.read(RunFolder(run)).images_in(images, groups) for run in runs], axis=0)
     return images.assign(group=groups).where(~seen)
 
 

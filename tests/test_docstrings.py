@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ["datamodules", "heads", "lightning_modules", "src/chestlab"]
+FOLDERS = ["datamodules", "experiments", "heads", "lightning_modules", "src/chestlab"]
 
 # Methods that a library calls, and documents. They are exempt only in a class that inherits from a library's.
 LIBRARY_HOOKS = {
     *("setup", "prepare_data", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"),
     *("training_step", "validation_step", "test_step", "predict_step", "configure_optimizers"),
-    *("forward", "train", "update", "compute", "reset"),
+    *("forward", "train", "update", "compute", "reset", "state_dict", "load_state_dict"),
 }
 
 

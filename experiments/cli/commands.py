@@ -81,7 +81,7 @@ def _predict_classes(arguments: Namespace) -> tuple[int, list[str]]:
     options = {name: getattr(arguments, name) for name in ("trust", "rule", "per_scan", "devices")}
     predictor = Predictor(arguments.run, **options)
     if predictor.model.card.synthetic:
-        notify("This model was trained on synthetic pictures. Its answers on real ones mean nothing.")
+        notify("This model was trained on synthetic images. Its answers on real ones mean nothing.")
     return predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices, arguments.masks)
 
 

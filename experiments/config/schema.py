@@ -57,7 +57,7 @@ class DataSettings(Selection, Preprocessing):
     masks: Path | None = Field(
         default=None, description="Images with lung masks, or a run with a segmenter, for `lungs` (`--mask-data`)"
     )
-    cache: Path | None = Field(default=None, description="The folder of decoded pictures; by default `CHESTLAB_CACHE`")
+    cache: Path | None = Field(default=None, description="The folder of decoded images; by default `CHESTLAB_CACHE`")
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -70,7 +70,7 @@ class EarlierRun:
             images: The new set.
             groups: The name of each row's group. With None, as in a random split, each image is judged on its own.
         """
-        seen = self.seen.pictures_in(images, groups)
+        seen = self.seen.images_in(images, groups)
         if groups is not None:
             seen = seen | self.seen.patients_in(images, groups)
         return Exposure(self.source, seen, seen & ~self._only_validated(images.rows, groups), self.pretrained_at)

@@ -172,10 +172,10 @@ def without_held_out(images: ImageSet, split: Split, name: str, notices: list[st
     """
     held_out = Seen.of([split.part("val", "test")], whole_volumes=split.kind != "random")
     if split.kind == "random":
-        leaks = held_out.pictures_in(images, None)
+        leaks = held_out.images_in(images, None)
     else:
         groups = snapshot.groups(images).names
-        leaks = held_out.pictures_in(images, groups) | held_out.patients_in(images, groups)
+        leaks = held_out.images_in(images, groups) | held_out.patients_in(images, groups)
     if leaks.all():
         raise ChestlabError(f"The {name} {images.table.name} holds nothing but validation and test images.")
     if leaks.any():

@@ -192,7 +192,7 @@ def _as_it_was_read(
         return None
     if not own.is_finished and set(images.rows["id"]) != set(own.rows["id"]):
         raise ChestlabError(
-            f"{own.path} was begun by chestlab {own.version}, which took wrong pictures from this data, such as a "
+            f"{own.path} was begun by chestlab {own.version}, which took wrong images from this data, such as a "
             "scanner's localizers. It cannot be finished on them. Choose another --out."
         )
     return _keep(own, images, snapshot.groups(images))

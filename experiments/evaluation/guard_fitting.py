@@ -13,7 +13,7 @@ from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.guard import HIDDEN, SIDE, WIDTH, Guard, outline
 from chestlab.lightning_modules.networks.shrinking import shrink
 
-_MOST_EXAMPLES, _EXAMPLES_A_PICTURE = 2000, 16
+_MOST_EXAMPLES, _EXAMPLES_PER_IMAGE = 2000, 16
 _PENALTY = 30
 _PASSING = 0.98  # the guard must accept at least this fraction of the held-out images
 
@@ -25,19 +25,17 @@ def fit_guard(train: ImageSet, held_out: ImageSet | None = None) -> Guard:
         train: The images that count as familiar.
         held_out: The images on which its threshold is set. By default they are those of `train`.
     """
-    guard, pictures = Guard(), _some_of(train)
+    guard, images = Guard(), _some_of(train)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        examples = pictures[
-            torch.arange(np.clip(_EXAMPLES_A_PICTURE * len(pictures), 256, _MOST_EXAMPLES)) % len(pictures)
-        ]
+        examples = images[torch.arange(np.clip(_EXAMPLES_PER_IMAGE * len(images), 256, _MOST_EXAMPLES)) % len(images)]
         alike, unlike = outline(_augmented(examples)), outline(_corrupted(_augmented(examples)))
         guard.mean = alike.mean(dim=0)
         guard.hidden_weights = torch.randn(WIDTH, HIDDEN) / (alike - guard.mean).square().sum(dim=1).mean().sqrt()
         guard.hidden_bias = torch.randn(HIDDEN) / 2
     variances, axes = torch.linalg.eigh(alike.double().T.cov())
     guard.whitening = (axes / (variances + variances.mean()).sqrt()).float()
-    guard.whitening /= (guard.log_distance(alike).median() / 2).exp()  # a typical picture's distance is then 1
+    guard.whitening /= (guard.log_distance(alike).median() / 2).exp()  # a typical image's distance is then 1
 
     inputs, votes = guard.expand(torch.cat([alike, unlike])), torch.tensor([-1.0, 1.0]).repeat_interleave(len(alike))
     gram = (inputs.T @ inputs).double() + _PENALTY * torch.eye(inputs.shape[1])
@@ -59,15 +57,15 @@ def _some_of(images: ImageSet) -> Tensor:
     return torch.cat([shrink(as_input(images.pixels(one), torch.device("cpu")), SIDE) for one in portions])
 
 
-def _augmented(pictures: Tensor) -> Tensor:
+def _augmented(images: Tensor) -> Tensor:
     """Change the gamma and the framing at random. Half of the images also get black bars."""
-    pictures = pictures.clamp(0, 1) ** _uniform(pictures, -0.7, 0.7).exp().view(-1, 1, 1, 1)
-    pictures = _moved(pictures, (0.8, 1.05), 0.08, 0.1, "border")
-    return torch.where(torch.rand(len(pictures), 1, 1, 1) < 0.5, pictures, _moved(pictures, (1, 1.4), 0.25, 0, "zeros"))
+    images = images.clamp(0, 1) ** _uniform(images, -0.7, 0.7).exp().view(-1, 1, 1, 1)
+    images = _moved(images, (0.8, 1.05), 0.08, 0.1, "border")
+    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images, _moved(images, (1, 1.4), 0.25, 0, "zeros"))
 
 
-def _corrupted(pictures: Tensor) -> Tensor:
-    inverted, flipped, turned, tumbled, close, shifted, clouds, framed = pictures.tensor_split(8)
+def _corrupted(images: Tensor) -> Tensor:
+    inverted, flipped, turned, tumbled, close, shifted, clouds, framed = images.tensor_split(8)
     return torch.cat(
         [
             1 - inverted,
@@ -96,13 +94,13 @@ def _clouds(like: Tensor) -> Tensor:
     return (sum(layers) * _uniform(like, 1, 8).view(-1, 1, 1, 1)).sigmoid()
 
 
-def _moved(pictures: Tensor, field: tuple[float, float], shift: float, angle: float, padding: str) -> Tensor:
+def _moved(images: Tensor, field: tuple[float, float], shift: float, angle: float, padding: str) -> Tensor:
     """Zoom, shift and rotate at random, and mirror half. `field` is the range of the visible fraction of each side."""
-    wide, high, turn = _uniform(pictures, *field), _uniform(pictures, *field), _uniform(pictures, -angle, angle)
-    mirror, (right, down) = _uniform(pictures, -1, 1).sign(), (_uniform(pictures, -shift, shift) for _ in range(2))
+    wide, high, turn = _uniform(images, *field), _uniform(images, *field), _uniform(images, -angle, angle)
+    mirror, (right, down) = _uniform(images, -1, 1).sign(), (_uniform(images, -shift, shift) for _ in range(2))
     rows = [mirror * wide * turn.cos(), -wide * turn.sin(), right, mirror * high * turn.sin(), high * turn.cos(), down]
-    grid = F.affine_grid(torch.stack(rows, dim=1).view(-1, 2, 3), list(pictures.shape), align_corners=False)
-    return F.grid_sample(pictures, grid, padding_mode=padding, align_corners=False)
+    grid = F.affine_grid(torch.stack(rows, dim=1).view(-1, 2, 3), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode=padding, align_corners=False)
 
 
 def _uniform(like: Tensor, low: float, high: float) -> Tensor:

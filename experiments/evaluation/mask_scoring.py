@@ -53,7 +53,7 @@ def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> p
                 found, true = (torch.tensor(one[None]) for one in (mask_at(own, mask.shape[::-1]), mask))
                 scores[row] = dice(found, true).item(), found.float().mean().item(), mask.mean(), is_implausible
     if not scores:
-        raise ChestlabError(f"No picture of {images.table.name} that could be scored has a mask to compare with.")
+        raise ChestlabError(f"No image of {images.table.name} that could be scored has a mask to compare with.")
     table = pd.DataFrame.from_dict(scores, "index", columns=_SCORES)
     rows = images.rows.loc[table.index]
     return pd.concat([rows["id"], table, rows[["path", "group"]]], axis=1).reset_index(drop=True)

@@ -215,8 +215,8 @@ def _was_trained_on(
     if seen is None:
         return none, none
     if random_split:  # such a run has seen nearly every patient of its own set, and says so
-        return seen.pictures_in(images, None), none
-    return seen.pictures_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
+        return seen.images_in(images, None), none
+    return seen.images_in(images, groups.names), none if other_patients else seen.patients_in(images, groups.names)
 
 
 def in_terms_of_data(raw: Predictions, labels: pd.Series, meanings: dict[str, list[str]]) -> Predictions:

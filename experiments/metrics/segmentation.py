@@ -17,7 +17,7 @@ class Overlap(Figures):
 
     n: int
     groups: int
-    dice: float  # the mean over pictures
+    dice: float  # the mean over images
     dice_by_group: float  # over all the pixels of a scan or patient, and then the mean
 
     @classmethod

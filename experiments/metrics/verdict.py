@@ -54,7 +54,7 @@ def caveats(results: AnyResults) -> Iterator[str]:
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
         yield f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data."
     if results.split == "random":
-        yield "The split is random, so a patient can be in both the training and test sets, which inflates every figure."
+        yield "The split is random, so a patient can be in more than one split, which inflates every figure."
 
 
 def _verdict(

@@ -48,15 +48,15 @@ class FeatureStore:
             A float32 array of shape (samples, features).
         """
         if images.slices is None or network.pooling is None:
-            return self.of_pictures(network, mirror, images, view)
+            return self.of_images(network, mirror, images, view)
         portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
         for scans in (images.where(portion == number) for number in portion.unique()):
-            slices = torch.from_numpy(self.of_pictures(network, mirror, scans.single_images()[0], view))
+            slices = torch.from_numpy(self.of_images(network, mirror, scans.single_images()[0], view))
             with torch.no_grad():
                 pooled += map(network.pooling.cpu(), slices.split(scans.rows["count"].tolist()))
         return torch.stack(pooled).numpy()
 
-    def of_pictures(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+    def of_images(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
         """Return the features of single images, without pooling. The arguments are those of `features`."""
         key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
         key += f"{images.altered} {view and view_digest(view)}"

@@ -36,9 +36,9 @@ def framed(view: LungView, images: ImageSet, cluster: Cluster) -> Derived:
     @torch.no_grad()
     def derive(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         with full_float32():
-            pictures, log_odds = view(as_input(pixels, cluster.device))
+            cropped, log_odds = view(as_input(pixels, cluster.device))
         masks = shrink((log_odds > 0).float(), THUMBNAIL_SIZE)
-        return _as_bytes(pictures), _as_bytes(masks), view.finder.is_implausible(log_odds).cpu().numpy()
+        return _as_bytes(cropped), _as_bytes(masks), view.finder.is_implausible(log_odds).cpu().numpy()
 
     view.to(cluster.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     return cluster.everywhere(
@@ -60,7 +60,7 @@ def check_fits(finder: LungFinder, images: ImageSet) -> None:
     some = as_input(images.pixels(np.random.default_rng(0).permutation(len(images))[:_TRIED]), torch.device("cpu"))
     if (share := finder.is_implausible(finder(some), strictly=True).float().mean()) > _MOST_IMPLAUSIBLE:
         raise ChestlabError(
-            f"The segmenter finds no plausible lungs in {share:.0%} of the pictures of {images.table.name} that it "
+            f"The segmenter finds no plausible lungs in {share:.0%} of the images of {images.table.name} that it "
             "tried. It must have learnt from the same kind, CT or X-ray, the same way up. "
             "Choose another --mask-data, or other `lungs` for a DataModule."
         )

@@ -161,7 +161,7 @@ class Target(ABC):
 
     @abstractmethod
     def answers(self, probabilities: Tensor, predicted: Tensor, settings: DecisionSettings) -> Answers:
-        """Return the final answers from the `probabilities` and `predicted` of `decision`, by the rule in `settings`."""
+        """Return the final answers from the output of `decision`, `probabilities` and `predicted`, by `settings`."""
 
     def check_rule(self, rule: str | None) -> None:
         """Raise a ChestlabError unless `rule` is None or one that this target can follow."""

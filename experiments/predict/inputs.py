@@ -33,7 +33,7 @@ Input = Location | ArrayLike | Sequence[Location]
 class Item(NamedTuple):
     """One preprocessed image to predict on, and where it came from."""
 
-    path: str  # or `array N`, counting the pictures that were given as arrays
+    path: str  # or `array N`, counting the images that were given as arrays
     pixels: np.ndarray
     scan: tuple[Path, str]  # the volume or folder, and within a folder the series or patient
     series: tuple[Path, str] | None = None  # of a DICOM file, with its folder
@@ -79,11 +79,11 @@ def read_inputs(
             continue
         for stack in members:
             scan = None
-            for picture in read_array(_as_array(stack), preprocessing):
+            for image in read_array(_as_array(stack), preprocessing):
                 name = next(names)
-                notes.add(name, [choose_scale(picture.evidence, preprocessing).note])
+                notes.add(name, [choose_scale(image.evidence, preprocessing).note])
                 scan = scan or (Path(name), "")
-                yield Item(name, picture.for_model(preprocessing)[0], scan)
+                yield Item(name, image.for_model(preprocessing)[0], scan)
     notices += notes.notices()
 
 
@@ -104,27 +104,27 @@ def _read_files(
     surveyed = has_scale(preprocessing)
     for file, relative in _files(paths, on_failure, notices):
         try:
-            pictures = decode_file(file, preprocessing)
-            evidence = pictures[0].evidence
+            images = decode_file(file, preprocessing)
+            evidence = images[0].evidence
             if not surveyed and evidence and evidence.kind != "hounsfield":
                 # The model has no grey scale for such files, so one is inferred from them, as in `evaluate`.
                 preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
                 notices += inferred
-                surveyed, pictures = True, decode_file(file, preprocessing)
+                surveyed, images = True, decode_file(file, preprocessing)
         except LeftOutError as error:
             notes.add(str(file), [error.note])
             continue
         except UnreadableError as error:
             on_failure(str(error))
             continue
-        notes.add(str(file), [*pictures[0].notes, choose_scale(evidence, preprocessing).note])
-        for picture in pictures:
-            name = f"{file}#{picture.slice}" if picture.slice >= 0 else str(file)
-            series = (file.parent, picture.series) if picture.series else None
-            scan = (file, "") if picture.slice >= 0 else series or (file.parent, patients.get(file, ""))
-            pixels, box = picture.for_model(preprocessing)
-            facts = picture.position, picture.modality, picture.size
-            yield Item(name, pixels, scan, series, *facts, relative, picture.slice, picture.stack, box)
+        notes.add(str(file), [*images[0].notes, choose_scale(evidence, preprocessing).note])
+        for image in images:
+            name = f"{file}#{image.slice}" if image.slice >= 0 else str(file)
+            series = (file.parent, image.series) if image.series else None
+            scan = (file, "") if image.slice >= 0 else series or (file.parent, patients.get(file, ""))
+            pixels, box = image.for_model(preprocessing)
+            facts = image.position, image.modality, image.size
+            yield Item(name, pixels, scan, series, *facts, relative, image.slice, image.stack, box)
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:
@@ -150,7 +150,8 @@ def _files(
             continue
         file = None
         try:
-            for file in walk_images(path, notices) if path.is_dir() else [path]:
+            files = walk_images(path, notices) if path.is_dir() else [path]
+            for file in files:
                 yield file, file.name if file == path else file.relative_to(path).as_posix()
         except OSError as error:
             on_failure(f"{error.filename or path} cannot be read: {error.strerror}")

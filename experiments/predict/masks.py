@@ -44,6 +44,6 @@ class MaskWriter:
         names = (f"{stem}.png" if number == 1 else f"{stem}-{number}.png" for number in count(1))
         name = next(name for name in names if name.casefold() not in self._taken)
         if name != f"{stem}.png":
-            notify(f"Another picture's mask is {stem}.png, so that of {item.path} is {name}.")
+            notify(f"Another image's mask is {stem}.png, so that of {item.path} is {name}.")
         self._taken.add(name.casefold())
         return name

@@ -25,17 +25,17 @@ def check_prediction_outputs(data: list[Path], files: list[Path], gradcam: Path 
         check_outside_data(file, data, option)
         check_replaceable([file], option, by="predict")
     if gradcam:
-        _check_pictures(gradcam, "[!.]*", data, "overlays", "--gradcam")
+        _check_images(gradcam, "[!.]*", data, "overlays", "--gradcam")
     if masks:
-        _check_pictures(masks, "**/[!.]*", data, "masks", "--masks")
+        _check_images(masks, "**/[!.]*", data, "masks", "--masks")
 
 
-def _check_pictures(folder: Path, pattern: str, data: list[Path], what: str, option: str) -> None:
+def _check_images(folder: Path, pattern: str, data: list[Path], what: str, option: str) -> None:
     check_outside_data(folder, data, option)
     if folder.is_file():
         raise ChestlabError(f"{folder} is a file. {option} takes the name of a folder.")
-    pictures = sorted(file for file in folder.glob(pattern) if file.is_file() and looks_like_image(file))
-    if others := foreign(pictures):
+    images = sorted(file for file in folder.glob(pattern) if file.is_file() and looks_like_image(file))
+    if others := foreign(images):
         raise ChestlabError(
             f"{folder} holds images that are not earlier {what}, or were changed since, such as "
             f"{others[0].name}. Choose another {option}."

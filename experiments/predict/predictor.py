@@ -219,7 +219,7 @@ class Predictor:
         rows = (
             self._of_scans(inputs, on_failure, gradcam, on_slices, writer)
             if self.per_scan
-            else self._of_pictures(inputs, on_failure, gradcam, writer)
+            else self._of_images(inputs, on_failure, gradcam, writer)
         )
         for row in rows:
             count, marked = count + 1, marked + row.get("unfamiliar", False)
@@ -259,7 +259,7 @@ class Predictor:
             marked = self.model.with_other_modalities(encoding.marked, (item.modality for item in batch[1]))
             yield batch, encoding._replace(marked=marked)
 
-    def _of_pictures(
+    def _of_images(
         self, inputs: Sequence[Input], on_failure: Callable[[str], None], gradcam: Path | None, masks: MaskWriter | None
     ) -> Iterator[Row]:
         def results() -> Iterator[tuple[Item, Row]]:

@@ -1,4 +1,4 @@
-# The hierarchical classifier with its paper's settings, and its random split: duplicates can be on both sides.
+# The hierarchical classifier with its paper's settings, and its random split: duplicates can leak into testing.
 split: {kind: random, draw: {train: 500, test: 100}}
 balance: false
 data: {trim_margins: false}

@@ -1,4 +1,4 @@
-# A lung segmenter alone, from pictures with masks or from CT without. Give its run to another as --mask-data.
+# A lung segmenter alone, from images with masks or from CT without. Give its run to another as --mask-data.
 lungs: mask
 data: {image_size: 128}
 stages:

@@ -1,4 +1,4 @@
-# For new patients and hospitals: logistic regression on what a frozen DINOv2 makes of the lungs alone.
+# For new patients and hospitals: logistic regression on a frozen DINOv2's features of the lungs alone.
 # CT needs no masks. X-rays without masks or --mask-data are used whole.
 # docs/evidence/robust.md says how each choice was made.
 lungs: auto

@@ -1,4 +1,4 @@
-# TSRNet with the settings of Sun et al. 2022, and its random split: a patient can be on both sides.
+# TSRNet with the settings of Sun et al. 2022, and its random split: a patient can be in more than one split.
 split: {kind: random}
 balance: false
 data: {trim_margins: false}

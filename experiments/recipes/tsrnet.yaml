@@ -12,6 +12,6 @@ evaluation: {mirror: true}
 profiles:
   cpu:
     stages:
-      # So little MoCo gains nothing at 0.99 or 0.999, so it is brief and keeps the paper's momentum.
+      # On a CPU budget MoCo gains nothing at a momentum of 0.99 or 0.999, so it is brief and keeps the paper's.
       moco_unlabeled: {epochs: 1, momentum: 0.999}
       moco_target: {epochs: 1, momentum: 0.999}

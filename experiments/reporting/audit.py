@@ -76,15 +76,15 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
     result = AuditResult(**audit.content)
     _print_summary(result)
     if against and not len(shared):
-        say(f"No picture is shared with {against}.")
+        say(f"No image is shared with {against}.")
     say(f"Report: {out / 'audit.html'}")
     return result
 
 
 def _tile(images: ImageSet, row: int) -> dict[str, str]:
     facts = images.rows.iloc[row]
-    picture = image_url(Image.fromarray(images.pixels([row])[0]))
-    return {"picture": picture, "path": facts["path"], "label": facts["label"], "split": facts["split"]}
+    image = image_url(Image.fromarray(images.pixels([row])[0]))
+    return {"image": image, "path": facts["path"], "label": facts["label"], "split": facts["split"]}
 
 
 def _sheet(images: ImageSet, label: str) -> list[dict[str, str]]:
@@ -109,9 +109,7 @@ def _print_summary(audit: AuditResult) -> None:
     say(f"{audit.layout}: {counts.images} images ({classes})", "bold")
     say(f"{counts.groups} groups; a grouped split keeps together {audit.kept_together}.")
     if audit.similar:
-        say(
-            f"Sets of images that are very similar but not duplicates, and are also kept together: {len(audit.similar)}."
-        )
+        say(f"Sets of very similar images, which are not duplicates but are kept together: {len(audit.similar)}.")
     for notice in audit.notices:
         notify(notice)
     if audit.leakage and (shortcuts := audit.shortcuts):

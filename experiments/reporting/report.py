@@ -41,20 +41,20 @@ class Examples(NamedTuple):
     predictions: BasePredictions  # in the model's own classes
     models: Sequence[Model]  # one, or one for each fold
 
-    def picture(self, example: Example) -> dict[str, Any]:
+    def rendered(self, example: Example) -> dict[str, Any]:
         """Return the image, Grad-CAM and caption of `example`. For a scan, the most influential slices are shown."""
-        pictures = self.images.where(self.images.rows["id"] == example.id).single_images()[0]
+        slices = self.images.where(self.images.rows["id"] == example.id).single_images()[0]
         model = self.models[example.fold]
         own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
         about = example.about or model.target.explained(own.probability[0], own.predicted[0])
-        pixels, is_scan = pictures.pixels(slice(None)), self.images.level == "scan"
+        pixels, is_scan = slices.pixels(slice(None)), self.images.level == "scan"
         shown = _deciding_slices(model, pixels, about) if is_scan else np.zeros(1, int)
         return example._asdict() | {
-            "picture": image_url(explain(model, pixels[shown], about)),
+            "image": image_url(explain(model, pixels[shown], about)),
             "backbones": backbones_deciding(model, about),
             "has_lesion_map": model.nodes[0].card.network.lesion_output,
             "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
-            "path": ", ".join(pictures.rows["path"][shown]),
+            "path": ", ".join(slices.rows["path"][shown]),
         }
 
 
@@ -97,8 +97,8 @@ def write_report(path: Path, page: Page, results: AnyResults, predictions: BaseP
         charts=presentation.charts(predictions),
         subgroups={title: (rows, forest_plot(rows, results.test, presentation)) for title, rows in subgroups.items()},
         error_count=gallery.error_count,
-        errors=list(map(examples.picture, gallery.errors)),
-        hits=list(map(examples.picture, gallery.hits)),
+        errors=list(map(examples.rendered, gallery.errors)),
+        hits=list(map(examples.rendered, gallery.hits)),
     )
 
 

@@ -39,7 +39,7 @@ _BLOCKS = (
     "attention",
     "lesions",
 )
-_MOST_PICTURES = 64
+_MOST_IMAGES = 64
 
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
@@ -143,7 +143,7 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: B
     model = Model.load(folder.path, trust=True) if "gradcam" in plan.config.wandb.upload else None
     examples = wandb.Table(columns=["id", "label", "predicted", "image"])
     worst_first = np.argsort(-predictions.errors)
-    for row in worst_first[positions[worst_first] >= 0][:_MOST_PICTURES]:
+    for row in worst_first[positions[worst_first] >= 0][:_MOST_IMAGES]:
         pixels = images.pixels([positions[row]])
         identifier, label, predicted = table.loc[row, ["id", "label", "predicted"]]
         about = plan.target.explained(predictions.probability[row], predictions.predicted[row])

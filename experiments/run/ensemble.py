@@ -17,7 +17,7 @@ from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
 
-def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lacking: list[str]) -> None:
+def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, missing: list[str]) -> None:
     """Join the models of the folds into an ensemble, score it, and write the results.
 
     All ranks must call this together, but the leader works alone, because only it can read the folds' files.
@@ -28,7 +28,7 @@ def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, lac
         context: The context of the whole run.
         missing: The results to write, as keys of `RESULTS`.
     """
-    context.cluster.on_leader(lambda: write_results(plan, context.folder, _score(plan, folders, context), lacking))
+    context.cluster.on_leader(lambda: write_results(plan, context.folder, _score(plan, folders, context), missing))
 
 
 def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored:

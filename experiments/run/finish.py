@@ -12,7 +12,7 @@ from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.reporting.report import Examples, run_page, write_report
-from chestlab.experiments.run.repair import write_lacking
+from chestlab.experiments.run.repair import write_missing
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.through_lungs import view_of
@@ -41,7 +41,7 @@ class Scored(NamedTuple):
     facts: dict[str, Any] = {}
 
 
-def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
+def finish(plan: Plan, context: Context, missing: list[str]) -> None:
     """Assemble, calibrate and score the model of a run. All ranks must call this together.
 
     Args:
@@ -59,10 +59,10 @@ def finish(plan: Plan, context: Context, lacking: list[str]) -> None:
     model = Model.assemble(plan.target, plan.data.split, nodes, config.recipe, views).use_rule(settings.rule)
     validated = calibrate(model, train, val, context.features, settings.sensitivity, config.balance)
     scored = Scored(model, validated, run_model(model, test, context.features), [(train, test)])
-    context.cluster.on_leader(lambda: write_results(plan, context.folder, scored, lacking))
+    context.cluster.on_leader(lambda: write_results(plan, context.folder, scored, missing))
 
 
-def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[str]) -> None:
+def write_results(plan: Plan, folder: RunFolder, scored: Scored, missing: list[str]) -> None:
     """Compute the results of `scored` for the run with this `plan`, and write the `missing` ones into `folder`."""
     config, split, model, predictions = plan.config, plan.data.split, scored.model, scored.test.predictions
     evidence = lung_evidence(split.images, predictions, scored.members or [model])
@@ -91,4 +91,4 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, lacking: list[s
         "report": lambda: write_report(folder / "report.html", run_page(plan, folder), results, predictions, examples),
         "metrics": lambda: results.write(folder / "metrics.json"),
     }
-    write_lacking(folder, writers, lacking)
+    write_missing(folder, writers, missing)

@@ -12,7 +12,7 @@ from chestlab.experiments.evaluation.task_scoring import score_tasks
 from chestlab.experiments.metrics.pretraining import PretrainingResults, ProbeScore, TaskScore
 from chestlab.experiments.model.card import CARD
 from chestlab.experiments.reporting.pretraining import write_pretraining_report
-from chestlab.experiments.run.repair import write_lacking
+from chestlab.experiments.run.repair import write_missing
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.multitask import MultiTaskStage
 from chestlab.experiments.stages.plan import Plan
@@ -30,7 +30,7 @@ from chestlab.lightning_modules.networks.transfer import load_weights, read_weig
 from chestlab.storage import write_json
 
 
-def finish_backbone(plan: Plan, context: Context, lacking: list[str]) -> None:
+def finish_backbone(plan: Plan, context: Context, missing: list[str]) -> None:
     """Store the backbone and score its tasks. The arguments are those of `finish`, and all ranks call this together."""
     (last,), split, folder = plan.last_steps.values(), plan.data.split, context.folder
     network, view, test = _trained_network(last, context), view_of(last, context), split.part("test")
@@ -62,7 +62,7 @@ def finish_backbone(plan: Plan, context: Context, lacking: list[str]) -> None:
             "report": lambda: write_pretraining_report(folder / "report.html", results, histories),
             "metrics": lambda: results.write(folder / "metrics.json"),
         }
-        write_lacking(folder, writers, lacking)
+        write_missing(folder, writers, missing)
 
     context.cluster.on_leader(write)
 

@@ -20,7 +20,7 @@ from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.segmenter import SegmenterCard, SegmenterModel, mask_at
 from chestlab.experiments.reporting.rendering import image_url, write_page
 from chestlab.experiments.reporting.summary import segmenter_lines
-from chestlab.experiments.run.repair import write_lacking
+from chestlab.experiments.run.repair import write_missing
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.through_lungs import finder_of
@@ -30,7 +30,7 @@ _SHOWN, _SHOWN_SIZE = 12, 192
 _OURS, _THEIRS = (255, 60, 40), (60, 200, 255)
 
 
-def finish_segmenter(plan: Plan, context: Context, lacking: list[str]) -> None:
+def finish_segmenter(plan: Plan, context: Context, missing: list[str]) -> None:
     """Store and score a lung segmenter. The arguments are those of `finish`, and all ranks call this together."""
     config, split, finder = plan.config, plan.data.split, finder_of(plan.steps[0], context)
     card = SegmenterCard(
@@ -50,7 +50,7 @@ def finish_segmenter(plan: Plan, context: Context, lacking: list[str]) -> None:
             "model": lambda: model.save(folder / "model"),
             "trained_on": lambda: plan.trained_on().write(folder),
         }
-        write_lacking(folder, writers, lacking)
+        write_missing(folder, writers, missing)
 
     context.cluster.on_leader(write)
 
@@ -93,7 +93,7 @@ def score_segmenter(
         order = table["dice"].sort_values(kind="stable").index
         rows = {"The worst masks": order[:_SHOWN], "Typical masks": order[_SHOWN:][len(order) // 2 - _SHOWN :][:_SHOWN]}
         shown = {
-            title: [{**table.loc[row], "picture": _outlined(model, scored.where(table.index == row))} for row in some]
+            title: [{**table.loc[row], "image": _outlined(model, scored.where(table.index == row))} for row in some]
             for title, some in rows.items()
         }
         write_page(out / "report.html", "segmenter.html", results=results, lines=segmenter_lines(results), shown=shown)
@@ -110,7 +110,7 @@ def score_segmenter(
 def _outlined(model: SegmenterModel, one: ImageSet) -> str:
     log_odds = model.cpu().finder(as_input(one.pixels([0]), torch.device("cpu")))[0, 0].numpy()
     given = resized(np.asarray(next(masks_of(one))), _SHOWN_SIZE) > 127
-    picture = np.dstack([resized(one.pixels(0), _SHOWN_SIZE)] * 3)
+    image = np.dstack([resized(one.pixels(0), _SHOWN_SIZE)] * 3)
     for mask, colour in [(given, _THEIRS), (mask_at(log_odds, (_SHOWN_SIZE, _SHOWN_SIZE)), _OURS)]:
-        picture[mask & ~binary_erosion(mask)] = colour
-    return image_url(Image.fromarray(picture))
+        image[mask & ~binary_erosion(mask)] = colour
+    return image_url(Image.fromarray(image))

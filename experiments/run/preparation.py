@@ -42,7 +42,7 @@ class Prepared(NamedTuple):
 
     plan: Plan
     folder: RunFolder
-    donors: list[RunFolder]
+    source_runs: list[RunFolder]
     reuse: Sequence[Path]
     original: Path | None
     folds: tuple["Prepared", ...] = ()
@@ -135,9 +135,9 @@ def _single(
     out = out or cluster.on_leader(lambda: find_older_run(config, Path("runs").glob(f"{name}-{'?' * 8}"), snapshot))
     for resumed in filter(None, [out, original]):
         config = _as_it_ran(config, resumed, cluster)
-    donors = cluster.on_leader(lambda: find_runs(reuse))
+    source_runs = cluster.on_leader(lambda: find_runs(reuse))
     own = cluster.on_leader(lambda: _with_these_settings(RunFolder(out), config) if out else None)
-    related = [RunFolder(original), *donors] if original else donors
+    related = [RunFolder(original), *source_runs] if original else source_runs
     relatives = cluster.on_leader(lambda: list(_splits_of(related, config)))
     precision = cluster.precision(config.hardware.precision)
     plan = cluster.everywhere(lambda: make_plan(config, own, relatives, precision, snapshot))
@@ -146,7 +146,7 @@ def _single(
     def check() -> list[RunFolder]:
         check_outside_data(folder.path, _data_places(plan))
         check_available(folder, plan)
-        usable = [donor for donor in donors if _can_reuse(donor, plan)]
+        usable = [source_run for source_run in source_runs if _can_reuse(source_run, plan)]
         check_steps(step for step in plan.steps if not any(stage_to_reuse(one, step) for one in [folder, *usable]))
         for logger in config.loggers:
             logger.load()
@@ -184,9 +184,9 @@ def _check_is_free(folder: RunFolder, find_changes: Callable[[], list[str]]) -> 
         raise ChestlabError(f"{folder.path} exists and is not a run folder. Choose a new or empty one as --out.")
 
 
-def stage_to_reuse(donor: RunFolder, step: Step) -> str | None:
+def stage_to_reuse(source_run: RunFolder, step: Step) -> str | None:
     """Return the name of the finished stage in `source_run` that matches `step`, or None if there is none."""
-    return donor.find_stage(step.key) or format_1_stage(donor, step)
+    return source_run.find_stage(step.key) or format_1_stage(source_run, step)
 
 
 def find_older_run(config: RunConfig, paths: Iterable[Path], snapshot: Snapshot) -> Path | None:
@@ -242,11 +242,13 @@ def _splits_of(folders: Iterable[RunFolder], config: RunConfig) -> Iterator[Stor
             yield stored
 
 
-def _can_reuse(donor: RunFolder, plan: Plan) -> bool:
+def _can_reuse(source_run: RunFolder, plan: Plan) -> bool:
     """Return whether a run's stages can be reused. A key does not cover how another version decoded the images."""
-    if donor.record()["chestlab"] == __version__ or not any(stage_to_reuse(donor, step) for step in plan.steps):
+    if source_run.record()["chestlab"] == __version__ or not any(
+        stage_to_reuse(source_run, step) for step in plan.steps
+    ):
         return True
-    if saw_other_pixels(donor, plan.data.split.images):
-        notify(f"Nothing is reused from {donor.path}: it read these files as other pictures.")
+    if saw_other_pixels(source_run, plan.data.split.images):
+        notify(f"Nothing is reused from {source_run.path}: it read these files as other images.")
         return False
     return True

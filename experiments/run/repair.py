@@ -34,7 +34,7 @@ def result_files(folder: RunFolder, results: Iterable[str] = RESULTS) -> list[Pa
     return [folder / name for result in results for name in RESULTS[result]]
 
 
-def lacking_results(folder: RunFolder) -> list[str]:
+def missing_results(folder: RunFolder) -> list[str]:
     """Return the keys of `RESULTS` whose files in `folder` are missing or unreadable.
 
     A user's additions are allowed.
@@ -60,9 +60,9 @@ def lacking_results(folder: RunFolder) -> list[str]:
     return [result for result, check in checks.items() if not _passes(check)]
 
 
-def write_lacking(folder: RunFolder, writers: dict[str, Callable[[], None]], lacking: list[str]) -> None:
+def write_missing(folder: RunFolder, writers: dict[str, Callable[[], None]], missing: list[str]) -> None:
     """Call the function in `writers` for each `missing` result, and record the files that it wrote in `folder`."""
-    for result in lacking:
+    for result in missing:
         make_way(files := result_files(folder, [result]), folder.path)
         writers[result]()
         remember(*files, root=folder.path)

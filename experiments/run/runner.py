@@ -20,7 +20,7 @@ from chestlab.experiments.run.ensemble import finish_folds
 from chestlab.experiments.run.identity import identity_of
 from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare
 from chestlab.experiments.run.products import PRODUCTS
-from chestlab.experiments.run.repair import lacking_results, output_hashes, result_files
+from chestlab.experiments.run.repair import missing_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.steps import run_step
 from chestlab.experiments.stages.context import Context
@@ -151,15 +151,15 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, wo
         cluster.on_leader(lambda: held.enter_context(tracker.session()))
         context = Context(folder, cluster, tracker, store)
         held.callback(_settle, context)
-        needs_stages = bool(cluster.on_leader(lambda: lacking_results(folder)))
+        needs_stages = bool(cluster.on_leader(lambda: missing_results(folder)))
         for step in plan.steps:
-            run_step(step, plan, context, prepared.donors, needs_stages)
-        if lacking := cluster.on_leader(lambda: lacking_results(folder)):
+            run_step(step, plan, context, prepared.source_runs, needs_stages)
+        if missing := cluster.on_leader(lambda: missing_results(folder)):
             say("\nScoring all folds" if folds else "Scoring", "bold")
             if folds:
-                finish_folds(plan, [one.folder for one in folds], context, lacking)
+                finish_folds(plan, [one.folder for one in folds], context, missing)
             else:
-                PRODUCTS[plan.config.product].finish(plan, context, lacking)
+                PRODUCTS[plan.config.product].finish(plan, context, missing)
         cluster.on_leader(tracker.log_results)
         cluster.on_leader(lambda: [wait() for wait in context.under_way])
 
@@ -189,7 +189,9 @@ def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str, workers: Wo
     def fold(number: int) -> Prepared:
         project = None if in_sweep() else wandb.project  # a sweep would put every fold into the trial's own run
         own = in_wandb(folds[number].plan, name=f"{name}, fold {number}", project=project)
-        return folds[number]._replace(plan=own, donors=[one.folder for one in folds[:number]] + folds[number].donors)
+        return folds[number]._replace(
+            plan=own, source_runs=[one.folder for one in folds[:number]] + folds[number].source_runs
+        )
 
     def models() -> list[dict[str, str]]:
         return [output_hashes(one.folder / "model") for one in folds]

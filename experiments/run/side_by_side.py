@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.distributed.workers import Started, Workers
 from chestlab.experiments.run.preparation import Prepared
-from chestlab.experiments.run.repair import lacking_results
+from chestlab.experiments.run.repair import missing_results
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.terminal import say
 
@@ -44,7 +44,7 @@ class Job:
         """Return the job called `name` that carries out the prepared `run` by calling `work`."""
         stages = [_Stage(step.key, one.folder, step.name) for one in run.folds or [run] for step in one.plan.steps]
         is_logged = run.plan.config.wandb.project is None or (run.folder / "wandb").is_dir()
-        return cls(name, work, stages, not is_logged or bool(lacking_results(run.folder)))
+        return cls(name, work, stages, not is_logged or bool(missing_results(run.folder)))
 
     def keys_to_come(self) -> set[str]:
         """Return the keys of its steps that are not done yet."""

@@ -15,7 +15,7 @@ from chestlab.ownership import make_way
 from chestlab.terminal import say
 
 
-def run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], is_needed: bool) -> None:
+def run_step(step: Step, plan: Plan, context: Context, source_runs: list[RunFolder], is_needed: bool) -> None:
     """Make sure that a step is done. All ranks must call this together.
 
     If the step's output changes, the run's results are removed and the steps that read it are started again.
@@ -44,12 +44,12 @@ def run_step(step: Step, plan: Plan, context: Context, donors: list[RunFolder], 
     before = cluster.on_leader(lambda: folder.done(step.name).get("files") or output_hashes(place))
 
     def reuse() -> dict[str, Any] | None:
-        for donor in donors:
-            if (source := stage_to_reuse(donor, step)) and is_intact(donor, source):
-                folder.take_over(step.name, donor, source)
-                say(f"Stage {step.name}: reused from {donor.path}")
+        for source_run in source_runs:
+            if (source := stage_to_reuse(source_run, step)) and is_intact(source_run, source):
+                folder.take_over(step.name, source_run, source)
+                say(f"Stage {step.name}: reused from {source_run.path}")
                 context.tracker.replay(step)
-                return donor.done(source) | {"reused": True}
+                return source_run.done(source) | {"reused": True}
         return None
 
     def mark_done(facts: dict[str, Any]) -> None:

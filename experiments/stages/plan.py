@@ -120,7 +120,7 @@ def _refuse_unused_data(config: RunConfig) -> None:
     if config.data.pretrain and "pretrain" not in config.readable_data:
         raise ChestlabError(f"--pretrain-data was given, but {config.recipe} has no stage of kind pretrain.")
     if config.data.masks and "masks" not in config.readable_data:
-        raise ChestlabError("--mask-data was given, but the whole picture is used. Add --lungs mask or --lungs crop.")
+        raise ChestlabError("--mask-data was given, but the whole image is used. Add --lungs mask or --lungs crop.")
 
 
 def _check_steps(steps: list[Step], last_steps: Iterable[Step]) -> None:

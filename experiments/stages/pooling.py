@@ -40,7 +40,7 @@ class PoolingStage(Stage):
     def run(self, step: Step, context: Context) -> dict[str, Any]:
         network, bags = starting_network(step, context, with_output=True), {}
         for part, scans in step.parts.items():
-            features = context.features.of_pictures(
+            features = context.features.of_images(
                 network, self.mirror, scans.single_images()[0], view_of(step, context)
             )
             bags[part] = torch.from_numpy(features).split(scans.rows["count"].tolist())

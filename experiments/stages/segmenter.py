@@ -78,7 +78,7 @@ class SegmenterStage(FittingStage):
     modality: Modality = Field(
         default="auto", description="CT or X-ray. `auto` uses the files' metadata, or else the images' appearance"
     )
-    standardise: bool = Field(default=False, description="Give the lungs the same mean and spread in every picture")
+    standardise: bool = Field(default=False, description="Give the lungs the same mean and spread in every image")
 
     version = 2
     uses_network = False
@@ -153,8 +153,8 @@ class SegmenterStage(FittingStage):
 
     @torch.no_grad()
     def conclude(self, network: Any, data: Any) -> dict[str, Any]:
-        pictures = np.concatenate([images[masks.any(axis=(1, 2))] for images, masks in (data.val, data.train)])[:1000]
-        batches = as_input(pictures, torch.device("cpu")).split(BATCH_SIZE)
+        with_lungs = np.concatenate([images[masks.any(axis=(1, 2))] for images, masks in (data.val, data.train)])[:1000]
+        batches = as_input(with_lungs, torch.device("cpu")).split(BATCH_SIZE)
         network.learn_limits(*area_and_doubt(torch.cat(list(map(network.cpu().eval(), batches)))))
         return {"size": self.size}
 
@@ -177,7 +177,7 @@ class SegmenterStage(FittingStage):
         if (count := train[1].any(axis=(1, 2)).sum()) < _FEWEST_MASKS:
             origin = "could be made by the threshold rule" if is_by_rule(parts["train"]) else "were found"
             raise ChestlabError(
-                f"A segmenter needs at least {_FEWEST_MASKS} training pictures with lungs in their masks, and {count} "
+                f"A segmenter needs at least {_FEWEST_MASKS} training images with lungs in their masks, and {count} "
                 f"{origin} for {parts['train'].table.name}. {_ADVICE}"
             )
         return train, val if len(val[0]) else train

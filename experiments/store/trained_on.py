@@ -99,7 +99,7 @@ class Seen:
             ids["patient_sites"] = sorted(self.patients)
         write_json(folder / _IDS, ids)
 
-    def pictures_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
+    def images_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
         """Return for each of `images` whether it was seen.
 
         With `groups`, one seen image or series flags its whole group.

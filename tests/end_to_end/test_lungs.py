@@ -88,7 +88,7 @@ def test_predict_writes_each_mask_at_its_pictures_size_and_path(run, request, tm
         truth[mask] = np.pad(lungs, margins)
     words = ["predict", run, tmp_path / "new", "--out", tmp_path / "p.csv", "--masks", tmp_path / "masks"]
     succeed(*words)
-    assert "Another picture's mask is a/x.png" in succeed(*words)  # its own earlier masks are replaced
+    assert "Another image's mask is a/x.png" in succeed(*words)  # its own earlier masks are replaced
     for name, lungs in truth.items():
         mask = np.asarray(Image.open(tmp_path / "masks" / name))
         assert set(np.unique(mask)) == {0, 255}

@@ -106,9 +106,9 @@ def test_a_scan_is_recognised_by_any_one_slice_and_any_slice_by_its_scan(volumes
     scans = load_at_level(find_samples(volumes / "list.csv"), reading, level)
     slices = load_images(find_samples(volumes / "slices", labelled=False), reading)
     third, number = scans.rows["file"] == "scans/2.nii.gz", slices.rows["path"].str[:-4].astype(int)
-    assert Seen.of([scans.where(third)]).pictures_in(slices, None).tolist() == (number // 20 == 2).tolist()
+    assert Seen.of([scans.where(third)]).images_in(slices, None).tolist() == (number // 20 == 2).tolist()
     for place in (40, 47, 59):
-        found = Seen.of([slices.where(number == place)]).pictures_in(scans, scans.rows["file"].to_numpy())
+        found = Seen.of([slices.where(number == place)]).images_in(scans, scans.rows["file"].to_numpy())
         assert found.tolist() == third.tolist()
 
 
@@ -118,7 +118,7 @@ def test_a_long_scan_of_thin_slices_is_recorded_in_few_and_recognised_by_all(tmp
     scan = load_at_level(find_samples(tmp_path, labelled=False), Preprocessing(image_size=32), "scan")
     seen = Seen.of([scan])
     assert len(seen.thumbnails) < 60
-    assert seen.pictures_in(scan.single_images()[0], None).sum() == 300
+    assert seen.images_in(scan.single_images()[0], None).sum() == 300
 
 
 def test_an_older_record_of_eight_slices_is_completed_from_the_runs_data(volumes, tmp_path):
@@ -128,7 +128,7 @@ def test_an_older_record_of_eight_slices_is_completed_from_the_runs_data(volumes
     (folder / "config.yaml").write_text(dump_config(plan.config))
     (folder / "run.json").write_text(json.dumps({"format": 3, "identity": {"level": "scan"}}))
     slices = load_images(find_samples(volumes / "slices", labelled=False), plan.config.preprocessing)
-    assert [read(folder).pictures_in(slices, None).sum() for read in (Seen.as_recorded, Seen.read)] == [32, 80]
+    assert [read(folder).images_in(slices, None).sum() for read in (Seen.as_recorded, Seen.read)] == [32, 80]
 
 
 def test_every_seed_of_a_nested_study_leaves_out_the_final_runs_test_set(ct):
