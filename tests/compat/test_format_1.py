@@ -142,7 +142,7 @@ def test_its_config_repeats_it_in_another_folder(run):
 def test_nothing_is_reused_from_a_run_that_saw_other_pixels(run):
     np.save(run / "trained_on.npy", np.load(run / "trained_on.npy") // 4)
     printed = succeed(*smoke("tsrnet", "images", "new", *AS_TRAINED, *UNTRIMMED, "--reuse", run))
-    assert "it read these files as other pictures" in printed
+    assert "it read these files as other images" in printed
     assert ": reused" not in printed
 
 
