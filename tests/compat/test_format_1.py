@@ -80,6 +80,7 @@ def test_it_predicts_its_stored_probabilities(stored):
     )
 
 
+@pytest.mark.slow
 def test_it_evaluates_exports_and_compares(stored):
     assert "has no guard" in succeed("evaluate", stored.run, "--data", "images", "--out", "scored")
     then, now = (read_csv(folder / "predictions.csv") for folder in (stored.run, Path("scored")))
@@ -134,6 +135,7 @@ def test_its_stages_of_automatic_precision_are_reused_only_in_that_precision(run
     assert sum(format_1_stage(RunFolder(run), step) is not None for step in steps) == reused
 
 
+@pytest.mark.slow
 def test_its_config_repeats_it_in_another_folder(run):
     succeed("run", run / "config.yaml", "--out", "again", "--stages.moco_target", "null")
     assert Path("again/splits.csv").read_text() == (run / "splits.csv").read_text()

@@ -28,7 +28,10 @@ def refused(words, out):
         (["--stages.finetune.batch_size", "64"], "An epoch would have no steps"),
         (["--stages.head.components", "40"], "only 32 features"),
         (["--stages.moco_target.backbone", "tiny_densenet"], "which no later stage uses"),
-        (["--stages.head", "null", "--stages.finetune", "null"], "one of kind classifier"),
+        (
+            ["--stages", "{moco_unlabeled: null, moco_target: null, finetune: null, head: null}"],
+            "one of kind classifier",
+        ),
         (["--unlabelled", "x"], "unlabelled: no such setting here. Did you mean 'unlabeled'?"),
         (["--unlabeled", "nowhere"], "nowhere does not exist"),
         (["--split", "shuffled"], "'grouped' or 'random'"),
@@ -83,6 +86,7 @@ def test_a_faulty_recipe_file_gets_its_line_named(ct, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_downloaded_are_never_replaced_by_random_ones(ct, tmp_path):
     words = ["run", "probe", "--data", ct, "--out", tmp_path / "run"]
     with Job(words, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}) as job:

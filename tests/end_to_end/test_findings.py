@@ -75,6 +75,7 @@ def test_each_finding_is_learnt_and_scored_as_scikit_learn_would(run):
     assert chestlab.compare(out, out / "folds/0").differences[0].figures["average_precision"].value == 0
 
 
+@pytest.mark.slow
 def test_predict_onnx_and_grad_cam_give_each_finding(run, chart, tmp_path):
     files, predictor = pd.read_csv(chart)["Path"][:12].tolist(), chestlab.Predictor(run[0], "cpu", rule="threshold")
     table = predictor.predict(files)

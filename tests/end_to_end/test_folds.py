@@ -41,6 +41,7 @@ def test_each_sample_is_scored_once_by_the_fold_that_did_not_see_it(folded, ct):
     assert "only fold" not in printed
 
 
+@pytest.mark.slow
 def test_the_model_is_the_mean_of_the_folds_everywhere(folded, ct, xray, tmp_path):
     out, files = folded[0], sorted(xray.rglob("*.png"))[:4]
     predictor = chestlab.Predictor(shutil.copytree(out / "model", tmp_path / "moved"), "cpu")
@@ -123,6 +124,7 @@ def test_with_sites_left_out_every_output_has_the_mean_auc_within_them(by_clinic
     assert all(words in compared for words in ("AUC within sites", "Within North", "at these sites"))
 
 
+@pytest.mark.slow
 def test_a_folds_predictions_do_not_depend_on_its_labels(by_clinic, hospitals, tmp_path):
     rows = pd.read_csv(hospitals).assign(File=lambda rows: [hospitals.parent / file for file in rows["File"]])
     rows.loc[rows["Clinic"] == "East", "Diagnosis"] = "Edema"  # and a site may have only one class

@@ -103,6 +103,7 @@ def test_a_segmenter_is_scored_only_on_what_it_has_not_seen(segmenter, films, tm
     assert f"Left out {60 - len(table)} images" in " ".join(scores.notices)
 
 
+@pytest.mark.slow
 def test_scores_predict_and_onnx_agree_and_need_no_masks(robust, films, tmp_path):
     scored = pd.read_csv(robust / "predictions.csv")
     files = [shutil.copy(films / path, tmp_path) for path in scored["path"]]
@@ -261,6 +262,7 @@ def test_auto_masks_ct_and_x_rays_with_masks_unless_the_run_began_without(films,
     assert [settled(bare_films), settled(films, ran_with="off")] == ["off"] * 2
 
 
+@pytest.mark.slow
 def test_a_set_of_masks_trains_its_segmenter_once_for_a_machine(films, bare_films, tmp_path):
     def is_trained(name, *options):
         words = smoke("probe", bare_films, tmp_path / name, "--lungs", "crop", "--mask-data", films, *options)

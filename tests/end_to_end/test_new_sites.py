@@ -40,6 +40,7 @@ def test_the_guard_marks_what_is_no_upright_x_ray(demo, ct, xray):
     assert "are unlike the training data" in predictor.notices[-1]
 
 
+@pytest.mark.slow
 def test_onnx_has_the_guard(small_run, ct, xray, tmp_path):
     predictor, files = chestlab.Predictor(small_run, "cpu"), [next(one.rglob("*.png")) for one in (ct, xray)]
     succeed("export", small_run, "--out", tmp_path / "m.onnx")
@@ -70,6 +71,7 @@ def foggy(tmp_path_factory, demo):
     return folder
 
 
+@pytest.mark.slow
 def test_labels_refit_the_model_and_are_kept_out_of_later_scores(demo, foggy, tmp_path):
     old = shutil.copytree(demo[0] / "tsrnet", tmp_path / "old", ignore=shutil.ignore_patterns("stages", "config.yaml"))
     files = sorted(foggy.rglob("*.png"))

@@ -30,6 +30,7 @@ def test_a_changed_setting_or_changed_data_is_refused_and_nothing_is_lost(small_
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_reuse_trains_only_what_changed_and_the_new_folder_stands_alone(small_run, ct, tmp_path):
     donor = shutil.copytree(small_run, tmp_path / "donor")
     words = smoke("tsrnet", ct, tmp_path / "snn", "--stages.head.classifier", "snn")
@@ -47,6 +48,7 @@ def test_reuse_trains_only_what_changed_and_the_new_folder_stands_alone(small_ru
     assert results(tmp_path / "fresh") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
     [
@@ -155,6 +157,7 @@ def test_the_average_is_of_the_second_half_of_the_epochs_across_an_interruption(
             torch.testing.assert_close(kept, torch.stack([weights[key] for weights in after_epoch[3:]]).mean(dim=0))
 
 
+@pytest.mark.slow
 def test_another_split_reuses_unlabelled_pretraining_and_gets_the_same_result(ct, second_ct, tmp_path):
     def words(name, split_seed):
         return smoke("tsrnet", ct, tmp_path / name, "--unlabeled", second_ct, "--split.seed", split_seed)

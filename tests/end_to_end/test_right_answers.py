@@ -73,6 +73,7 @@ def screening(tmp_path_factory):
     return folder / "list.csv"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["probe", "finetune"])
 def test_a_rare_class_is_found(screening, tmp_path, recipe):
     balanced, plain = (
@@ -103,6 +104,7 @@ def test_no_positive_class_is_guessed(ct, tmp_path):
     assert "needs a positive class" in command(*words).err
 
 
+@pytest.mark.slow
 def test_the_threshold_gives_one_answer_in_the_report_predict_and_onnx(xray, tmp_path):
     run = chestlab.run(
         "hierarchical", data=xray, profile="smoke", out=tmp_path / "run", settings={"evaluation.rule": "threshold"}

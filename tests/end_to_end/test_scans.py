@@ -55,6 +55,7 @@ def test_volumes_are_scans_by_default_in_the_split_the_figures_and_the_report(sc
     assert ".nii.gz#" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_every_format_of_a_scan_gets_the_one_answer_that_was_scored(scan_run, volumes, tmp_path):
     scored = pd.read_csv(scan_run[0] / "predictions.csv").iloc[0]
     nifti, folder = volumes / scored["path"], tmp_path / "in"
@@ -91,6 +92,7 @@ def test_a_slice_model_pools_its_rows_on_request(small_run, ct):
     assert (scans["path"].tolist(), scans["p_covid"][0]) == ([str(patient)], pytest.approx(slices["p_covid"].mean()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["attention", pytest.param("max", marks=pytest.mark.slow)])
 def test_folders_of_slices_train_on_frozen_features_in_folds(ct, second_ct, tmp_path, pooling):
     options = {"level": "scan", "folds": 2, "settings": {"network.pooling": pooling}}

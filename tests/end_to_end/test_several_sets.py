@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 import chestlab
 from chestlab.datamodules.snapshot import Snapshot
@@ -26,6 +27,7 @@ def test_robust_does_not_count_on_masks_that_all_lie_at_one_site_that_is_left_ou
         assert settle_lungs(config, Snapshot()).lungs == lungs
 
 
+@pytest.mark.slow
 def test_each_set_is_left_out_in_turn_even_one_with_a_single_class(tmp_path):
     sets = [write_xrays(tmp_path / name, 8, 100 * n, masks=False) for n, name in enumerate(["east", "west", "ward"])]
     shutil.rmtree(sets[2] / "normal")

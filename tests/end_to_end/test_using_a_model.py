@@ -173,6 +173,7 @@ def test_the_report_has_every_part(demo):
     assert [part for part in parts if part not in page] == []
 
 
+@pytest.mark.slow
 def test_mirror_and_view_reach_the_head_the_stored_model_grad_cam_and_onnx(ct, tmp_path):
     options = ["--evaluation.mirror", "true", "--network.view", "{margin: 0.125, standardise: true}"]
     succeed(*smoke("tsrnet", ct, tmp_path / "run", *options))

@@ -221,6 +221,7 @@ def test_uploads_on_request_and_a_second_start_that_keeps_the_id_and_the_curves(
     assert lineage == ["model", "head", "finetune", "moco_target"]
 
 
+@pytest.mark.slow
 def test_a_studys_runs_share_a_group_and_the_metric_names_of_other_recipes(xray, tracked, tmp_path):
     words = ["study", "hierarchical-tree", "--profile", "smoke", "--data", xray, "--out", tmp_path, "--seed", 0]
     succeed(*words, "--wandb", "lab")

@@ -137,6 +137,7 @@ def test_queue_and_pointer_survive_a_resume(ct, tmp_path):
     assert changed(snapshot(module), restored) == []
 
 
+@pytest.mark.slow
 def test_it_learns_under_mixed_precision(ct):
     module = moco(Optimization(lr=3e-3), momentum=0.9, queue_size=64, hidden=64, outputs=32)
     trainer = plain_trainer(max_epochs=25, precision="bf16-mixed")

@@ -11,7 +11,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.run import runner
+from chestlab.experiments.run.products import PRODUCTS
 from chestlab.lightning_modules.networks.view import View
 from tests.support.running import COMPLETE, read_json, results, smoke, succeed
 
@@ -69,7 +69,8 @@ def test_running_config_yaml_repeats_the_run(small_run, tmp_path, monkeypatch):
 def test_every_recipe_has_every_profile_and_only_smoke_shrinks_the_network(recipe, profile):
     config = load_config(recipe, {"profile": profile})
     assert config.network.pretrained == (profile != "smoke")
-    assert (config.network.backbones == load_config(recipe).network.backbones) == (profile != "smoke")
+    is_smaller = profile == "smoke" or (recipe, profile) == ("pretrain", "cpu")  # whose full size needs GPUs
+    assert (config.network.backbones != load_config(recipe).network.backbones) == is_smaller
 
 
 @pytest.mark.parametrize("profile", ["full", "cpu", "smoke"])
@@ -116,7 +117,7 @@ def test_no_stage_reads_a_test_image_even_through_another_set(ct, second_ct, sma
     test = splits[splits["split"] == "test"]
     other = shutil.copytree(second_ct, tmp_path / "other")
     Image.open(ct / test["path"].iloc[0]).resize((99, 99)).save(other / "covid/copy.jpg")
-    read, pixels, finish = set(), ImageSet.pixels, runner.finish
+    read, pixels, finish = set(), ImageSet.pixels, PRODUCTS["classifier"].finish
 
     def watched(images, positions):
         read.update(
@@ -131,7 +132,7 @@ def test_no_stage_reads_a_test_image_even_through_another_set(ct, second_ct, sma
         finish(*arguments)
 
     monkeypatch.setattr(ImageSet, "pixels", watched)
-    monkeypatch.setattr(runner, "finish", finish_unwatched)
+    monkeypatch.setitem(PRODUCTS, "classifier", PRODUCTS["classifier"]._replace(finish=finish_unwatched))
     printed = succeed(*smoke("tsrnet", ct, tmp_path / "run", "--unlabeled", other, "--pretrain-data", other))
     assert "images of the unlabelled set: they show validation or test" in printed
     assert "images of the pretraining set: they show validation or test" in printed

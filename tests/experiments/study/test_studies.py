@@ -41,6 +41,7 @@ def test_a_shipped_studys_table_has_each_runs_own_accuracy(ct, tmp_path):
     assert table.to_dict() == pytest.approx({name: run["test"]["accuracy"] for name, run in runs.items()}, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_variants_share_stages_folds_differ_and_the_study_resumes(ct, tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "recipe: tsrnet\nfolds: 3\nsettings: {stages.moco_target: null}\n"
