@@ -1,12 +1,10 @@
 """The results of a pretraining run."""
 
-from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel
 
-from chestlab.errors import ChestlabError
-from chestlab.storage import FORMAT, read_versioned_json, write_json
+from chestlab.experiments.metrics.plain_results import PlainResults
 
 
 class TaskScore(BaseModel):
@@ -25,33 +23,11 @@ class ProbeScore(BaseModel):
     after: float
 
 
-class PretrainingResults(BaseModel):
+class PretrainingResults(PlainResults):
     """The metrics.json of a pretraining run. docs/reference/files.md describes it."""
 
-    model_config = ConfigDict(frozen=True)
-
-    format: int = FORMAT
-    recipe: str
-    split_description: str
-    synthetic: bool
     trained_on: dict[str, int]  # images, by site
     probe_sites: list[str]  # the held-out sites, which were not trained on
     probe: dict[str, ProbeScore]
     test: dict[str, TaskScore]  # by task
     notices: list[str]
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        """Read the metrics.json at `path`.
-
-        Raises:
-            ChestlabError: If it is not that of a pretraining run.
-        """
-        try:
-            return cls(**read_versioned_json(path))
-        except ValidationError as error:
-            raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
-
-    def write(self, path: Path) -> None:
-        """Write the results to `path` as JSON."""
-        write_json(path, self.model_dump(mode="json"))

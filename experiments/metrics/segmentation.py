@@ -1,15 +1,12 @@
 """How well a segmenter's masks agree with a set's own."""
 
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, ValidationError
 
-from chestlab.errors import ChestlabError
+from chestlab.experiments.metrics.plain_results import PlainResults
 from chestlab.experiments.metrics.results import Figures
 from chestlab.experiments.metrics.shares import mean_interval
-from chestlab.storage import FORMAT, read_versioned_json, write_json
 
 
 class Overlap(Figures):
@@ -32,33 +29,11 @@ class Overlap(Figures):
         )
 
 
-class SegmenterResults(BaseModel):
+class SegmenterResults(PlainResults):
     """The metrics.json of a segmenter's run or evaluation. docs/reference/files.md describes it."""
 
-    model_config = ConfigDict(frozen=True)
-
-    format: int = FORMAT
-    recipe: str
-    split_description: str
-    synthetic: bool
     masks: Literal["files", "rule"]  # where the reference masks come from
     test: Overlap
     by: dict[str, dict[str, Overlap]] = {}
     unfamiliar: float
     notices: list[str]
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        """Read the metrics.json at `path`.
-
-        Raises:
-            ChestlabError: If it is not that of a segmenter.
-        """
-        try:
-            return cls(**read_versioned_json(path))
-        except ValidationError as error:
-            raise ChestlabError(f"{path} is damaged, or was not written by chestlab.") from error
-
-    def write(self, path: Path) -> None:
-        """Write the results to `path` as JSON."""
-        write_json(path, self.model_dump(mode="json"))
