@@ -358,9 +358,10 @@ def evaluate(
     others = deepcopy(nest(settings or {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
     options = Evaluation(*_for_a_model(others, mapping), by, only, blank, other_patients, trust, rule, devices)
-    if holds_segmenter(_folder(run)):
-        return SegmenterResult(Path(out), *evaluate_segmenter(_folder(run), _data(data), Path(out), options))
-    return RunResult(Path(out), *evaluate_run(_folder(run), _data(data), Path(out), options))
+    model = _folder(run)
+    if holds_segmenter(model):
+        return SegmenterResult(Path(out), *evaluate_segmenter(model, _data(data), Path(out), options))
+    return RunResult(Path(out), *evaluate_run(model, _data(data), Path(out), options))
 
 
 def adapt(
@@ -494,7 +495,10 @@ def _command(name: str, subject: Location, overrides: dict[str, Any], out: Locat
 
 def _overrides(settings: Mapping[str, Any] | None, mapping: LabelNames | None, **options: Any) -> dict[str, Any]:
     """Combine the arguments into nested settings. `options` are keyed by the names in `SHORT_NAMES`."""
-    given = _with_map(unite(nest(by_dotted_key(options)), nest(settings or {})), mapping)
+    from chestlab.experiments.config.named_runs import with_local_runs
+
+    # An alias such as `latest` is looked up once here, so that it is one version for all the runs of a command.
+    given = with_local_runs(_with_map(unite(nest(by_dotted_key(options)), nest(settings or {})), mapping))
     from_launcher = nest(by_dotted_key({"devices": launched_processes()}))
     return merge(from_launcher, given)
 
@@ -530,7 +534,9 @@ def _meanings(mapping: LabelNames | None) -> dict[str, list[str]]:
 
 
 def _folder(run: "Stored") -> Path:
-    return Path(run) if isinstance(run, str | os.PathLike) else run.path
+    from chestlab.experiments.hubs.names import locate_run
+
+    return locate_run(run if isinstance(run, str | os.PathLike) else run.path)
 
 
 def _data(locations: Locations) -> list[Path]:

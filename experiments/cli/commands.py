@@ -64,9 +64,11 @@ def audit(arguments: Namespace, words: list[str]) -> None:
 def predict(arguments: Namespace, words: list[str]) -> None:
     """Run `chestlab predict`. If some files cannot be read, the rest are written and then the command fails."""
     _refuse_settings(words)
+    from chestlab.experiments.hubs.names import locate_run
     from chestlab.experiments.model.card import holds_segmenter
     from chestlab.terminal import say
 
+    arguments.run = locate_run(arguments.run)
     write_predictions = _predict_masks if holds_segmenter(arguments.run) else _predict_classes
     count, failures = write_predictions(arguments)
     say(f"{count} predictions in {arguments.out}")
@@ -132,9 +134,10 @@ def compare(arguments: Namespace, words: list[str]) -> None:
 def export(arguments: Namespace, words: list[str]) -> None:
     """Run `chestlab export`, which writes a model as an ONNX file."""
     _refuse_settings(words)
+    from chestlab.experiments.hubs.names import locate_run
     from chestlab.experiments.predict.export import export_onnx
 
-    difference = export_onnx(arguments.run, arguments.out, arguments.trust, arguments.rule)
+    difference = export_onnx(locate_run(arguments.run), arguments.out, arguments.trust, arguments.rule)
     print(f"Wrote {arguments.out}. onnxruntime and PyTorch differ by at most {difference:.1g}.")
 
 

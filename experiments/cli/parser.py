@@ -17,7 +17,7 @@ _SETTINGS_HELP = (
     "Every other setting is an option with a dotted name, as in `--stages.finetune.epochs 20` or "
     "`--network.backbones resnet18`. `chestlab run RECIPE --print-config` lists them all."
 )
-_RUN_HELP = "the folder of a finished run"
+_RUN_HELP = "the folder of a finished run, or wandb:ENTITY/PROJECT/NAME:ALIAS"
 _OUT_HELP = "the output folder; by default %(default)s"
 
 

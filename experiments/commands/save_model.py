@@ -93,5 +93,5 @@ def save_model(
 def _seen_by(modules: Sequence[ImageDataModule], whole_volumes: bool) -> Seen:
     """Return the images that the DataModules, and the runs of their segmenters, trained or validated on."""
     parts = [images for one in modules for part, images in one.whole_parts.items() if part != "test"]
-    runs = [RunFolder(Path(cast(Lungs, one.lungs).run)) for one in modules if one.lungs]
+    runs = [RunFolder(cast(Lungs, one.lungs).folder) for one in modules if one.lungs]
     return reduce(or_, map(Seen.read, filter(Seen.is_in, runs)), Seen.of(parts, whole_volumes))

@@ -11,6 +11,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.backbone_card import settings_from_checkpoint
 from chestlab.experiments.config.backbone_defaults import backbone_defaults
 from chestlab.experiments.config.documents import is_shipped, locate, read_document
+from chestlab.experiments.config.named_runs import with_addresses, with_local_runs
 from chestlab.experiments.config.nesting import merge
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.validation import validate
@@ -29,7 +30,7 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
     Raises:
         ChestlabError: If the recipe or its profile does not exist, or a setting is invalid.
     """
-    overrides = overrides or {}
+    overrides = with_local_runs(overrides or {})
     documents = _with_ancestors(locate("recipe", recipe))
     profile = merge({"profile": "full"}, *documents.values(), overrides)["profile"]
     # A run's config.yaml already has its profile applied, so it offers only that one.
@@ -42,7 +43,7 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
             raise ChestlabError(f"In {recipe}, profiles must map each profile's name to its settings.")
         profiles |= sections.keys()
         layers = shipped_layers if is_shipped(path) else own_layers
-        layers += [document, sections.get(str(profile)) or {}]
+        layers += map(with_local_runs, [document, sections.get(str(profile)) or {}])
     if str(profile) not in profiles:
         raise ChestlabError(f"{recipe} has no profile '{profile}', only {', '.join(sorted(profiles))}.")
 
@@ -61,8 +62,8 @@ def load_config(recipe: str, overrides: Mapping[str, Any] | None = None) -> RunC
 
 
 def dump_config(config: RunConfig) -> str:
-    """Return `config` as YAML that `load_config` can read back."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Return `config` as YAML that `load_config` can read back. A fetched model is named by its version."""
+    return yaml.safe_dump(with_addresses(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
 
 
 def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> dict[Path, dict[str, Any]]:

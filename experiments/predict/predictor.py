@@ -15,6 +15,7 @@ from chestlab.datamodules.downloads.store import locate_images
 from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
+from chestlab.experiments.hubs.names import locate_run
 from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.encoding import Encoding
 from chestlab.experiments.model.executor import Executor
@@ -57,7 +58,7 @@ class Predictor:
         notices: Messages about what the latest prediction inferred or left out.
 
     Args:
-        run: The folder of a finished run, or the `model` folder in it.
+        run: The folder of a finished run, the `model` folder in it, or `wandb:ENTITY/PROJECT/NAME:ALIAS`.
         accelerator: `"cpu"`, `"cuda"`, or `"auto"` to use a GPU if there is one.
         trust: Import the user-defined classes that the model names. Importing runs their code.
         rule: `"most_probable"` or `"threshold"`: how the predicted class is chosen. By default the run's rule is used.
@@ -85,11 +86,12 @@ class Predictor:
         per_scan: bool = False,
         devices: int | None = None,
     ) -> None:
+        run = locate_run(run)
         self.device = choose_device(accelerator)
         self._executor = Executor(Cluster(self.device), devices)
-        self.model = Model.load(Path(run), trust).use_rule(rule)
+        self.model = Model.load(run, trust).use_rule(rule)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._run = RunFolder(Path(run).parent if Path(run).name == "model" else Path(run))
+        self._run = RunFolder(run.parent if run.name == "model" else run)
         self.classes: list[str] = self.model.card.classes
         self.per_scan = per_scan or self.model.card.level == "scan"
         self.notices: list[str] = []
