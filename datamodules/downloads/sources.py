@@ -1,11 +1,8 @@
 """The two kinds of download: a set on Kaggle, and files at plain addresses. Each client is imported when it is used."""
 
 import logging
-import os
 import tarfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -13,6 +10,7 @@ from zipfile import BadZipFile, ZipFile
 
 from pydantic import Field, PositiveInt
 
+from chestlab.environment import environment
 from chestlab.errors import ChestlabError
 from chestlab.settings import Settings
 from chestlab.storage import fingerprint
@@ -49,7 +47,7 @@ class Kaggle(Settings):
 
         # kagglehub resumes in its cache, but not in an `output_dir`. In a hosted notebook it would mount the set.
         cache = work / "kaggle"
-        with _environment(KAGGLEHUB_CACHE=str(cache), DISABLE_KAGGLE_CACHE="1", DISABLE_COLAB_CACHE="1"):
+        with environment({"KAGGLEHUB_CACHE": str(cache), "DISABLE_KAGGLE_CACHE": "1", "DISABLE_COLAB_CACHE": "1"}):
             try:
                 return Path(kagglehub.dataset_download(self.kaggle))
             except OSError:  # some errors of requests are ValueErrors too
@@ -159,15 +157,3 @@ def _unzip(archive: Path) -> None:
         archive.unlink()
         raise DamagedDownloadError(f"{archive.name} cannot be unpacked: {error}.") from error
     archive.unlink()
-
-
-@contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    earlier = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(earlier)
