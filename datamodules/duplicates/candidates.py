@@ -6,7 +6,14 @@ from itertools import product
 import numpy as np
 
 from chestlab.datamodules.duplicates.neighbours import NeighbourIndex, unit_length
-from chestlab.datamodules.duplicates.thumbnails import PLACES, content_frames, local_contrast, portions, warp
+from chestlab.datamodules.duplicates.thumbnails import (
+    PLACES,
+    content_frames,
+    in_portions,
+    local_contrast,
+    portions,
+    warp,
+)
 
 # `warp` leads from places in the first image to those in the second.
 PAIR = np.dtype([("first", np.intp), ("second", np.intp), ("likeness", np.float32), ("warp", np.float32, (3, 3))])
@@ -45,13 +52,19 @@ _UNMIRRORED = np.array(
 )
 _CROPS = np.concatenate([_UNMIRRORED, _UNMIRRORED * np.array([-1, 1, 1], np.float32)])
 
+_PLAIN_AND_MIRRORED = np.array([[np.ones(len(_ACROSS))], [(-1) ** _ACROSS]], np.float32)  # the signs of the waves
+
 
 class Gallery:
     """A search index of `thumbnails` (n, 32, 32), in which others look for their duplicates. It must not be empty."""
 
     def __init__(self, thumbnails: np.ndarray) -> None:
         self._owners, self._frames = _framings(thumbnails)
-        self._index = NeighbourIndex(_describe(thumbnails, self._owners, self._frames, crops=1)[:, 0])
+
+        def describe(part: slice) -> np.ndarray:
+            return _describe(thumbnails, self._owners[part], self._frames[part], crops=1)[:, 0]
+
+        self._index = NeighbourIndex(in_portions(describe, len(self._owners)))
 
     def candidates(self, thumbnails: np.ndarray, own_sets: np.ndarray, gallery_sets: np.ndarray) -> np.ndarray:
         """Propose a few possible duplicates in the gallery for each thumbnail.
@@ -64,12 +77,12 @@ class Gallery:
         Returns:
             `PAIR` records, in which `first` is a query's position and `second` a position in the gallery.
         """
-        found, sets = [], gallery_sets[self._owners].astype(np.int32)
-        for part in portions(len(thumbnails), 2048):
+        sets = gallery_sets[self._owners].astype(np.int32)
+
+        def propose(part: slice) -> np.ndarray:
             owners, frames = _framings(thumbnails[part])
             crops = _describe(thumbnails[part], owners, frames, len(_UNMIRRORED))
-            mirrored = crops * np.where(_ACROSS % 2, -1, 1).astype(np.float32)
-            queries = np.concatenate([crops, mirrored], axis=1).reshape(-1, len(_ACROSS))
+            queries = (crops[:, None] * _PLAIN_AND_MIRRORED).reshape(-1, len(_ACROSS))
             owners += part.start
             hits, likeness = self._index.nearest(queries, own_sets[owners].astype(np.int32).repeat(len(_CROPS)), sets)
             close = np.flatnonzero(likeness > _LEAST_LIKENESS)
@@ -77,22 +90,27 @@ class Gallery:
             pairs = np.empty(len(close), PAIR)
             pairs["first"], pairs["second"] = owners[framing], self._owners[hits[close]]
             pairs["likeness"] = likeness[close]
-            pairs["warp"] = self._frames[hits[close]] @ np.linalg.inv(_CROPS)[crop] @ np.linalg.inv(frames)[framing]
-            found.append(likeliest(pairs))
-        return np.concatenate(found)
+            kept = likeliest(pairs)
+            pairs, hits, crop, framing = pairs[kept], hits[close[kept]], crop[kept], framing[kept]
+            pairs["warp"] = self._frames[hits] @ np.linalg.inv(_CROPS)[crop] @ np.linalg.inv(frames)[framing]
+            return pairs
+
+        # A large index has many cells, and each needs enough queries to be worth a visit.
+        return in_portions(propose, len(thumbnails), min(max(len(sets) // 64, 256), 1024))
 
 
 def likeliest(pairs: np.ndarray) -> np.ndarray:
-    """Keep the few most alike of `pairs` for each `first`, best first and without repeats."""
-    pairs = without_repeats(pairs)
-    pairs = pairs[np.lexsort((-pairs["likeness"], pairs["first"]))]
-    return pairs[np.arange(len(pairs)) - np.searchsorted(pairs["first"], pairs["first"]) < _CANDIDATES]
+    """Return the positions of the few most alike of `pairs` for each `first`, best first and without repeats."""
+    kept = without_repeats(pairs)
+    kept = kept[np.lexsort((-pairs["likeness"][kept], pairs["first"][kept]))]
+    first = pairs["first"][kept]
+    return kept[np.arange(len(kept)) - np.searchsorted(first, first) < _CANDIDATES]
 
 
 def without_repeats(pairs: np.ndarray) -> np.ndarray:
-    """Keep only the most alike of `pairs` that have the same `first` and `second`."""
+    """Return the position of the most alike of `pairs` for each distinct `first` and `second`."""
     order = np.argsort(-pairs["likeness"], kind="stable")
-    return pairs[order[np.unique((pairs["first"] << 32 | pairs["second"])[order], return_index=True)[1]]]
+    return order[np.unique((pairs["first"] << 32 | pairs["second"])[order], return_index=True)[1]]
 
 
 def swapped(pairs: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from chestlab.datamodules.duplicates.thumbnails import portions
 
 _EXACT_UP_TO = 4000
 _CELLS_SEARCHED = 6
-_SCORES_AT_ONCE = 500_000
+_SCORES_AT_ONCE = 120_000  # so that they stay in the cache of one core
 
 
 class NeighbourIndex:
@@ -40,9 +40,12 @@ class NeighbourIndex:
             vectors, member_sets = self._vectors[members].T, sets[members]
             for part in portions(len(visitors), _SCORES_AT_ONCE // len(members) + 1):
                 asking = visitors[part]
-                scores = queries[asking] @ vectors
-                scores[query_sets[asking, None] == member_sets] = -1
+                scores = queries.take(asking, axis=0) @ vectors
                 winners = scores.argmax(axis=1)
+                # Few winners are in the query's own set, so only their rows are masked and searched again.
+                own = np.flatnonzero(member_sets[winners] == query_sets[asking])
+                scores[own] = masked = np.where(query_sets[asking[own], None] == member_sets, -1, scores[own])
+                winners[own] = masked.argmax(axis=1)
                 score = scores[np.arange(len(asking)), winners]
                 better = score > best[asking]
                 positions[asking[better]], best[asking[better]] = members[winners[better]], score[better]
@@ -64,7 +67,7 @@ def _k_means(vectors: np.ndarray, count: int) -> np.ndarray:
 
 
 def _nearest_cells(vectors: np.ndarray, centres: np.ndarray, count: int) -> np.ndarray:
-    cells = np.empty((len(vectors), count), np.int32)
+    cells = np.empty((len(vectors), count), np.int16)  # which NumPy sorts by radix
     for part in portions(len(vectors), _SCORES_AT_ONCE // len(centres)):
         scores = vectors[part] @ centres.T
         for rank in range(count):  # several times faster than argpartition

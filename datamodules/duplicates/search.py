@@ -1,19 +1,18 @@
 """Finding duplicates of an image, even after its grey scale, size, frame or angle was changed."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from chestlab.datamodules.duplicates.alignment import agreement
+from chestlab.datamodules.duplicates.alignment import Aligner
 from chestlab.datamodules.duplicates.candidates import Gallery, likeliest, swapped, without_repeats
 from chestlab.datamodules.duplicates.detail import DETAIL_SIZE, detail_agreement
-from chestlab.datamodules.duplicates.thumbnails import SIDE, content_frames, fill_bars, is_blank, portions
+from chestlab.datamodules.duplicates.thumbnails import SIDE, blur, in_portions, is_blank, portions
+from chestlab.datamodules.duplicates.verdicts import Verdicts, hashes
 from chestlab.datamodules.readers.margins import Box
 
 __all__ = ["duplicate_sets", "duplicates_within", "find_matches", "is_blank", "join", "signatures"]
@@ -24,28 +23,23 @@ SAME_IN_PLACE = 0.93
 DUPLICATE_WHEN_ALIGNED = 0.8
 DUPLICATE_IN_DETAIL = 0.87
 
-_LATEST: dict[bytes, np.ndarray] = {}  # recent results, because every fold of a run or study asks about the same images
+_Confirm = Callable[[np.ndarray], np.ndarray]  # takes `PAIR` records, and returns those that are duplicates
 
 
-def duplicate_sets(thumbnails: np.ndarray) -> np.ndarray:
+def duplicate_sets(thumbnails: np.ndarray, verdicts: Verdicts | None = None) -> np.ndarray:
     """Return a number for each of `thumbnails`, equal for images so alike that they belong in one split.
 
     These are duplicates, but also neighbouring slices and some pairs of films of one patient, which `duplicates_within`
-    tells apart. A blank image has a number of its own.
+    tells apart. A blank image has a number of its own. `verdicts` spares the work on the pairs that it knows, and
+    learns the others.
     """
-    digest = hashlib.blake2b(np.ascontiguousarray(thumbnails).data).digest()
-    if digest not in _LATEST:
-        if len(_LATEST) > 3:
-            _LATEST.clear()
-        _LATEST[digest] = _search(thumbnails)
-    return _LATEST[digest].copy()
-
-
-def _search(thumbnails: np.ndarray) -> np.ndarray:
-    shown = np.flatnonzero(~is_blank(thumbnails))
-    firsts, kinds = _distinct(thumbnails[shown])
     with threadpool_limits(1, "blas"):  # so that rounding is the same in every process
-        sets = _sets_of_duplicates(thumbnails[shown[firsts]], _confirmed)[kinds]
+        shown = np.flatnonzero(~is_blank(thumbnails))
+        if not len(shown):
+            return np.arange(len(thumbnails))
+        firsts, kinds = _distinct(thumbnails[shown])
+        images = thumbnails[shown[firsts]]
+        sets = _sets_of_duplicates(images, _confirming(images, verdicts or Verdicts()))[kinds]
     leaders = np.unique(sets, return_index=True)[1]
     return join(np.arange(len(thumbnails)), shown, shown[leaders[sets]])
 
@@ -79,9 +73,11 @@ def _duplicates_in_set(
     firsts, kinds = _distinct(thumbnails[members])
     rows = members[firsts]
 
-    def confirmed(pairs: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    aligner = Aligner(thumbnails[rows])
+
+    def confirmed(pairs: np.ndarray) -> np.ndarray:
         first, second = rows[pairs["first"]], rows[pairs["second"]]
-        aligned = agreement(thumbnails[first], thumbnails[second], pairs["warp"]) if len(pairs) else np.empty(0)
+        aligned = aligner.agreement(pairs["first"], pairs["second"], pairs["warp"]) if len(pairs) else np.empty(0)
         same = aligned > DUPLICATE_WHEN_ALIGNED
         for pair in np.flatnonzero(~same):
             one, other = pixels(first[pair]), pixels(second[pair])
@@ -130,7 +126,7 @@ def signatures(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def _fine_detail(images: np.ndarray) -> np.ndarray:
-    detail = (images - gaussian_filter(images, (0, 1.5, 1.5), output=np.float32)).reshape(len(images), -1)
+    detail = (images - blur(images, 1.5, "reflect")).reshape(len(images), -1)
     detail -= detail.mean(axis=1, keepdims=True) - 1e-3  # the offset keeps the length above zero
     return detail / np.linalg.norm(detail, axis=1, keepdims=True)
 
@@ -141,7 +137,7 @@ def _distinct(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(contents.ravel(), return_index=True, return_inverse=True)[1:]
 
 
-def _sets_of_duplicates(images: np.ndarray, confirmed: Callable[..., np.ndarray]) -> np.ndarray:
+def _sets_of_duplicates(images: np.ndarray, confirmed: _Confirm) -> np.ndarray:
     """Search again for each image that found a duplicate, outside its set, since near ones hide distant ones."""
     sets = asking = np.arange(len(images))
     if len(images) < 2:
@@ -150,8 +146,8 @@ def _sets_of_duplicates(images: np.ndarray, confirmed: Callable[..., np.ndarray]
     while len(asking):
         pairs = gallery.candidates(images[asking], sets[asking], sets)
         pairs["first"] = asking[pairs["first"]]
-        pairs = without_repeats(np.where(pairs["first"] < pairs["second"], pairs, swapped(pairs)))
-        duplicates = confirmed(pairs, images, images)
+        pairs = np.where(pairs["first"] < pairs["second"], pairs, swapped(pairs))
+        duplicates = confirmed(pairs[without_repeats(pairs)])
         sets = join(sets, duplicates["first"], duplicates["second"])
         asking = np.union1d(duplicates["first"], duplicates["second"])
     return sets
@@ -163,30 +159,39 @@ def _duplicates_among(images: np.ndarray, others: np.ndarray) -> np.ndarray:
     if not len(images) or not len(others):
         return matches
     gallery, asking = Gallery(images), np.arange(len(others))
+    confirmed = _confirming(np.concatenate([others, images]), Verdicts())
     pairs = Gallery(others).candidates(images, np.zeros(len(images)), np.ones(len(others)))
     while len(asking) and (matches < 0).any():
         answers = swapped(gallery.candidates(others[asking], np.ones(len(asking)), matches >= 0))
         answers["second"] = asking[answers["second"]]
-        duplicates = _confirmed(likeliest(np.concatenate([pairs, answers])), images, others)
-        found, likeliest_duplicate = np.unique(duplicates["first"], return_index=True)
+        pairs = np.concatenate([pairs, answers])
+        pairs["first"] += len(others)
+        duplicates = confirmed(pairs[likeliest(pairs)])
+        found, likeliest_duplicate = np.unique(duplicates["first"] - len(others), return_index=True)
         matches[found] = duplicates["second"][likeliest_duplicate]
         pairs, asking = pairs[:0], np.unique(duplicates["second"])  # these may have further duplicates
     return matches
 
 
-def _confirmed(pairs: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    same = np.empty(len(pairs), bool)
-    for part in portions(len(pairs), 48):
-        first, second = firsts[pairs["first"][part]], seconds[pairs["second"][part]]
-        aligned = agreement(first, second, pairs["warp"][part])
-        same[part] = (aligned > SAME_WHEN_ALIGNED) | _same_in_place(first, second)
-    return pairs[same]
+def _confirming(images: np.ndarray, verdicts: Verdicts) -> _Confirm:
+    aligner, contents = Aligner(images), hashes(images)
+
+    def judge(pairs: np.ndarray) -> np.ndarray:
+        first, second = pairs["first"], pairs["second"]
+        # Blurred or noisy duplicates agree better without aligning. Shared bars or black corners must not suffice.
+        same = _same_in_place(images[first], images[second])
+        if same.any():
+            same[same] = _same_in_place(*(aligner.filled[one[same], 5:-5, 5:-5] for one in (first, second)))
+        if not same.all():
+            same[~same] = aligner.agreement(first[~same], second[~same], pairs["warp"][~same]) > SAME_WHEN_ALIGNED
+        return same
+
+    def confirmed(pairs: np.ndarray) -> np.ndarray:
+        keys = hashes(contents[pairs["first"]], contents[pairs["second"]], pairs["warp"])
+        return pairs[verdicts.on(keys, lambda new: in_portions(lambda part: judge(pairs[new[part]]), len(new), 96))]
+
+    return confirmed
 
 
 def _same_in_place(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Compare without aligning, for blurred or noisy duplicates. Shared bars or black corners must not suffice."""
-    same = np.vecdot(_fine_detail(first), _fine_detail(second)) > SAME_IN_PLACE
-    if same.any():
-        middles = (fill_bars(one[same], content_frames(one[same]))[:, 5:-5, 5:-5] for one in (first, second))
-        same[same] = np.vecdot(*map(_fine_detail, middles)) > SAME_IN_PLACE
-    return same
+    return np.vecdot(_fine_detail(first), _fine_detail(second)) > SAME_IN_PLACE
