@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from chestlab.datamodules.batch import AnyBatch, Batch, as_batch
 from chestlab.lightning_modules.gathering import SampleOutputs
-from chestlab.lightning_modules.losses import describe_loss, findings_cross_entropy, is_binary, loss_from_description
+from chestlab.lightning_modules.losses import (
+    describe_loss,
+    finding_weights,
+    findings_cross_entropy,
+    is_binary,
+    loss_from_description,
+)
 from chestlab.lightning_modules.metrics import Metrics, score
 from chestlab.lightning_modules.optimization import Optimization
 from chestlab.lightning_modules.restorable import (
@@ -55,6 +61,8 @@ class Classifier(RestorableModule):
         super().__init__(optimization or Optimization(), optimizer, lr_scheduler)
         self.network = rebuild(network) if isinstance(network, dict) else given("network", network)
         self.loss = loss_from_description(loss) if isinstance(loss, dict) else loss
+        # As a buffer they move to the device once. A list would be copied there in every step, which waits for it.
+        self.register_buffer("_finding_weights", finding_weights(self.loss), persistent=False)
         self._metrics = dict((metrics or {}).items())  # a plain dict keeps them out of DDP and of the checkpoint
         self._outputs = SampleOutputs()
         self.save_arguments(network=describe(self.network), loss=describe_loss(self.loss))
@@ -65,13 +73,12 @@ class Classifier(RestorableModule):
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch)
-        logits = self(batch.image)
-        loss = self._loss(logits, batch.label)
+        loss, outputs = self._train_on(batch)
         self.log(
             "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(batch.image)
         )
         self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
-        return {"loss": loss, **self._for_callbacks(logits, batch)}
+        return {"loss": loss, **outputs}
 
     def validation_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch)
@@ -96,6 +103,10 @@ class Classifier(RestorableModule):
         if not isinstance(self.loss, nn.Module):  # it may have been one, with weights, when it was saved
             checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith("loss.")}
 
+    def _train_on(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        logits = self(batch.image)
+        return self._loss(logits, batch.label), self._for_callbacks(logits, batch)
+
     def _are_findings(self, label: Tensor) -> bool:
         """Floats are soft labels of one class, unless the loss is a binary one."""
         return label.ndim == 2 and (not label.is_floating_point() or is_binary(self.loss))
@@ -103,7 +114,8 @@ class Classifier(RestorableModule):
     def _loss(self, logits: Tensor, label: Tensor) -> Tensor:
         if getattr(self.loss, "func", self.loss) is F.cross_entropy and self._are_findings(label):
             return findings_cross_entropy(logits, label)
-        return given("loss", self.loss)(logits, label)
+        weights = {} if self._finding_weights is None else {"weights": self._finding_weights}
+        return given("loss", self.loss)(logits, label, **weights)
 
     def _log_scores(self, part: str) -> None:
         logits, label = self._outputs.collect()

@@ -25,7 +25,7 @@ def penalized_cross_entropy(logits: Tensor, target: Tensor, penalty: float = 1.0
     return (-log_p_true + penalty * (log_p.amax(dim=1).exp() - log_p_true.exp())).mean()
 
 
-def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] | None = None) -> Tensor:
+def findings_cross_entropy(logits: Tensor, target: Tensor, weights: Tensor | list[float] | None = None) -> Tensor:
     """Return the mean binary cross-entropy over the labels that are known.
 
     Args:
@@ -34,11 +34,18 @@ def findings_cross_entropy(logits: Tensor, target: Tensor, weights: list[float] 
         weights: For each finding, how much more a positive label counts than a negative one.
     """
     logits, known = logits.float(), target >= 0
-    present = None if weights is None else logits.new_tensor(weights)
+    present = None if weights is None else torch.as_tensor(weights, device=logits.device).float()
     losses = F.binary_cross_entropy_with_logits(
         logits, target.clamp(min=0).float(), pos_weight=present, reduction="none"
     )
     return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def finding_weights(loss: Any) -> Tensor | None:
+    """Return the `weights` that `loss` has if it is a `partial` of `findings_cross_entropy`, and otherwise None."""
+    is_of_findings = isinstance(loss, partial) and loss.func is findings_cross_entropy
+    weights = loss.keywords.get("weights") if is_of_findings else None
+    return None if weights is None else torch.as_tensor(weights)
 
 
 def is_binary(loss: Any) -> bool:

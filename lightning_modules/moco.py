@@ -31,6 +31,7 @@ from chestlab.lightning_modules.restorable import (
 )
 from chestlab.settings import Probability, Settings
 
+_MOST_JUDGED = 5000  # samples in the kNN check, which puts its standard error below 0.01
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
@@ -101,6 +102,13 @@ class MoCo(RestorableModule):
         return self.query_encoder[:-1](images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        signs, queries = self._train_on(batch)
+        loss = signs["train/loss"]
+        self.log_dict(signs, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(queries))
+        self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
+        return {"loss": loss, "queries": queries, "sample": batch.sample}
+
+    def _train_on(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """The paper's equation 1, with queries and keys (B, D) of unit length and a queue (K, D)."""
         if batch.second_view is None:
             raise ChestlabError("MoCo needs two views of each image, but Batch.second_view is None.")
@@ -109,7 +117,7 @@ class MoCo(RestorableModule):
         keys = all_keys.chunk(world()[1])[world()[0]]
         is_negative = self.queue.negatives_for(batch.sample)
 
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(queries.device.type, enabled=False):
             positive = (queries * keys).sum(dim=1, keepdim=True)  # (B, 1)
             negative = (queries @ self.queue.keys.clone().T).masked_fill(~is_negative, -torch.inf)  # (B, K)
             logits = torch.cat([positive, negative], dim=1) / self.settings.temperature
@@ -121,9 +129,7 @@ class MoCo(RestorableModule):
             "train/chance_loss": is_negative.sum(dim=1).float().log1p().mean(),
             "train/spread": queries.detach().var(dim=0, correction=0).sum().sqrt(),
         }
-        self.log_dict(signs, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(queries))
-        self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
-        return {"loss": loss, "queries": queries.detach(), "sample": batch.sample}
+        return signs, queries.detach()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """Equation 7, once per optimizer step however many batches were accumulated."""
@@ -159,7 +165,8 @@ class MoCo(RestorableModule):
             label = (label == 1).any(dim=1).long()
         # A class of one group gets no votes, and would drag the accuracy below chance whatever the features.
         if (label != NO_LABEL).all() and all(len(group[label == one].unique()) > 1 for one in label.unique()):
-            self.log(f"{part}/knn_accuracy", knn_accuracy(features, label, group), sync_dist=True)
+            accuracy = knn_accuracy(features.to(self.device), label.to(self.device), group.to(self.device))
+            self.log(f"{part}/knn_accuracy", accuracy, sync_dist=True)
 
     def _encode(self, encoder: nn.Module, images: Tensor) -> Tensor:
         outputs = [encoder(part) for part in images.tensor_split(self._bn_groups(len(images)))]
@@ -187,6 +194,8 @@ class MoCo(RestorableModule):
 def knn_accuracy(features: Tensor, label: Tensor, group: Tensor, neighbours: int = 5) -> float:
     """Return the share of samples whose nearest neighbours, by cosine similarity, vote for the right class.
 
+    Of more than 5,000 samples a fixed draw is judged, while all of them vote. So the work grows in proportion to N.
+
     Args:
         features: (N, F).
         label: The class numbers (N,).
@@ -194,9 +203,10 @@ def knn_accuracy(features: Tensor, label: Tensor, group: Tensor, neighbours: int
         neighbours: How many samples vote.
     """
     features, hits = F.normalize(features - features.mean(dim=0), dim=1), 0
-    for rows in torch.arange(len(label)).split(1024):
+    judged = torch.randperm(len(label), generator=torch.Generator().manual_seed(0))[:_MOST_JUDGED]
+    for rows in judged.to(label.device).split(512):
         similarity = (features[rows] @ features.T).masked_fill(group[rows, None] == group, -torch.inf)
         nearest = similarity.topk(min(neighbours, len(label)))
         votes = (F.one_hot(label[nearest.indices]) * nearest.values.exp()[..., None]).sum(dim=1)
         hits += int((votes.argmax(dim=1) == label[rows]).sum())
-    return hits / len(label)
+    return hits / len(judged)

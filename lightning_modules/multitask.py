@@ -56,7 +56,7 @@ class MultiTask(RestorableModule):
         return self.network(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        loss = self._step(batch, self.keep_patches)[0].mean()
+        loss = self._train_on(batch)
         self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
         self.log("train/step_loss", loss)
         return {"loss": loss}
@@ -74,6 +74,9 @@ class MultiTask(RestorableModule):
         scores["auc"] = torch.tensor([one for name, one in scores.items() if name.endswith("/auc")]).nanmean().item()
         known = {f"val/{name}": one for name, one in scores.items() if name == "loss" or not np.isnan(one)}
         self.log_dict(known, sync_dist=True)
+
+    def _train_on(self, batch: Batch) -> Tensor:
+        return self._step(batch, self.keep_patches)[0].mean()
 
     def _step(self, batch: Batch, keep_patches: float) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's loss, its outputs, and whether its lesion map peaks in a lesion (NaN if it has none)."""

@@ -3,6 +3,7 @@
 import math
 from typing import Literal, Self
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
@@ -51,12 +52,18 @@ class Optimization(Settings):
             for depth in sorted({0, *depths.values()})
             for decays in (True, False)
         ]
+        # A fused optimizer is one kernel, and skips a float16 overflow without asking the host.
+        # Lightning cannot clip its gradients.
+        fuses = not module.trainer.gradient_clip_val
         optimizer: Optimizer
-        if self.name == "sgd":
-            optimizer = SGD(groups, self.lr, self.momentum)
+        if self.name == "adamw":
+            optimizer = AdamW(groups, self.lr, fused=fuses)
+        elif fuses and module.device.type == "cuda":
+            optimizer = SGD(groups, self.lr, self.momentum, fused=True)
+            for weight in trained if self.momentum else []:  # torch leaves them unset if the first step overflows
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         else:
-            # Lightning cannot clip the gradients of a fused optimizer.
-            optimizer = AdamW(groups, self.lr, fused=not module.trainer.gradient_clip_val)
+            optimizer = SGD(groups, self.lr, self.momentum)
         total_steps = module.trainer.estimated_stepping_batches
         scheduler = LambdaLR(optimizer, lambda step: self._rate_factor(step, total_steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chestlab.datamodules.batch import AnyBatch, as_batch
+from chestlab.datamodules.batch import AnyBatch, Batch, as_batch
 from chestlab.errors import ChestlabError
 from chestlab.lightning_modules.gathering import SampleOutputs
 from chestlab.lightning_modules.optimization import Optimization
@@ -67,13 +67,11 @@ class Regressor(RestorableModule):
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
         batch = as_batch(batch)
-        outputs = self._standardised(batch.image)
-        loss = self._loss(outputs, batch.label)
+        loss, predicted = self._train_on(batch)
         self.log(
             "train/loss", loss, on_step=False, on_epoch=True, prog_bar=True, sync_dist=True, batch_size=len(batch.image)
         )
         self.log("train/step_loss", loss)  # on the progress bar, it would make every step wait for the GPU
-        predicted = outputs.detach() * self.spread + self.centre
         return {"loss": loss, "predicted": predicted, "label": batch.label, "sample": batch.sample}
 
     def validation_step(self, batch: AnyBatch, batch_idx: int) -> dict[str, Tensor]:
@@ -92,6 +90,10 @@ class Regressor(RestorableModule):
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
+
+    def _train_on(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        outputs = self._standardised(batch.image)
+        return self._loss(outputs, batch.label), outputs.detach() * self.spread + self.centre
 
     def _standardised(self, images: Tensor) -> Tensor:
         outputs = self.network(images).float()

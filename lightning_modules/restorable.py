@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import nn
@@ -54,6 +55,21 @@ class RestorableModule(LightningModule):
         self._own_makers: dict[str, Any] = {name: maker for name, maker in makers.items() if maker}
         self._makers_of_checkpoint: list[str] = []
         self._has_dropped_optimizer_state = False
+
+    def compile_step(self, **options: Any) -> None:
+        """Compile all that a training step computes, from the images to the loss, as one graph.
+
+        Logging stays outside, as it would break the graph. Validation is not compiled, so its last and smaller batch
+        causes no recompilation.
+
+        Args:
+            **options: Arguments of `torch.compile`, such as `mode="reduce-overhead"` for CUDA graphs.
+        """
+        self._train_on = torch.compile(self._train_on, **options)  # type: ignore[method-assign]
+
+    def _train_on(self, batch: Any) -> Any:
+        """The tensor operations of `training_step`. They must not log, or read a value from the device."""
+        raise NotImplementedError
 
     def save_arguments(self, **plain: Any) -> None:
         """Make `hparams` of the constructor's arguments, which are given as plain data, and of `optimization`."""

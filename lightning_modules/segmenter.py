@@ -37,7 +37,7 @@ class Segmenter(RestorableModule):
         return self.network(images)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        loss = _losses(self.network(batch.image), batch.label).mean()
+        loss = self._train_on(batch)
         self.log("train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.image))
         self.log("train/step_loss", loss)
         return {"loss": loss}
@@ -49,6 +49,9 @@ class Segmenter(RestorableModule):
     def on_validation_epoch_end(self) -> None:
         losses, overlaps = self._outputs.collect()
         self.log_dict({"val/loss": losses.mean().item(), "val/dice": overlaps.mean().item()}, sync_dist=True)
+
+    def _train_on(self, batch: Batch) -> Tensor:
+        return _losses(self.network(batch.image), batch.label).mean()
 
 
 def dice(first: Tensor, second: Tensor, smoothing: float = 1e-12) -> Tensor:

@@ -130,6 +130,8 @@ def _device(cluster: Cluster, wanted: str) -> _Outcome:
     use = f"training in {precision}; usable cores {usable_cores()}, threads {torch.get_num_threads()}"
     if device.type == "cpu":
         return _Outcome("devices", "note", f"The CPU, which suits --profile cpu; {use}")
+    if device.type == "mps":
+        return _Outcome("devices", "ok", f"Apple's GPU; {use}")
     free, total = torch.cuda.mem_get_info(device)
     name = torch.cuda.get_device_name(device)
     return _Outcome("devices", "ok", f"{name}, {free / 1e9:.0f} of {total / 1e9:.0f} GB free; {use}")

@@ -111,13 +111,18 @@ class HardwareSettings(Settings):
     devices: PositiveInt = Field(
         default=1, le=4096, description="The total number of devices. Under a launcher, its number of processes is used"
     )
-    accelerator: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto", description="The kind of device. `auto` uses CUDA if it is available"
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="The kind of device; `mps` is Apple's GPU. `auto` uses a GPU if there is one"
     )
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"] = Field(
         default="auto", description="The numeric precision of training"
     )
-    compile: bool = Field(default=False, description="Use `torch.compile`")
+    compile: bool | Literal["cuda-graphs"] = Field(
+        default=False, description="Compile each training step with `torch.compile`; `cuda-graphs` also replays it"
+    )
+    deterministic: bool = Field(
+        default=False, description="Train with kernels that give the same result every time, which is slower on a GPU"
+    )
     workers: PositiveInt = Field(
         default=1,
         le=1024,

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from chestlab.cores import usable_cores
 from chestlab.environment import environment
 from chestlab.errors import ChestlabError, ReportedByLeader, some_of
-from chestlab.experiments.distributed.gpus import gpu_fault
+from chestlab.experiments.distributed.gpus import apple_gpu_fault, gpu_fault
 from chestlab.experiments.distributed.launch import launched_processes
 from chestlab.experiments.distributed.rendezvous import JOIN_SECONDS, meet, seconds_from
 from chestlab.terminal import notify
@@ -109,6 +109,8 @@ class Cluster:
         if self.device.type == "cuda":
             native = torch.cuda.get_device_capability(self.device)[0] >= 8
             return "bf16-mixed" if all(self.gather(native)) else "16-mixed"
+        if self.device.type == "mps":
+            return "32-true"
         # Where the processor has no bfloat16 instructions, emulating them is slower than float32.
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         return "bf16-mixed" if all(self.gather(native)) else "32-true"
@@ -143,8 +145,8 @@ def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bo
     """Return the device to compute on.
 
     Args:
-        accelerator: `"cpu"`, `"cuda"`, or `"auto"` to use a GPU if there is one.
-        index: Which GPU to use.
+        accelerator: `"cpu"`, `"cuda"`, `"mps"` for Apple's GPU, or `"auto"` to use a GPU if there is one.
+        index: Which GPU to use. Apple's machines have one, so for any other `auto` gives their CPU.
         for_training: Treat an unusable GPU as an error, because training on the CPU could take days. Otherwise `auto`
             prints a notice and uses the CPU.
 
@@ -153,6 +155,8 @@ def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bo
     """
     if accelerator == "cpu":
         return torch.device("cpu")
+    if accelerator == "mps" or (accelerator == "auto" and torch.backends.mps.is_available()):
+        return _apple_device(index, is_required=accelerator == "mps")
     if fault := gpu_fault():
         if for_training or accelerator == "cuda":
             raise ChestlabError(f"{fault}\nOr use the CPU, with --hardware.accelerator cpu.")
@@ -163,6 +167,20 @@ def choose_device(accelerator: str = "auto", index: int = 0, *, for_training: bo
     if index >= count:
         raise ChestlabError(f"At least {index + 1} GPUs are needed on this machine, and PyTorch sees {count}.")
     return torch.device("cuda", index)
+
+
+def _apple_device(index: int, is_required: bool) -> torch.device:
+    fault = "Apple's GPU serves one process, so leave out --devices and --workers." if index else apple_gpu_fault()
+    if fault and is_required:
+        raise ChestlabError(f"{fault}\nOr use the CPU, with --hardware.accelerator cpu.")
+    if fault:
+        notify(f"The CPU is used. {fault}")
+    return torch.device("cpu") if fault else torch.device("mps", 0)
+
+
+def backend_for(device: torch.device) -> str:
+    """Return the backend over which ranks on `device` exchange tensors. Windows has no NCCL, so its GPUs use gloo."""
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
 
 
 def gpu_of_this_rank() -> int:
@@ -187,7 +205,10 @@ def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[C
         ChestlabError: If the device cannot be used, or a rank does not join in time.
     """
     size = launched_processes() or 1
-    device = choose_device(accelerator, gpu_of_this_rank() if size > 1 else 0, for_training=True)
+    index = gpu_of_this_rank() if size > 1 else 0
+    if torch.backends.mps.is_available():  # ranks cannot share Apple's GPU, so the first does without it too
+        index = size - 1
+    device = choose_device(accelerator, index, for_training=True)
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
         torch.set_num_threads(usable_cores())
     if size == 1:
@@ -200,7 +221,7 @@ def join_cluster(accelerator: str, patience: float = JOIN_SECONDS) -> Iterator[C
     # Left to itself, gloo binds to whatever the host name resolves to, which is often loopback.
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or found
     with environment({"GLOO_SOCKET_IFNAME": interface} if interface else {}):
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+        dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size)
         control = dist.new_group(backend="gloo", timeout=_FOR_THE_LEADER)
     cluster = Cluster(device, rank, size, control, store=store, interface=interface)
     try:

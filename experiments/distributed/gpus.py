@@ -7,6 +7,7 @@ import warnings
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 # PyTorch's builds for CUDA 12.6 have kernels for compute capabilities 5.0 to 9.0, and need a driver from 525 on.
 _OLDER_BUILD, _NEWEST_IN_OLDER_BUILD, _USUAL_BUILD = "cu126", 9, "cu130"
@@ -54,6 +55,36 @@ def gpu_fault() -> str | None:
             return f"{cause} Have it updated to {least} or later."
         return f"{cause} It needs {least} or later. {_install(_OLDER_BUILD)}"
     return f"This machine has a GPU, but CUDA does not start. {said or 'Check CUDA_VISIBLE_DEVICES and the driver.'}"
+
+
+def apple_gpu_fault() -> str | None:
+    """Return why Apple's GPU cannot be used, or None if it gives the CPU's gradients in a small trial.
+
+    What that GPU can do differs between versions of torch and macOS. The trial has the operations that have been
+    missing or wrong there: sampling beyond an image's border, and BatchNorm's gradient in channels_last.
+    """
+    if not torch.backends.mps.is_available():
+        return "PyTorch sees no Apple GPU."
+    try:
+        if torch.allclose(_trial_gradient("mps"), _trial_gradient("cpu"), rtol=1e-2, atol=1e-3):
+            return None
+        cause = "it gives other gradients than the CPU"
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+    return f"Apple's GPU fails a trial with torch {torch.__version__}: {cause}. A later torch may pass it."
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _trial_gradient(device: str) -> torch.Tensor:
+    def waves(*shape: int) -> torch.Tensor:
+        return torch.arange(torch.Size(shape).numel(), device=device).sin().view(shape)
+
+    images = F.grid_sample(waves(2, 3, 8, 8), 1.2 * waves(2, 8, 8, 2), padding_mode="border", align_corners=False)
+    weights = waves(4, 3, 3, 3).requires_grad_()
+    maps = F.conv2d(images.contiguous(memory_format=torch.channels_last), weights)
+    F.batch_norm(maps, None, None, training=True).relu().mean().backward()
+    return torch.as_tensor(weights.grad).cpu()
 
 
 def _missing_kernels() -> str | None:

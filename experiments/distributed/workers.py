@@ -7,7 +7,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,7 +44,7 @@ class Workers(Protocol):
         """Start `work` on the idle worker with the index `place`. A scheduler writes its own logs under `folder`."""
 
     def close(self) -> None:
-        """Stop all work that is still running."""
+        """Stop all work that is still running, and free the devices. A later `start` takes them again."""
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def worker_environments(count: int, accelerator: str) -> list[dict[str, str]]:
         ChestlabError: If there are fewer usable GPUs than workers.
     """
     threads = {"OMP_NUM_THREADS": threads_for_each(count)}
-    if choose_device(accelerator, count - 1, for_training=True).type == "cpu":
+    if choose_device(accelerator, count - 1, for_training=True).type != "cuda":
         return [threads] * count
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
@@ -89,18 +89,18 @@ class _LocalWorkers:
     def __init__(self, hardware: HardwareSettings) -> None:
         self.count = hardware.workers
         self._environments = worker_environments(self.count, hardware.accelerator)
-        self._pools = [self._pool(place) for place in range(self.count)]
+        self._pools = {place: self._pool(place) for place in range(self.count)}
 
     def start(self, work: Work, place: int, folder: Path) -> Future[str | None]:
-        try:
-            return self._pools[place].submit(work)
-        except BrokenProcessPool:
-            self._pools[place] = self._pool(place)
-            return self._pools[place].submit(work)
+        if place in self._pools:
+            with suppress(BrokenProcessPool):
+                return self._pools[place].submit(work)
+        self._pools[place] = self._pool(place)
+        return self._pools[place].submit(work)
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.shutdown(kill_workers=True)
+        while self._pools:
+            self._pools.popitem()[1].shutdown(kill_workers=True)
 
     def _pool(self, place: int) -> Any:
         pool = ProcessPoolExecutor(1, initializer=_get_ready, initargs=(os.getpid(),), env=self._environments[place])

@@ -92,6 +92,7 @@ def run_each(
         try:
             run_side_by_side([as_job(name, one, siblings) for name, one in planned.items()], workers, root)
         finally:
+            workers.close()  # this process may score on a worker's GPU next, which exclusive-process mode would refuse
             after_each()
         return
     for number, (name, prepare_run) in enumerate(runs.items(), 1):

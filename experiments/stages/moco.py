@@ -64,8 +64,4 @@ class MoCoStage(TrainingStage, MoCoSettings):
 
     def module(self, step: Step, network: Network, optimization: Optimization) -> MoCo:
         torch.manual_seed(step.seed)  # the projector's weights
-        module = MoCo(network.backbones[0], self, optimization)  # type: ignore[arg-type]
-        if step.config.hardware.compile:
-            module.query_encoder.compile()
-            module.key_encoder.compile()
-        return module
+        return MoCo(network.backbones[0], self, optimization)  # type: ignore[arg-type]

@@ -111,8 +111,6 @@ class MultiTaskStage(TrainingStage):
         )
 
     def module(self, step: Step, network: Network, optimization: Optimization) -> MultiTask:
-        if step.config.hardware.compile:
-            network.backbones[0].compile()
         # Whole images have no black patches to spare.
         keep_patches = self.keep_patches if step.config.lungs == "mask" else 1
         return MultiTask(network, self.tasks(step), optimization, keep_patches)

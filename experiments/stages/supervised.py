@@ -60,8 +60,6 @@ class SupervisedStage(TrainingStage):
         return Keeper(self.keep, self.epochs, self.early_stopping, *step.target.monitor)
 
     def module(self, step: Step, network: Network, optimization: Optimization) -> LightningModule:
-        if step.config.hardware.compile:
-            network.compile()
         options = step.target.module_options(step.parts["train"], step.config.balance, self.penalty)
         return getattr(lightning_modules, step.target.lightning_module)(network, optimization, **options)
 

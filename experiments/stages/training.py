@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from copy import deepcopy
-from datetime import timedelta
 from typing import Annotated, Any
 
 import numpy as np
@@ -32,15 +32,18 @@ from chestlab.experiments.training.callbacks import (
     EpochRecord,
     Reseed,
     StopOnNonFiniteLoss,
+    TimeLimit,
     ValidateEvery,
 )
 from chestlab.experiments.training.checkpoints import Checkpoints, can_resume
+from chestlab.experiments.training.determinism import deterministic_kernels
 from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.probe import SiteProbe
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization
 from chestlab.lightning_modules.networks.transfer import save_weights
 from chestlab.lightning_modules.networks.tuning import tuned
+from chestlab.lightning_modules.restorable import RestorableModule
 from chestlab.settings import Listed
 from chestlab.terminal import say
 
@@ -99,7 +102,8 @@ class FittingStage(Stage):
 
     def key_parts(self, step: Step, precision: str) -> dict[str, Any]:
         shared = {"callbacks": [one.model_dump() for one in step.config.callbacks]} if step.config.callbacks else {}
-        return {"hardware": [step.config.hardware.devices, precision], **shared}
+        kernels = {"deterministic": True} if step.config.hardware.deterministic else {}
+        return {"hardware": [step.config.hardware.devices, precision], **shared, **kernels}
 
     def check_data(self, step: Step) -> None:
         self._own_callbacks(step)
@@ -123,7 +127,10 @@ class FittingStage(Stage):
         callbacks = [Reseed(step.seed), DieOnSigterm(), StopOnNonFiniteLoss(step.name, cluster), *keeper.callbacks]
         if (apart := self.epochs_between_validations(step)) > 1:
             callbacks.append(ValidateEvery(apart))
-        with quiet_lightning(), checkpoints:
+        if self.max_time:
+            callbacks.append(TimeLimit(self.max_time))
+        kernels = deterministic_kernels() if step.config.hardware.deterministic else nullcontext()
+        with quiet_lightning(), checkpoints, kernels:
             trainer = create_trainer(
                 cluster,
                 folder,
@@ -134,10 +141,10 @@ class FittingStage(Stage):
                 precision=step.precision,
                 accumulate_grad_batches=accumulated,
                 gradient_clip_val=self.gradient_clip_val,
-                max_time=self.max_time and timedelta(seconds=self.max_time),
             )
             with tuned(network, step.network):
                 module = self.module(step, network, optimization).to(memory_format=torch.channels_last)
+                self._compile(module, step)
                 try:
                     trainer.fit(module, datamodule=data, ckpt_path=folder / CHECKPOINT if resumes else None)
                 except SIGTERMException:  # it came before DieOnSigterm took over, and would exit with 0
@@ -149,6 +156,14 @@ class FittingStage(Stage):
             say(f"  Stopped early, in epoch {last_epoch} of {self.epochs}.")
         facts = {"effective_batch_size": total_batch, "effective_lr": optimization.lr, "precision": step.precision}
         return facts | keeper.facts(last_epoch) | concluded
+
+    def _compile(self, module: LightningModule, step: Step) -> None:
+        wanted = step.config.hardware.compile
+        if wanted and isinstance(module, RestorableModule):
+            torch.compiler.reset()  # torch stops compiling a function after eight versions, and each fold adds one
+            # A replay overwrites the gradients of the one before, so they cannot be accumulated.
+            replays = wanted == "cuda-graphs" and (self.accumulate_grad_batches or 1) == 1
+            module.compile_step(mode="reduce-overhead" if replays else None)
 
     def _own_callbacks(self, step: Step) -> list[Callback]:
         return [component.build(must_be=Callback) for component in [*step.config.callbacks, *self.callbacks]]

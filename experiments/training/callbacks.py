@@ -4,13 +4,14 @@ import math
 import signal
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.callbacks import Checkpoint, Timer
 from torch import Tensor
 
 from chestlab.errors import ChestlabError
@@ -57,6 +58,22 @@ class DieOnSigterm(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class TimeLimit(Timer):
+    """Ends training after `seconds`, which count across resumes.
+
+    Several ranks must agree on the time, which makes each wait for its GPU. So they do that only at logging steps.
+    """
+
+    state_key = "Timer"  # the name under which checkpoints hold the time so far
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(timedelta(seconds=seconds))
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.world_size == 1 or is_logging_step(trainer) or trainer.is_last_batch:
+            super().on_train_batch_end(trainer, *args, **kwargs)
 
 
 class StopOnNonFiniteLoss(Callback):

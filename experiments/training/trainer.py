@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.loggers import Logger
@@ -54,7 +55,7 @@ def create_trainer(
     on_cuda, show_bar = cluster.device.type == "cuda", sys.stdout.isatty()
     pace = Pace()
     bar = [_VanishingBar(pace)] if show_bar else []
-    return Trainer(
+    trainer = Trainer(
         accelerator=cluster.device.type,
         devices=[cluster.device.index] if on_cuda else 1,
         num_nodes=cluster.size,
@@ -64,13 +65,17 @@ def create_trainer(
         logger=list(loggers) or False,
         log_every_n_steps=10,
         default_root_dir=folder,
-        benchmark=on_cuda,
+        benchmark=on_cuda and not torch.are_deterministic_algorithms_enabled(),
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         enable_progress_bar=show_bar,
         enable_model_summary=False,
         **options,
     )
+    # Before each step Lightning would broadcast whether SIGTERM came, and wait for the GPU to read the answer.
+    # `DieOnSigterm` makes that needless, and Lightning has no setting for it.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    return trainer
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from timm.models import checkpoint
+from torch import Tensor
 
 from chestlab.lightning_modules.networks.backbones import Backbone
 from chestlab.lightning_modules.networks.network import visible_shares
@@ -29,26 +30,21 @@ def without_black_patches(backbone: Backbone, images: Tensor, keep: float) -> tu
     shares = visible_shares(images, backbone, side).flatten(1)
     places = (shares + 0.05 * torch.rand_like(shares)).topk(max(1, round(keep * side**2))).indices
 
-    original, trunk.patch_drop = trunk.patch_drop, _KeepPatches(places, trunk.num_prefix_tokens)
-    try:
-        blocks = [block - 1 for block in backbone.blocks] or 1
-        outputs = trunk.forward_intermediates(pixels, blocks, norm=True, output_fmt="NLC", intermediates_only=True)
-    finally:
-        trunk.patch_drop = original
-    tokens = torch.cat(outputs, dim=2)  # (B, kept, C)
+    tokens = _block_outputs(backbone, pixels, places)  # (B, kept, C)
     tokens = F.pad(tokens, [0, 1], value=1)  # one more channel, which marks the kept patches
     grid = tokens.new_zeros(len(tokens), side**2, tokens.shape[2])
     grid = grid.scatter(1, places[..., None].expand_as(tokens), tokens).transpose(1, 2).unflatten(2, (side, side))
     return grid[:, :-1], grid[:, -1:].detach()
 
 
-class _KeepPatches(nn.Module):
-    """Takes the place of timm's random patch dropout, which comes after the position embedding."""
-
-    def __init__(self, places: Tensor, prefix_tokens: int) -> None:
-        super().__init__()
-        self.places, self.prefix_tokens = places, prefix_tokens
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        prefix, patches = tokens[:, : self.prefix_tokens], tokens[:, self.prefix_tokens :]
-        return torch.cat([prefix, patches.take_along_dim(self.places[..., None], dim=1)], dim=1)
+def _block_outputs(backbone: Backbone, pixels: Tensor, places: Tensor) -> Tensor:
+    """Do what timm's `forward_intermediates` does, with only the patches at `places`."""
+    trunk, first = backbone.trunk, backbone.trunk.num_prefix_tokens
+    tokens = trunk._pos_embed(trunk.patch_embed(pixels))
+    patches = tokens[:, first:].take_along_dim(places[..., None], dim=1)
+    tokens, outputs = trunk.norm_pre(torch.cat([tokens[:, :first], patches], dim=1)), []
+    for number, block in enumerate(trunk.blocks, 1):
+        tokens = checkpoint(block, tokens) if trunk.grad_checkpointing else block(tokens)
+        if number in (backbone.blocks or [len(trunk.blocks)]):
+            outputs.append(trunk.norm(tokens)[:, first:])
+    return torch.cat(outputs, dim=2)

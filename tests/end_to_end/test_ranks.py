@@ -60,3 +60,12 @@ def test_weights_are_equal_across_ranks(seen, size, module):
 @several
 def test_ranks_wait_for_the_leader_past_the_groups_timeout(seen, size):
     assert [rank["after a long wait"] for rank in seen[size]] == ["done"] * size
+
+
+def test_two_ranks_wait_for_their_devices_only_at_logging_steps(seen):
+    assert [[waits.keys() for waits in rank["waits"]] for rank in seen[2]] == [[{10, 13}] * 2] * 2
+
+
+def test_mocos_step_compiles_as_one_graph_with_its_exchange_of_keys(seen):
+    for rank in seen[2]:
+        torch.testing.assert_close(rank["compiled queue"], rank["queue"], atol=1e-3, rtol=0)

@@ -3,6 +3,7 @@
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,10 +15,22 @@ from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.loading.batches import BatchDataModule
 from chestlab.experiments.distributed.cluster import join_cluster
 from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.training.callbacks import StopOnNonFiniteLoss, TimeLimit
 from chestlab.experiments.training.trainer import create_trainer
 from chestlab.lightning_modules import Classifier, Network
+from chestlab.lightning_modules.losses import findings_cross_entropy
 from tests.lightning_modules.test_moco import moco, numbered, watch_batch_norm
 from tests.lightning_modules.training import snapshot, tiny
+from tests.support.host_waits import HostWaits
+
+
+def waits_in_13_steps(module, batch, out, cluster):
+    waits = HostWaits()
+    callbacks = [waits, StopOnNonFiniteLoss("stage", cluster), TimeLimit(3600)]
+    with waits:
+        fit = create_trainer(cluster, out, callbacks, max_epochs=1, limit_val_batches=0, enable_checkpointing=False)
+        fit.fit(module, torch.utils.data.DataLoader([batch] * 13, batch_size=None, generator=torch.Generator()))
+    return dict(waits.by_step)
 
 
 def probe(data, out, cluster):
@@ -47,6 +60,19 @@ def probe(data, out, cluster):
     few = images.where(images.rows.index % 6 == 0)
     trainer().fit(Classifier(network), BatchDataModule({"train": few, "val": few}, images.classes, batch_size=4))
     seen["classifier"] = snapshot(network)
+
+    if cluster.size == 2:
+        batch, loss = (
+            numbered([4 * cluster.rank + i for i in range(4)]),
+            partial(findings_cross_entropy, weights=[2, 3]),
+        )
+        findings = Classifier(Network([tiny()], 2), loss=loss), batch._replace(label=torch.eye(4, 2).long())
+        seen["waits"] = [waits_in_13_steps(*one, out, cluster) for one in [(moco(), batch), findings]]
+        compiled = moco(queue_size=10)
+        compiled.compile_step(backend="eager", fullgraph=True)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            trainer().fit(compiled, torch.utils.data.DataLoader(steps, batch_size=None))
+        seen["compiled queue"] = snapshot(compiled.queue)
 
     if cluster.size > 1:
         cluster.gather("ready")

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pytorch_lightning import Callback
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from chestlab import Predictor
 from chestlab.datamodules.loading.batches import CachedDataset
@@ -18,41 +17,21 @@ from chestlab.experiments.training import checkpoints, trainer
 from chestlab.experiments.training.callbacks import EpochRecord, StopOnNonFiniteLoss
 from chestlab.lightning_modules import Classifier, MoCo, MoCoSettings, Network
 from tests.lightning_modules.training import plain_trainer, small_batches, tiny
+from tests.support.host_waits import HostWaits
 from tests.support.running import chestlab, results, smoke, succeed
-
-READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default}
-
-
-class HostReads(TorchDispatchMode, Callback):
-    """The steps in which the host asks for a tensor's value."""
-
-    def __init__(self):
-        super().__init__()
-        self.step, self.steps = None, set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function in READS and self.step:
-            self.steps.add(self.step)
-        return function(*args, **(kwargs or {}))
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        self.step = index + 1
-
-    def on_train_epoch_end(self, *_):
-        self.step = None
 
 
 @pytest.mark.device
 @pytest.mark.parametrize("kind", ["classifier", "moco"])
-def test_the_host_reads_values_only_at_logging_steps(ct, tmp_path, monkeypatch, kind):
+def test_the_host_waits_only_at_logging_steps(ct, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)  # with the progress bar
-    reads, cluster = HostReads(), Cluster(choose_device())
+    waits, cluster = HostWaits(), Cluster(choose_device())
     module = MoCo(tiny(), MoCoSettings(hidden=8)) if kind == "moco" else Classifier(Network([tiny()], 2))
-    callbacks = [reads, StopOnNonFiniteLoss("stage", cluster)]
+    callbacks = [waits, StopOnNonFiniteLoss("stage", cluster)]
     options = {"max_epochs": 1, "limit_train_batches": 13, "limit_val_batches": 0, "enable_checkpointing": False}
-    with trainer.quiet_lightning(), reads:
+    with trainer.quiet_lightning(), waits:
         trainer.create_trainer(cluster, tmp_path, callbacks, **options).fit(module, small_batches(ct, 4))
-    assert reads.steps == {10, 13}
+    assert waits.by_step.keys() == {10, 13}
 
 
 def test_the_next_batch_is_read_while_this_one_trains(ct, monkeypatch):
