@@ -50,7 +50,7 @@ class OutputFolder:
 
     def _check_is_free(self) -> None:
         own = {Path(name).parts[0] for name in self.names}
-        present = {path.name for path in self.path.glob("[!.]*")}
+        present = {path.name for path in self.path.glob("[!.]*")} - {"wandb"}  # the client's own files
         record = read_versioned_json(self.path / _RECORD) if present and (self.path / _RECORD).is_file() else {}
         if self.path.is_file() or not present <= own or record.get("holds", self.holds) != self.holds:
             raise ChestlabError(f"{self.path} holds something other than {self.holds}. Choose a new folder as --out.")
