@@ -40,7 +40,11 @@ class SplitProtocol(ABC):
     """Says which rows train, validate and test in each fold. A holdout has a single fold."""
 
     given: ClassVar[bool] = False  # the test set came with the data
-    needs_every_class: ClassVar[tuple[str, ...]] = tuple(SPLITS)
+
+    @property
+    def needs_every_class(self) -> tuple[str, ...]:
+        """The splits in which no class may be missing."""
+        return tuple(SPLITS)
 
     @property
     def folds(self) -> int:
@@ -71,6 +75,12 @@ def protocol_for(images: ImageSet, settings: SplitSettings) -> SplitProtocol:
     if settings.member and "test" in set(own):
         return FoldsBesideTest(settings.shares, sets, settings.folds)
     return KFolds(settings.folds)
+
+
+def fold_count(images: ImageSet, settings: SplitSettings) -> int:
+    """Return how many folds `settings` makes, from the `images` of one of those folds, which have their `split`."""
+    # A site that lies wholly in the outer test set is no inner fold.
+    return protocol_for(images.where(images.rows["split"] != "unused") if settings.nested else images, settings).folds
 
 
 @dataclass(frozen=True)
@@ -139,8 +149,6 @@ class KFolds(SplitProtocol):
 class LeaveOut(SplitProtocol):
     """Each site is the test set once. Its patients' images from elsewhere go unused, as do those of no known site."""
 
-    needs_every_class = ("train", "val")
-
     def __init__(self, column: str, site: pd.Series, last_fold: int) -> None:
         self._column, self._site = column, site.to_numpy(object)
         self._sites = sorted(set(site) - {""}, key=natural_order)
@@ -154,6 +162,10 @@ class LeaveOut(SplitProtocol):
     @property
     def folds(self) -> int:
         return len(self._sites)
+
+    @property
+    def needs_every_class(self) -> tuple[str, ...]:
+        return "train", "val"
 
     def name_of(self, fold: int) -> str:
         return f"{self._column} {self._sites[fold]} left out"
@@ -180,15 +192,22 @@ class Inner(SplitProtocol):
     """
 
     protocol: SplitProtocol
-    outer: pd.Series  # each row's split
+    kept: np.ndarray  # whether each row trains or validates in the outer split
 
     @property
     def folds(self) -> int:
         return self.protocol.folds
 
+    @property
+    def needs_every_class(self) -> tuple[str, ...]:
+        return self.protocol.needs_every_class
+
+    def name_of(self, fold: int) -> str:
+        return self.protocol.name_of(fold)
+
     def splits(self, fold: int, divide: Divider) -> np.ndarray:
-        kept, splits = self.outer.isin(["train", "val"]).to_numpy(), np.full(len(self.outer), "unused", object)
-        splits[kept] = self.protocol.splits(fold, divide.among(kept))
+        splits = np.full(len(self.kept), "unused", object)
+        splits[self.kept] = self.protocol.splits(fold, divide.among(self.kept))
         return splits
 
 

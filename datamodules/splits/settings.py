@@ -56,21 +56,19 @@ class SplitSettings(Settings):
             raise ValueError("val and test leave nothing to train on")
         if self.fold >= (self.folds or 1) and not self.leave_out:
             raise ValueError("fold counts from 0 and must be below folds")
-        if self.nested and self.draw:
-            raise ValueError("nested and draw cannot be combined")
-        if self.leave_out and (self.folds or self.draw or self.nested):
-            raise ValueError("leave_out cannot be combined with folds, draw or nested")
+        if self.leave_out and (self.folds or self.draw):
+            raise ValueError("leave_out cannot be combined with folds or draw")
         return self
 
     @property
     def outer(self) -> "SplitSettings":
         """The split whose test set a nested one leaves unused."""
         seed = self.seed if self.test_seed is None else self.test_seed
-        return SplitSettings(**self.model_dump(include={"kind", "val", "test", "use_given"}), seed=seed)
+        return SplitSettings(**self.model_dump(include={"kind", "val", "test", "use_given", "draw"}), seed=seed)
 
     @property
     def shares(self) -> dict[str, float]:
         """The relative sizes of `train`, `val` and `test`."""
-        if self.draw:
+        if self.draw and not self.nested:  # it is then the outer split that draws
             return dict(self.draw.counts)
         return {"train": 1 - self.val - self.test, "val": self.val, "test": self.test}

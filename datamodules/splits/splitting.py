@@ -118,12 +118,14 @@ def divide_images(images: ImageSet, settings: SplitSettings, seed: int, groups: 
     kept_together = "nothing" if settings.kind == "random" else groups.kept_together
     unit, notices = "id" if kept_together == "nothing" else "group", list(groups.notices)
 
-    protocol = protocol_for(images, settings)
     if settings.nested:
-        protocol = Inner(protocol, divide_images(images, settings.outer, seed, groups).images.rows["split"])
+        kept = divide_images(images, settings.outer, seed, groups).images.rows["split"].isin(["train", "val"])
+        protocol: SplitProtocol = Inner(protocol_for(images.where(kept), settings), kept.to_numpy())
+    else:
+        protocol = protocol_for(images, settings)
     divide = Divider(rows, unit, _way_to_assign(images, settings, kept_together, random), notices)
     rows["split"] = protocol.splits(settings.fold, divide)
-    if settings.draw:
+    if settings.draw and not settings.nested:
         rows["split"] = _trim(rows, settings.draw, random)
 
     if protocol.folds > 1 and not settings.member:

@@ -170,7 +170,9 @@ def without_held_out(images: ImageSet, split: Split, name: str, notices: list[st
     Raises:
         ChestlabError: If none is left.
     """
-    held_out = Seen.of([split.part("val", "test")], whole_volumes=split.kind != "random")
+    # A nested split leaves the real test set unused, and it must not come back through another set.
+    names = ("val", "test", "unused") if split.nested else ("val", "test")
+    held_out = Seen.of([split.part(*names)], whole_volumes=split.kind != "random")
     if split.kind == "random":
         leaks = held_out.images_in(images, None)
     else:
