@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from chestlab.errors import ChestlabError
 from chestlab.experiments.config.nesting import flatten, merge, nest, unite
-from chestlab.experiments.config.options import by_dotted_key
+from chestlab.experiments.config.options import SHORT_NAMES, by_dotted_key
 from chestlab.experiments.distributed.launch import adopt_launcher, launched_processes, relaunch
 
 if TYPE_CHECKING:
@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from chestlab.experiments.model.target import Rule
     from chestlab.experiments.run.preparation import Prepared
     from chestlab.experiments.study.study import StudyResult
+    from chestlab.experiments.tuning.outcome import SearchResult
 
-    Stored: TypeAlias = "Location | RunResult | SegmenterResult | AdaptResult"
+    Stored: TypeAlias = "Location | RunResult | SegmenterResult | AdaptResult | SearchResult"
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
@@ -151,6 +152,7 @@ def run(
     from chestlab.experiments.run import runner
     from chestlab.experiments.run.preparation import prepare
     from chestlab.experiments.run.products import PRODUCTS
+    from chestlab.experiments.run.sweeps import sweep_defaults
 
     overrides = _overrides(
         settings,
@@ -172,6 +174,9 @@ def run(
     )
     file = Path(recipe)
     config = load_config(os.fspath(recipe), overrides)
+    if for_a_sweep := sweep_defaults(config, overrides):
+        overrides = merge(overrides, for_a_sweep)
+        config = load_config(os.fspath(recipe), overrides)
     repeats_a_run = file.name == "config.yaml" and file.with_name("run.json").is_file()
     places = _path(out), _paths(reuse), file.parent if repeats_a_run else None
 
@@ -269,6 +274,72 @@ def study(
     )
 
 
+def tune(
+    recipe: Location,
+    *,
+    trials: int | None = None,
+    max_time: float | str | None = None,
+    space: Location | Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    out: Location | None = None,
+    reuse: Locations = (),
+    mapping: LabelNames | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> "SearchResult":
+    """Search for a recipe's best settings without its test set, and then score the winner on that set once.
+
+    The same call resumes a search that was interrupted, and a larger budget extends one that has ended.
+
+    Args:
+        recipe: The name of a built-in recipe, or the path of a YAML file.
+        trials: The number of trials, of which the first has the recipe's own settings. By default it is 20, or has no
+            limit if there is a `max_time`.
+        max_time: Begin no trial once the trials have taken this long: seconds, `"90min"`, `"2h"` or `"[DD:]HH:MM:SS"`.
+        space: A YAML file or a mapping that gives each dotted key a list of values, or a range with `min`, `max` and
+            optionally `log` or `step`. By default it is the recipe's built-in space.
+        metric: What chooses the winner: `"auc"`, `"balanced_accuracy"`, `"accuracy"` or `"f1"`, and for a number
+            `"mae"` or `"rmse"`. By default it is the first of these.
+        out: The search's folder. By default it is under `runs/`.
+        reuse: Runs, studies, searches, or folders of them, whose matching stages are reused.
+        mapping: New names for labels, as in `run`.
+        settings: Any other settings, nested or with dotted keys. They apply to every trial, unless the space has them.
+        **options: The arguments of `run` from `data` to `wandb`. `folds` is the number of inner folds, 3 by default,
+            and `leave_out` makes an inner fold of each site. `workers` trials run at the same time.
+
+    Returns:
+        The winner, its results beside those of the recipe's own settings, and the trials.
+
+    Raises:
+        ChestlabError: If the settings, the space or the data cannot be used, or `out` holds something else.
+
+    Example:
+        ```python
+        search = chestlab.tune("robust", data="scans", trials=30, space={"stages.head.alpha": [10, 100, 1000]})
+        print(search.verdict[0], search.settings, search.results.test.auc)
+        ```
+    """
+    if unknown := options.keys() - SHORT_NAMES.keys():
+        raise TypeError(f"tune() got an unexpected keyword argument '{min(unknown)}'")
+    adopt_launcher()
+    from chestlab.experiments.tuning.outcome import outcome_of
+    from chestlab.experiments.tuning.running import run_search
+    from chestlab.experiments.tuning.search import load_search, start_search
+
+    own = {"trials": trials, "max_time": max_time, "space": space, "metric": metric}
+    chosen = {"tune": {name: value for name, value in own.items() if value is not None}}
+    overrides = _overrides(unite(nest(settings or {}), chosen), mapping, **options)
+    search = load_search(os.fspath(recipe), overrides)
+    os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the search's runs into one
+    return _on_devices(
+        search.config.hardware,
+        _command("tune", recipe, overrides, out, reuse),
+        check=lambda cluster: start_search(search, cluster, _path(out), _paths(reuse)),
+        work=lambda cluster: run_search(search, cluster, _path(out), _paths(reuse)),
+        read=lambda start: outcome_of(search, start),
+    )
+
+
 def audit(
     data: Locations,
     *,
@@ -316,12 +387,13 @@ def evaluate(
     trust: bool = False,
     rule: "Rule | None" = None,
     devices: int | None = None,
+    wandb: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> RunResult | SegmenterResult:
     """Score a trained model on another set. Images and patients that it was trained on are left out.
 
     Args:
-        run: The model's folder, or the result of `run` or `adapt`.
+        run: The model's folder, its address in W&B, or the result of `run`, `tune` or `adapt`.
         data: The labelled images, in any form that `run` takes.
         out: The folder for metrics.json, predictions.csv and report.html.
         mapping: For a label of the data, the class or classes of the model that count as right. None leaves the label
@@ -334,7 +406,9 @@ def evaluate(
         trust: Import the user-defined classes that the model names. Importing runs their code.
         rule: `"most_probable"` or `"threshold"`: how the predicted class is chosen. By default the run's rule is used.
         devices: The number of GPUs, or of CPU threads, to use.
-        settings: The `data` settings that choose rows and columns, and `evaluation.by` for results by subgroup.
+        wandb: The Weights & Biases project to log to.
+        settings: The `data` settings that choose rows and columns, `evaluation.by` for results by subgroup, and the
+            `wandb` settings.
 
     Returns:
         A `RunResult`, or a `SegmenterResult` if the model is only a lung segmenter.
@@ -353,15 +427,21 @@ def evaluate(
     from chestlab.experiments.commands.evaluate_segmenter import evaluate_segmenter
     from chestlab.experiments.config.schema import EvaluationSettings
     from chestlab.experiments.model.card import holds_segmenter
+    from chestlab.experiments.reporting.tracking_commands import log_command, settings_for
     from chestlab.validation import validate
 
-    others = deepcopy(nest(settings or {}))
+    others = deepcopy(unite(nest(settings or {}), nest(by_dotted_key({"wandb": wandb}))))
+    tracking = settings_for("evaluate", others.pop("wandb", {}))
     by = validate(EvaluationSettings, {"by": others.get("evaluation", {}).pop("by", [])}, "evaluation").by
     options = Evaluation(*_for_a_model(others, mapping), by, only, blank, other_patients, trust, rule, devices)
     model = _folder(run)
+    result: RunResult | SegmenterResult
     if holds_segmenter(model):
-        return SegmenterResult(Path(out), *evaluate_segmenter(model, _data(data), Path(out), options))
-    return RunResult(Path(out), *evaluate_run(model, _data(data), Path(out), options))
+        result = SegmenterResult(Path(out), *evaluate_segmenter(model, _data(data), Path(out), options))
+    else:
+        result = RunResult(Path(out), *evaluate_run(model, _data(data), Path(out), options))
+    log_command("evaluate", tracking, model, Path(out), {"only": only, "blank": blank, "rule": rule})
+    return result
 
 
 def adapt(
@@ -373,6 +453,7 @@ def adapt(
     ignore_labels: bool = False,
     other_patients: bool = False,
     trust: bool = False,
+    wandb: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "AdaptResult":
     """Adapt a model of classes to a new site, and save it as a new model. The backbone is not trained.
@@ -381,7 +462,7 @@ def adapt(
     and the threshold are also refitted.
 
     Args:
-        run: The model's folder, or the result of `run` or `adapt`.
+        run: The model's folder, its address in W&B, or the result of `run`, `tune` or `adapt`.
         data: Images from the new site, in any form that `run` takes.
         out: The folder for the adapted model.
         mapping: The model's class for each label of the data. None leaves the label out.
@@ -389,7 +470,8 @@ def adapt(
         other_patients: The set numbers its patients independently, so an id that the run also has is a different
             person.
         trust: Import the user-defined classes that the model names. Importing runs their code.
-        settings: The `data` settings that choose rows and columns.
+        wandb: The Weights & Biases project to log to.
+        settings: The `data` settings that choose rows and columns, and the `wandb` settings.
 
     Returns:
         The new model's `path`, the `notices`, and cross-validated `results` if labels were used.
@@ -404,9 +486,14 @@ def adapt(
         ```
     """
     from chestlab.experiments.commands.adapt import Adaptation, adapt_run
+    from chestlab.experiments.reporting.tracking_commands import log_command, settings_for
 
-    options = Adaptation(*_for_a_model(nest(settings or {}), mapping), ignore_labels, other_patients, trust)
-    return adapt_run(_folder(run), _data(data), Path(out), options)
+    others = unite(nest(settings or {}), nest(by_dotted_key({"wandb": wandb})))
+    tracking = settings_for("adapt", others.pop("wandb", {}))
+    model, options = _folder(run), Adaptation(*_for_a_model(others, mapping), ignore_labels, other_patients, trust)
+    result = adapt_run(model, _data(data), Path(out), options)
+    log_command("adapt", tracking, model, Path(out), {"ignore_labels": ignore_labels})
+    return result
 
 
 def compare(first: "Stored", *others: "Stored") -> "Comparison":

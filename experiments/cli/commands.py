@@ -52,6 +52,12 @@ def study(arguments: Namespace, words: list[str]) -> None:
     api.study(arguments.name, out=arguments.out, reuse=arguments.reuse, settings=_settings(arguments, words))
 
 
+def tune(arguments: Namespace, words: list[str]) -> None:
+    """Run `chestlab tune`, which searches for a recipe's best settings."""
+    options = {name: getattr(arguments, name) for name in ("trials", "max_time", "space", "metric", "out", "reuse")}
+    api.tune(arguments.recipe, settings=_settings(arguments, words), **options)
+
+
 def audit(arguments: Namespace, words: list[str]) -> None:
     """Run `chestlab audit`, which checks data for duplicates, leaks and shortcuts."""
     paths = [*arguments.paths, *arguments.data]
@@ -100,7 +106,7 @@ def _predict_masks(arguments: Namespace) -> tuple[int, list[str]]:
 def evaluate(arguments: Namespace, words: list[str]) -> None:
     """Run `chestlab evaluate`, and print the model's results on the other set."""
     options = {name: getattr(arguments, name) for name in ("out", "only", "blank", "other_patients", "trust", "rule")}
-    options["devices"] = arguments.devices
+    options |= {"devices": arguments.devices, "wandb": arguments.wandb}
     evaluated = api.evaluate(
         arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
     )
@@ -112,7 +118,7 @@ def evaluate(arguments: Namespace, words: list[str]) -> None:
 
 def adapt(arguments: Namespace, words: list[str]) -> None:
     """Run `chestlab adapt`, and print the adapted model's results if there were labels."""
-    options = {name: getattr(arguments, name) for name in ("out", "ignore_labels", "other_patients", "trust")}
+    options = {name: getattr(arguments, name) for name in ("out", "ignore_labels", "other_patients", "trust", "wandb")}
     adapted = api.adapt(
         arguments.run, arguments.data, mapping=_mapping(arguments), settings=parse_options(words), **options
     )

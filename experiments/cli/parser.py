@@ -17,6 +17,15 @@ _SETTINGS_HELP = (
     "Every other setting is an option with a dotted name, as in `--stages.finetune.epochs 20` or "
     "`--network.backbones resnet18`. `chestlab run RECIPE --print-config` lists them all."
 )
+_TUNE_HELP = (
+    "A space is a YAML file that gives each dotted key a list of values, or a range such as "
+    f"`{{min: 1, max: 1000, log: true}}`. The same command resumes. {_SETTINGS_HELP}"
+)
+_WHEN_TUNING = {
+    "--folds": "score each trial over this many inner folds; by default 3",
+    "--leave-out": "score each trial on every site, or other value of this column, left out in turn",
+    "--workers": "run this many trials at the same time, one on each device",
+}
 _RUN_HELP = "the folder of a finished run, or wandb:ENTITY/PROJECT/NAME:ALIAS"
 _OUT_HELP = "the output folder; by default %(default)s"
 
@@ -111,6 +120,14 @@ def build_parser() -> argparse.ArgumentParser:
     study.add_argument("name", metavar="NAME", help=f"a YAML file, or: {', '.join(shipped('study'))}")
     _add_run_options(study)
 
+    tune = add("tune", "Search for a recipe's best settings, and score the winner once on the test set.", _TUNE_HELP)
+    tune.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a built-in recipe that makes a classifier")
+    tune.add_argument("--trials", type=int, metavar="N", help="the number of trials; by default 20")
+    tune.add_argument("--max-time", metavar="TIME", help="begin no trial after this long, such as 90min or 8h")
+    tune.add_argument("--space", type=Path, metavar="FILE", help="the settings to vary; by default the recipe's space")
+    tune.add_argument("--metric", metavar="NAME", help="what chooses the winner; by default auc, or mae for a number")
+    _add_run_options(tune, _WHEN_TUNING)
+
     data_help = (
         "`--data.columns.path NAME` names a manifest's heading (or label, patient, source, split). "
         "`--data.where.COLUMN A,B` keeps only such rows, and `--data.classes A,B` only those classes. "
@@ -158,6 +175,7 @@ def build_parser() -> argparse.ArgumentParser:
             action="store_true",
             help="the set numbers its patients in its own way, so an id that the run also has is someone else",
         )
+        on_another_set.add_argument("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
     adapt.add_argument(
         "--ignore-labels", action="store_true", help="only stop flagging such images as unfamiliar, and change no score"
     )
@@ -211,7 +229,7 @@ def _add_map(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--map", action="append", default=[], metavar="OLD=NEW", help=summary)
 
 
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
+def _add_run_options(parser: argparse.ArgumentParser, other_help: dict[str, str] | None = None) -> None:
     for option, summary in [
         ("--data", "labelled images: a public set, class folders, a CSV or xlsx manifest, or a sets.yaml"),
         ("--unlabeled", "images for MoCo pretraining, such as LUNA16"),
@@ -232,7 +250,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         ("--workers", "N", "train this many folds or runs of a study at the same time, one on each device"),
         ("--wandb", "PROJECT", "also log to Weights & Biases"),
     ]:
-        parser.add_argument(option, metavar=metavar, help=summary)
+        parser.add_argument(option, metavar=metavar, help=(other_help or {}).get(option, summary))
     parser.add_argument("--settings", default="{}", help=argparse.SUPPRESS)  # as JSON, for the processes that we start
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="the output folder; by default under runs/, named by a hash"

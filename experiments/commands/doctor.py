@@ -25,7 +25,8 @@ from chestlab.experiments.distributed.cluster import Cluster, join_cluster
 from chestlab.experiments.distributed.gpus import gpu_fault, listed_gpus
 from chestlab.experiments.distributed.launch import launched_processes, relaunch
 from chestlab.experiments.model.first_weights import weights_file
-from chestlab.experiments.reporting.tracking import check_login, is_offline
+from chestlab.experiments.reporting.tracking import check_login
+from chestlab.experiments.reporting.wandb_runs import is_offline
 from chestlab.lightning_modules.networks.sources import RANET, TIMM_HUB, TRANSFORMERS, local_folder, users_class
 from chestlab.lightning_modules.networks.trunks import TINY
 from chestlab.terminal import say

@@ -21,9 +21,9 @@ _TEXT_KEYS = (
         "network.checkpoint",
     ),
     *("data.where.", "data.patient_pattern"),
-    *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "evaluation.positive"),
+    *("wandb.project", "wandb.entity", "wandb.group", "wandb.name", "wandb.artifact", "evaluation.positive"),
     *("hardware.slurm.partition", "hardware.slurm.account", "hardware.slurm.time"),
-    *("leave_out", "split.leave_out"),
+    *("leave_out", "split.leave_out", "tune.space", "tune.max_time"),
 )
 
 # Repeating one of these adds to its list. `network.backbones` is a list too, but a second entry changes the model.

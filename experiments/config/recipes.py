@@ -66,6 +66,11 @@ def dump_config(config: RunConfig) -> str:
     return yaml.safe_dump(with_addresses(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
 
 
+def recipe_names(recipe: str) -> list[str]:
+    """Return the names of the built-in recipes that `recipe` is or extends, the nearest first."""
+    return [path.stem for path in reversed(_with_ancestors(locate("recipe", recipe))) if is_shipped(path)]
+
+
 def _with_ancestors(path: Path, descendants: tuple[Path, ...] = ()) -> dict[Path, dict[str, Any]]:
     if path.resolve() in descendants:
         raise ChestlabError(f"{path} extends itself.")

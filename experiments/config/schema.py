@@ -154,15 +154,25 @@ class WandbSettings(Settings):
 
     project: str | None = Field(default=None, description="Log to this project (`--wandb`)")
     entity: str | None = Field(default=None, description="The W&B team or user that owns the project")
-    group: str | None = Field(default=None, description="The W&B group; by default the name of the study, if any")
+    group: str | None = Field(default=None, description="The W&B group; by default that of the study or search")
     name: str | None = Field(
         default=None, description="The name of the W&B run; by default the recipe, the kind of split and an id"
     )
     tags: Names = Field(default=[], description="The tags of the W&B run")
     offline: bool = Field(default=False, description="Record into the run folder, for `wandb sync`")
-    upload: Annotated[list[Literal["images", "gradcam", "file_names", "models"]], Listed] = Field(
-        default=[], description="What else to upload: any of `images`, `gradcam`, `file_names` and `models`"
+    upload: Annotated[list[Literal["images", "gradcam", "file_names", "models", "trained_on"]], Listed] = Field(
+        default=[],
+        description="What else to upload: any of `images`, `gradcam`, `file_names`, `models`, and `trained_on` for the "
+        "thumbnails and patient ids of a model's training images",
     )
+    artifact: str | None = Field(
+        default=None, pattern=r"^[A-Za-z0-9_.-]{1,128}$", description="Upload the model under this name"
+    )
+
+    @property
+    def uploads_model(self) -> bool:
+        """Whether the finished model goes to W&B."""
+        return bool(self.artifact or {"models", "trained_on"} & set(self.upload))
 
 
 class RunConfig(Settings):
@@ -256,7 +266,7 @@ class RunConfig(Settings):
     def _has_one_kind_of_folds(self) -> Self:
         kinds: dict[str, object] = {"--folds": self.folds, "--leave-out": self.leave_out}
         kinds |= {"--split.folds": self.split.folds, "--split.leave_out": self.split.leave_out}
-        kinds |= {"--split.draw": self.split.draw, "--split.nested": self.split.nested} if self.leave_out else {}
+        kinds |= {"--split.draw": self.split.draw} if self.leave_out else {}
         if len(given := [option for option, value in kinds.items() if value]) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be combined")
         return self

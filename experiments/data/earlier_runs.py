@@ -24,7 +24,7 @@ from chestlab.experiments.model.first_weights import weights_file
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.migrations import may_have_trained_on_validation
 from chestlab.experiments.store.stored import StoredRun
-from chestlab.experiments.store.trained_on import Seen
+from chestlab.experiments.store.trained_on import KNOWN_BY_HASHES, Seen
 
 _HELD_OUT = {"test": "tested", "val": "used for validation"}
 
@@ -108,6 +108,8 @@ def earlier_runs(config: RunConfig, notices: list[str], snapshot: Snapshot) -> l
             runs.append(snapshot.once([role, str(folder.path)], partial(EarlierRun.read, folder, role)))
         else:
             notices.append(Concern("Nothing records what the checkpoint was trained on. It may have seen test images."))
+    if any(run.seen.hashes for run in runs):
+        notices.append(KNOWN_BY_HASHES)
     return runs
 
 

@@ -18,7 +18,7 @@ from chestlab.datamodules.splits.groups import Groups, KeptTogether, find_groups
 from chestlab.errors import ChestlabError, some_of
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.model.card import ModelCard
-from chestlab.experiments.store.trained_on import Seen
+from chestlab.experiments.store.trained_on import KNOWN_BY_HASHES, Seen
 
 
 class OtherSet(NamedTuple):
@@ -121,6 +121,8 @@ def without_seen(
     by_image, by_patient = _was_trained_on(images, groups, trained_on, random_split, other_patients)
     seen, by_id_alone = (by_image | by_patient) & asked, by_patient & ~by_image & asked
     notices = table.notices + images.notices + groups.notices
+    if trained_on and trained_on.hashes:
+        notices.append(KNOWN_BY_HASHES)
     if seen.any():
         notices.append(f"Left out {seen.sum()} images: the run trained or chose on them, or on their patients.")
     if by_id_alone.any():

@@ -47,7 +47,10 @@ def read_with_sites(folder: RunFolder) -> pd.DataFrame:
 
 def sites_left_out(folder: RunFolder) -> dict[int, str]:
     """Return the test site of each fold of the run in `folder`. It is empty unless the run used `--leave-out`."""
-    column = (folder / "run.json").is_file() and folder.record()["identity"]["settings"].get("leave_out")
+    if not (folder / "run.json").is_file():  # an evaluation, or a fetched model
+        has_results = (folder / "metrics.json").is_file()
+        return dict(enumerate(folder.results().sites_left_out or [])) if has_results else {}
+    column = folder.record()["identity"]["settings"].get("leave_out")
     if not column:
         return {}
     results = folder.results()

@@ -132,6 +132,16 @@ def calibrate(
     Returns:
         The calibrated predictions on `val`.
     """
+    validated = calibrate_answers(model, train, val, store, sensitivity, balance)
+    add_guard(model, train, val, store.cluster)
+    limit_opacity(model, train, store.cluster)
+    return validated
+
+
+def calibrate_answers(
+    model: Model, train: ImageSet, val: ImageSet, store: FeatureStore, sensitivity: float, balance: bool
+) -> BasePredictions:
+    """Like `calibrate`, but leave the model without a guard, which changes none of its answers."""
     features, labels = features_of(model, val, store), val.rows["label"]
     for decision, node, logits in zip(
         model.target.tree.decisions, model.nodes, node_logits(model, features), strict=True
@@ -139,8 +149,6 @@ def calibrate(
         node.correct(model.target.calibration(decision, logits, labels, train, balance))
     calibrated = node_logits(model, features)
     settle_decision(model, predictions_from(model, calibrated, val), sensitivity)
-    add_guard(model, train, val, store.cluster)
-    limit_opacity(model, train, store.cluster)
     return predictions_from(model, calibrated, val)
 
 

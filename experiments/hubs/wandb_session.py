@@ -31,3 +31,8 @@ def wandb_session(variables: Mapping[str, str]) -> Iterator[bool]:
         finally:
             with suppress(Exception, SystemExit):  # it exits if the service has died, which must not end a run
                 wandb.teardown()
+
+
+def in_sweep() -> bool:
+    """Return whether a W&B sweep agent started this process."""
+    return "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ

@@ -4,42 +4,24 @@ wandb is imported only if a project is set, and no failure of it ends a run.
 """
 
 import os
-import secrets
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from pytorch_lightning.loggers import Logger, WandbLogger
 
-from chestlab.environment import environment
 from chestlab.experiments.config.nesting import flatten
 from chestlab.experiments.config.schema import WandbSettings
+from chestlab.experiments.reporting.gpu_monitor import gpus_of, monitoring
+from chestlab.experiments.reporting.wandb_runs import lasting_id, shielded, wandb_run
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.folder import RunFolder
-from chestlab.storage import write_file
-from chestlab.terminal import notify
-
-# Left to itself, wandb records the host, arguments, paths, git remote and console, any of which can name a patient.
-_PRIVATE: dict[str, Any] = {
-    "x_disable_meta": True,
-    "x_disable_machine_info": True,
-    "x_save_requirements": False,
-    "disable_git": True,
-    "disable_code": True,
-    "save_code": False,
-    "console": "off",
-    "host": "chestlab",
-    "program": "chestlab",
-    "quiet": True,
-}
-_PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 60, "finish_timeout": 300}
 
 
 class Tracker:
@@ -63,15 +45,19 @@ class Tracker:
         }
         name = settings.name or f"{plan.config.recipe}-{split.kind}-{run_id[:6]}"
         config = flatten(plan.config.shareable() | facts)
-        with _wandb_run(settings, self._folder.path, id=run_id, name=name, config=config) as self._run:
+        used = [*plan.config.checkpoints, *filter(None, [plan.config.data.masks])]
+        job_type = "fold" if plan.config.split.member else "train"
+        options = {"id": run_id, "name": name, "config": config, "job_type": job_type}
+        with wandb_run(settings, self._folder.path, used, **options) as self._run:
             steps = plan.steps if self._run else []
             for step in steps:
-                with _shielded():
+                with shielded():
                     self._run.define_metric(stage_key(step.name, "*"), step_metric=stage_key(step.name, "step"))
                 # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start resends all.
                 if not self._run.resumed:
                     self.replay(step)
-            yield
+            with monitoring(self._run, gpus_of(plan.config.hardware) if steps else []):
+                yield
 
     def loggers(self, stage: str) -> list[Logger]:
         """Return the Lightning loggers for `stage`: that of W&B, and then a new instance of each of the user's."""
@@ -82,7 +68,7 @@ class Tracker:
     def log(self, stage: str, metrics: Mapping[str, float], step: int | None) -> None:
         """Send `metrics` under the name of `stage`, at that stage's own `step`."""
         if self._run:
-            with _shielded():
+            with shielded():
                 self._run.log({stage_key(stage, name): value for name, value in {**metrics, "step": step}.items()})
 
     def replay(self, step: Step) -> None:
@@ -93,10 +79,16 @@ class Tracker:
             known = {name: value for name, value in row.items() if name != "seconds" and pd.notna(value)}
             self.log(step.name, known, row["step"])
 
+    def log_summary(self, figures: Mapping[str, float | None]) -> None:
+        """Put those of the `figures` that are defined into the summary, by key."""
+        if self._run:
+            with shielded():
+                self._run.summary.update({key: value for key, value in figures.items() if value is not None})
+
     def log_results(self) -> None:
         """Send the results of the finished run."""
         if self._run:
-            with _shielded():
+            with shielded():
                 from chestlab.experiments.reporting.tracking_results import log_results
 
                 log_results(self._run, self._plan, self._folder)
@@ -113,12 +105,9 @@ def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, fol
     """
     if settings.project is None:
         return
-    id_file = folder / ".wandb_id"
-    if not id_file.is_file():
-        write_file(id_file, secrets.token_hex(5))
-    with _wandb_run(settings, folder, id=id_file.read_text(), name=f"{name}, table", job_type="study") as run:
+    with wandb_run(settings, folder, id=lasting_id(folder), name=f"{name}, table", job_type="study") as run:
         if run:
-            with _shielded():
+            with shielded():
                 import wandb
 
                 run.log({"study/results": wandb.Table(dataframe=table)})
@@ -127,11 +116,6 @@ def log_study_table(settings: WandbSettings, name: str, table: pd.DataFrame, fol
 def stage_key(stage: str, name: str) -> str:
     """Return the W&B key of the metric `name` of `stage`. Dots become slashes, because W&B reads dots as nesting."""
     return f"{stage}/{name}".replace(".", "/")
-
-
-def is_offline(settings: WandbSettings) -> bool:
-    """Return whether `settings` or `WANDB_MODE` ask for offline logging."""
-    return settings.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
 
 
 def check_login(seconds: float) -> str | None:
@@ -150,58 +134,6 @@ def check_login(seconds: float) -> str | None:
             return f"the server did not accept the login within {seconds:g} s"
         log.seek(0)
         return log.read().strip().rpartition("\n")[2]
-
-
-@contextmanager
-def _wandb_run(settings: WandbSettings, folder: Path, **options: Any) -> Iterator[Any]:
-    """Yields None if W&B is off, or does not start even offline."""
-    if settings.project is None:
-        yield None
-        return
-    run, exit_code, own = None, 1, folder.absolute() / "wandb"
-    # By default tables and artifacts wait under the user's home, which may be read-only and is not copied with the run.
-    places = {"WANDB_DATA_DIR": str(own), "WANDB_CACHE_DIR": os.environ.get("WANDB_CACHE_DIR") or str(own / "cache")}
-    with environment(places):
-        with _shielded():
-            run = _start(settings, folder, options)
-        try:
-            yield run
-            exit_code = 0
-        finally:
-            if run:
-                with _shielded():
-                    run.finish(exit_code)
-
-
-def _start(settings: WandbSettings, folder: Path, options: dict[str, Any]) -> Any:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    timeouts: dict[str, Any] = {
-        name: os.environ.get(f"WANDB_{name.upper()}", limit) for name, limit in _PATIENCE_SECONDS.items()
-    }
-    options = options | settings.model_dump(include={"project", "entity", "group"})
-    options |= {"tags": settings.tags or None, "dir": folder, "settings": wandb.Settings(**_PRIVATE, **timeouts)}
-    if not is_offline(settings):
-        try:
-            return wandb.init(**options, resume="allow")
-        except Exception as error:
-            notify(f"W&B cannot be used online ({error}). Logging to {folder / 'wandb'}, for `wandb sync` later.")
-            wandb.teardown()  # wandb's service still holds the id of the failed start
-    return wandb.init(**options, mode="offline")
-
-
-@contextmanager
-def _shielded() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _report_once(str(error))
-
-
-@cache
-def _report_once(cause: str) -> None:
-    notify(f"W&B failed ({cause}). The run goes on, and its local logs are complete.")
 
 
 class _StageLogger(WandbLogger):

@@ -1,5 +1,6 @@
 """Sending a finished run's results to W&B. Images, file names and weights are sent only if `wandb.upload` asks."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,9 @@ import wandb
 from PIL import Image
 
 from chestlab.experiments.config.nesting import flatten
+from chestlab.experiments.config.schema import WandbSettings
 from chestlab.experiments.evaluation.pooling import headline_scores, read_with_sites
+from chestlab.experiments.hubs.wandb_session import in_sweep
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.pretraining import PretrainingResults
 from chestlab.experiments.metrics.results import AnyResults
@@ -20,11 +23,13 @@ from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.reporting.presentation import Panel
 from chestlab.experiments.reporting.presentations import PRESENTATIONS
+from chestlab.experiments.reporting.tracking_models import upload_run
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
 _BLOCKS = (
     "val",
+    "before",
     "pooled",
     "network",
     "positive_vs_rest",
@@ -44,20 +49,22 @@ _MOST_IMAGES = 64
 
 def log_results(run: Any, plan: Plan, folder: RunFolder) -> None:
     """Send the results in `folder`, of the run with this `plan`, to the W&B `run`."""
-    log = {"classifier": _log_classifier, "segmenter": _log_segmenter, "backbone": _log_backbone}[plan.config.product]
-    log(run, plan, folder)
-    if "models" in plan.config.wandb.upload:
-        _log_artifacts(run, plan, folder)
+    if plan.config.product == "classifier":
+        _log_classifier(run, plan, folder)
+    else:
+        {"segmenter": log_overlap, "backbone": _log_backbone}[plan.config.product](run, folder)
+    upload_run(run, plan, folder)
 
 
-def _log_segmenter(run: Any, plan: Plan, folder: RunFolder) -> None:
+def log_overlap(run: Any, folder: RunFolder) -> None:
+    """Send the results of the segmenter in `folder` to the W&B `run`."""
     results = SegmenterResults.read(folder / "metrics.json")
     low, high = results.test.intervals["dice"] or (np.nan, np.nan)
     figures = {"dice": results.test.dice, "dice_low": low, "dice_high": high, "n": results.test.n}
     run.log({f"test/{name}": value for name, value in figures.items()} | {"unfamiliar": results.unfamiliar})
 
 
-def _log_backbone(run: Any, plan: Plan, folder: RunFolder) -> None:
+def _log_backbone(run: Any, folder: RunFolder) -> None:
     results = PretrainingResults.read(folder / "metrics.json")
     figures = {f"test/{name.replace('.', '_')}/{score.metric}": score.value for name, score in results.test.items()}
     for name, probe in results.probe.items():
@@ -66,23 +73,42 @@ def _log_backbone(run: Any, plan: Plan, folder: RunFolder) -> None:
 
 
 def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
-    results, upload = folder.results(), plan.config.wandb.upload
-    figures = _summary(results.model_copy(update={"test": headline_scores(folder)}))
+    # People pick from a sweep's table, so what a trial is scored on must not pass for the test set.
+    part = "inner" if in_sweep() and plan.config.split.nested else "test"
+    log_scores(run, folder, plan.config.wandb, part)
+    if {"images", "gradcam"} & set(plan.config.wandb.upload) and not plan.folds:  # each fold has its own
+        table = read_with_sites(folder)
+        run.log({f"{part}/examples": _examples(plan, folder, table, predictions_in(table, folder.results().positive))})
+
+
+def log_scores(run: Any, folder: RunFolder, settings: WandbSettings, part: str = "test") -> None:
+    """Send the figures, charts and predictions of a run, an evaluation or an adaptation.
+
+    Args:
+        run: The W&B run.
+        folder: Holds the results of a model of classes, findings or a number.
+        settings: Say whether file names go up.
+        part: What the keys call the scored images.
+    """
+
+    def renamed(values: dict[str, Any]) -> dict[str, Any]:
+        return {re.sub("^test/", f"{part}/", key): value for key, value in values.items()}
+
+    results = folder.results()
+    figures = renamed(_summary(results.model_copy(update={"test": headline_scores(folder)})))
     run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
     run.summary.update(figures | {"split": results.split_description, "positive": results.positive})
 
     table = read_with_sites(folder)
     predictions = predictions_in(table, results.positive)
     hidden = ["group", "unfamiliar", "left_out"]
-    if not plan.folds:
+    if not results.folds:
         hidden.append("fold")
-    if "file_names" not in upload:
+    if "file_names" not in settings.upload:
         hidden.append("path")
     shown = table.drop(columns=hidden)
     charts = {key: _chart(panel) for key, panel in PRESENTATIONS[results.kind].panels(predictions).items()}
-    run.log({"test/predictions": wandb.Table(dataframe=shown), **charts, **subgroup_tables(results)})
-    if {"images", "gradcam"} & set(upload) and not plan.folds:  # each fold has its own
-        run.log({"test/examples": _examples(plan, folder, table, predictions)})
+    run.log(renamed({"test/predictions": wandb.Table(dataframe=shown), **charts, **subgroup_tables(results)}))
 
 
 def _summary(results: AnyResults) -> dict[str, float]:
@@ -150,21 +176,3 @@ def _examples(plan: Plan, folder: RunFolder, table: pd.DataFrame, predictions: B
         image = explain(model, pixels, about) if model else Image.fromarray(pixels[0])
         examples.add_data(identifier, label, predicted, wandb.Image(image))
     return examples
-
-
-def _log_artifacts(run: Any, plan: Plan, folder: RunFolder) -> None:
-    """Lineage is in the metadata, because `use_artifact` does not work offline and one run cannot use its own."""
-    names = {
-        step: f"{step.stage.kind.replace(':', '.')}-{step.key}" for step in plan.steps if step.stage.leaves_weights
-    }
-
-    def parents(steps: Any) -> list[str]:
-        return [name for step in steps for name in ([names[step]] if step in names else parents(step.inputs))]
-
-    contents = [(name, folder.stage(step.name), step.name, parents(step.inputs)) for step, name in names.items()]
-    contents.append((f"model-{run.id}", folder / "model", "model", parents(plan.last_steps.values())))
-    for name, source, stage, inputs in contents:
-        artifact = wandb.Artifact(name, type="model", metadata={"stage": stage, "inputs": inputs})
-        for file in [*source.glob("*.safetensors"), *source.glob("model.json")]:
-            artifact.add_file(str(file), skip_cache=True)
-        run.log_artifact(artifact)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from chestlab import __version__
 from chestlab.datamodules.sets import places_of, root_of
 from chestlab.datamodules.snapshot import Snapshot
-from chestlab.datamodules.splits.protocols import protocol_for
+from chestlab.datamodules.splits.protocols import fold_count
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.config.schema import OTHER_DATA, RunConfig
 from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.hubs.wandb_session import in_sweep
 from chestlab.experiments.run.folds import fold_config, repeated_fold, whole_plan
 from chestlab.experiments.run.identity import changed_settings, differences, setting_changes, short_hash
 from chestlab.experiments.run.lungs_choice import lungs_notice, settle_lungs
@@ -38,6 +39,7 @@ class Prepared(NamedTuple):
         original: The run whose config.yaml it repeats.
         folds: Its folds, each a prepared run of its own.
         is_fold: Whether it is itself a fold of another run.
+        is_trial: Whether it is an inner fold of a search, which ends with its scores alone.
     """
 
     plan: Plan
@@ -47,6 +49,7 @@ class Prepared(NamedTuple):
     original: Path | None
     folds: tuple["Prepared", ...] = ()
     is_fold: bool = False
+    is_trial: bool = False
 
 
 def prepare(
@@ -89,11 +92,6 @@ def _stored_settings(run: Path | None) -> dict[str, Any]:
     return RunFolder(run).record()["identity"]["settings"] if run and (run / "run.json").is_file() else {}
 
 
-def in_sweep() -> bool:
-    """Return whether a W&B sweep agent started this process."""
-    return "WANDB_SWEEP_ID" in os.environ and "WANDB_RUN_ID" in os.environ
-
-
 def _with_folds(
     config: RunConfig,
     cluster: Cluster,
@@ -116,8 +114,7 @@ def _with_folds(
         return _single(fold_config(config, number), cluster, folder.fold(number).path, reuse, repeated, snapshot)
 
     folds = [prepare_fold(0)]
-    protocol = protocol_for(folds[0].plan.data.split.images, folds[0].plan.config.split)
-    folds += map(prepare_fold, range(1, protocol.folds))
+    folds += map(prepare_fold, range(1, fold_count(folds[0].plan.data.split.images, folds[0].plan.config.split)))
     plan = whole_plan(config, [one.plan for one in folds])
     cluster.on_leader(lambda: check_available(folder, plan))
     return Prepared(plan, folder, [], reuse, original, tuple(one._replace(is_fold=True) for one in folds))

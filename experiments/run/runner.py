@@ -13,21 +13,24 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.distributed.cluster import Cluster, join_cluster
 from chestlab.experiments.distributed.workers import Workers, open_workers
+from chestlab.experiments.hubs.wandb_session import in_sweep
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.reporting.tracking import Tracker
 from chestlab.experiments.run.beginning import check_ranks_agree, introduce, write_inputs
 from chestlab.experiments.run.ensemble import finish_folds
+from chestlab.experiments.run.finish_trial import finish_trial, is_scored
 from chestlab.experiments.run.identity import identity_of
-from chestlab.experiments.run.preparation import Prepared, check_available, in_sweep, prepare
+from chestlab.experiments.run.preparation import Prepared, check_available, prepare
 from chestlab.experiments.run.products import PRODUCTS
 from chestlab.experiments.run.repair import missing_results, output_hashes, result_files
 from chestlab.experiments.run.side_by_side import Job, run_side_by_side
 from chestlab.experiments.run.steps import run_step
+from chestlab.experiments.run.sweeps import sweep_notice
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.ownership import make_way
-from chestlab.terminal import progress, say
+from chestlab.terminal import notify, progress, say
 
 
 def run(
@@ -56,6 +59,8 @@ def run(
         prepared = prepare(on_ranks(config, cluster), cluster, out, reuse, original, snapshot)
         _carry_out(prepared, FeatureStore(cluster), os.environ.get("WANDB_RUN_ID"), workers)
     cluster.on_leader(lambda: _conclude(prepared))
+    if notice := sweep_notice(prepared.plan.config, prepared.folder.path):
+        notify(notice)
     return prepared
 
 
@@ -71,6 +76,7 @@ def run_each(
     workers: Workers | None,
     features: FeatureStore | None = None,
     after_each: Callable[[], None] = lambda: None,
+    more_to_come: bool = False,
 ) -> None:
     """Carry out several runs, such as the folds of a run or the trials of a study. All ranks call this together.
 
@@ -82,6 +88,7 @@ def run_each(
         workers: If given, the runs go on side by side on these instead.
         features: Shared by runs that go in turn. By default each has its own.
         after_each: Called on the leader after each run or, with workers, once they have all ended.
+        more_to_come: Keep the workers for a further call.
 
     Raises:
         ChestlabError: If a run fails. With workers, the others are finished first.
@@ -92,11 +99,12 @@ def run_each(
         try:
             run_side_by_side([as_job(name, one, siblings) for name, one in planned.items()], workers, root)
         finally:
-            workers.close()  # this process may score on a worker's GPU next, which exclusive-process mode would refuse
+            if not more_to_come:  # this process may score on a worker's GPU next, which exclusive-process mode refuses
+                workers.close()
             after_each()
         return
     for number, (name, prepare_run) in enumerate(runs.items(), 1):
-        say(f"\n[{number}/{len(runs)}] {name}", "bold")
+        say(f"\n[{number}/{len(runs)}] {name}" if len(runs) > 1 else f"\n{name}", "bold")
         prepared = prepare_run()
         _carry_out(prepared, features or FeatureStore(cluster), None)
         cluster.on_leader(after_each)
@@ -112,7 +120,9 @@ def as_job(name: str, one: Prepared, siblings: Sequence[Path]) -> Job:
     settings = one.plan.config.model_dump()
     settings["hardware"] |= {"workers": 1, "slurm": None}
     places = one.folder.path, siblings, one.reuse, one.original
-    return Job.of(name, one, partial(_run_in_worker, settings, *places, one.plan.data.snapshot, one.is_fold))
+    return Job.of(
+        name, one, partial(_run_in_worker, settings, *places, one.plan.data.snapshot, one.is_fold, one.is_trial)
+    )
 
 
 def _run_in_worker(
@@ -123,13 +133,15 @@ def _run_in_worker(
     original: Path | None,
     snapshot: Snapshot,
     is_fold: bool,
+    is_trial: bool,
 ) -> None:
     os.environ.pop("WANDB_RUN_ID", None)  # it is the whole run's
     config, begun = RunConfig.model_validate(settings), [path for path in siblings if (path / "run.json").is_file()]
     with join_cluster(config.hardware.accelerator) as cluster:
         prepared = prepare(config, cluster, out, [*begun, *reuse], original, snapshot)
-        _carry_out(prepared._replace(is_fold=is_fold), FeatureStore(cluster), None)
-    _conclude(prepared)
+        _carry_out(prepared._replace(is_fold=is_fold, is_trial=is_trial), FeatureStore(cluster), None)
+    if not is_trial:
+        _conclude(prepared)
 
 
 def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, workers: Workers | None = None) -> None:
@@ -152,17 +164,26 @@ def _carry_out(prepared: Prepared, store: FeatureStore, wandb_id: str | None, wo
         cluster.on_leader(lambda: held.enter_context(tracker.session()))
         context = Context(folder, cluster, tracker, store)
         held.callback(_settle, context)
-        needs_stages = bool(cluster.on_leader(lambda: missing_results(folder)))
+        needs_stages = cluster.on_leader(
+            lambda: not is_scored(folder) if prepared.is_trial else bool(missing_results(folder))
+        )
         for step in plan.steps:
             run_step(step, plan, context, prepared.source_runs, needs_stages)
-        if missing := cluster.on_leader(lambda: missing_results(folder)):
-            say("\nScoring all folds" if folds else "Scoring", "bold")
-            if folds:
-                finish_folds(plan, [one.folder for one in folds], context, missing)
-            else:
-                PRODUCTS[plan.config.product].finish(plan, context, missing)
-        cluster.on_leader(tracker.log_results)
+        if not prepared.is_trial:
+            _finish(plan, folds, context)
+        elif needs_stages:
+            finish_trial(plan, context)
         cluster.on_leader(lambda: [wait() for wait in context.under_way])
+
+
+def _finish(plan: Plan, folds: Sequence[Prepared], context: Context) -> None:
+    if missing := context.cluster.on_leader(lambda: missing_results(context.folder)):
+        say("\nScoring all folds" if folds else "Scoring", "bold")
+        if folds:
+            finish_folds(plan, [one.folder for one in folds], context, missing)
+        else:
+            PRODUCTS[plan.config.product].finish(plan, context, missing)
+    context.cluster.on_leader(context.tracker.log_results)
 
 
 def _settle(context: Context) -> None:
@@ -189,7 +210,7 @@ def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str, workers: Wo
 
     def fold(number: int) -> Prepared:
         project = None if in_sweep() else wandb.project  # a sweep would put every fold into the trial's own run
-        own = in_wandb(folds[number].plan, name=f"{name}, fold {number}", project=project)
+        own = in_wandb(folds[number].plan, name=f"{name}, fold {number}", project=project, artifact=None)
         return folds[number]._replace(
             plan=own, source_runs=[one.folder for one in folds[:number]] + folds[number].source_runs
         )

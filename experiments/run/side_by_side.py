@@ -17,6 +17,14 @@ from chestlab.experiments.store.folder import RunFolder
 from chestlab.terminal import say
 
 
+class RunsFailed(ChestlabError):
+    """Some of the runs on workers have failed. `causes` has the cause for each of them, by its name."""
+
+    def __init__(self, message: str, causes: dict[str, str]) -> None:
+        super().__init__(message)
+        self.causes = causes
+
+
 class _Stage(NamedTuple):
     key: str
     folder: RunFolder
@@ -57,10 +65,10 @@ def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
     A job waits while an earlier one has yet to finish a stage that both need. A failure ends only its own job.
 
     Raises:
-        ChestlabError: If any job failed, once all the others have ended.
+        RunsFailed: If any job failed, once all the others have ended.
     """
     unfinished, logs = [job for job in jobs if job.is_needed], root / "workers"
-    running, failures = dict[int, tuple[Job, Started, float]](), list[str]()
+    running, failures = dict[int, tuple[Job, Started, float]](), dict[str, str]()
     say(f"{len(unfinished)} of {len(jobs)} runs to do, {workers.count} at a time. Their output is in {logs}.")
     logs.mkdir(parents=True, exist_ok=True)
     while unfinished:
@@ -69,7 +77,7 @@ def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
                 cause = _cause_of_failure(started)
                 say(f"{job.name}: {'failed' if cause else 'done'} after {time.monotonic() - since:.0f} s")
                 if cause:
-                    failures.append(f"{job.name}: {cause} See {_log_of(job, logs)}.")
+                    failures[job.name] = f"{cause} See {_log_of(job, logs)}."
                 unfinished.remove(job)
                 del running[place]
         if free := [place for place in range(workers.count) if place not in running]:
@@ -81,9 +89,11 @@ def run_side_by_side(jobs: Sequence[Job], workers: Workers, root: Path) -> None:
         if running:
             time.sleep(0.2)
     if failures:
-        raise ChestlabError(
+        listed = bullet_list(f"{name}: {cause}" for name, cause in failures.items())
+        raise RunsFailed(
             f"{len(failures)} of {len(jobs)} runs failed. The others are kept, and the same command goes on from "
-            f"here.{bullet_list(failures)}"
+            f"here.{listed}",
+            failures,
         )
 
 

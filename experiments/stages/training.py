@@ -1,15 +1,13 @@
 """The base classes of the stages that train a network in a Lightning Trainer."""
 
-import re
 from collections.abc import Iterable
 from contextlib import nullcontext
 from copy import deepcopy
 from typing import Annotated, Any
 
 import numpy as np
-import pandas as pd
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 from pytorch_lightning import Callback, LightningDataModule, LightningModule
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import nn
@@ -19,6 +17,7 @@ from chestlab.datamodules import ImageDataModule, LunaDataModule
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.datamodules.loading.batches import SAMPLED_SLICES, check_batch_fits
 from chestlab.errors import ChestlabError
+from chestlab.experiments.config.durations import Duration
 from chestlab.experiments.config.schema import RunConfig
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.stages.context import Context
@@ -58,19 +57,12 @@ class FittingStage(Stage):
     optimizer: Optimization = Optimization()
     accumulate_grad_batches: PositiveInt | None = Field(default=None, description="Batches for each optimizer step")
     gradient_clip_val: PositiveFloat | None = Field(default=None, description="The largest norm of the gradients")
-    max_time: PositiveFloat | None = Field(
+    max_time: Duration | None = Field(
         default=None, description="End the stage after this long: seconds, `90min`, `2h` or `[DD:]HH:MM:SS`"
     )
     callbacks: Annotated[list[Component], Listed] = Field(
         default=[], description="Your own Lightning callbacks, for this stage"
     )
-
-    @field_validator("max_time", mode="before")
-    @classmethod
-    def _in_seconds(cls, value: Any) -> Any:
-        if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
-            return value
-        return pd.Timedelta(re.sub(r"^(\d+):(?=\d+:\d+:\d+$)", r"\1 days ", value)).total_seconds()
 
     def network_to_train(self, step: Step, context: Context) -> nn.Module:
         """Return the network that `step` trains, with its initial weights."""

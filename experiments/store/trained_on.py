@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.duplicates.hashes import HASH_BYTES, have_hash_among, image_hashes
 from chestlab.datamodules.duplicates.scan_slices import scan_thumbnails
-from chestlab.datamodules.duplicates.search import find_matches
+from chestlab.datamodules.duplicates.search import find_matches, is_blank
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patients.sites import PatientId, are_among, patients_of
 from chestlab.errors import ChestlabError
@@ -20,18 +21,24 @@ from chestlab.storage import FORMAT, atomic_write, read_versioned_json, write_js
 _THUMBNAILS = "trained_on.npy"
 _IDS = "trained_on.json"
 _DECODER_NOISE = 2  # grey levels
+KNOWN_BY_HASHES = (
+    "A fetched model came with hashes of its training images, and without their patients' ids. Those images and the "
+    "rest of their groups are recognised, but not a cropped copy, nor a patient who has only other images here. Its "
+    "owner can upload the whole record with `--wandb.upload trained_on`."
+)
 
 
 @dataclass(frozen=True)
 class Seen:
-    """The thumbnails, patient ids and series UIDs by which some images are recognised. `a
+    """The thumbnails, patient ids and series UIDs by which some images are recognised. `|` gives the union of two.
 
-    b` is the union of two.
+    Of a model that was shared without its thumbnails, only `hashes` are known: its `image_hashes`, in hexadecimal.
     """
 
     thumbnails: np.ndarray
     patients: set[PatientId]
     series: set[str]
+    hashes: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, sets: Iterable[ImageSet], whole_volumes: bool = True) -> Self:
@@ -69,7 +76,7 @@ class Seen:
         patients = (
             map(PatientId._make, ids["patient_sites"]) if "patient_sites" in ids else map(PatientId, ids["patients"])
         )
-        return cls(thumbnails, set(patients), set(ids["series"]))
+        return cls(thumbnails, set(patients), set(ids["series"]), frozenset(ids.get("hashes", [])))
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -86,9 +93,16 @@ class Seen:
     def __or__(self, other: "Seen") -> "Seen":
         known = {thumbnail.tobytes() for thumbnail in self.thumbnails}
         added = other.thumbnails[[thumbnail.tobytes() not in known for thumbnail in other.thumbnails]]
-        return Seen(
-            np.concatenate([self.thumbnails, added]), self.patients | other.patients, self.series | other.series
-        )
+        thumbnails, hashes = np.concatenate([self.thumbnails, added]), self.hashes | other.hashes
+        return Seen(thumbnails, self.patients | other.patients, self.series | other.series, hashes)
+
+    def as_hashes(self) -> "Seen":
+        """Return a record that shows no image and names no patient, and so may leave the machine.
+
+        Ids are left out rather than hashed, because they are short enough to be found again by trying them all.
+        """
+        hashes = {one.tobytes().hex() for one in image_hashes(self.thumbnails[~is_blank(self.thumbnails)])}
+        return Seen(self.thumbnails[:0], set(), set(), self.hashes | hashes)
 
     def write(self, folder: RunFolder) -> None:
         """Write trained_on.npy and trained_on.json into `folder`."""
@@ -97,6 +111,8 @@ class Seen:
         ids = {"format": FORMAT, "patients": sorted({one.key for one in self.patients}), "series": sorted(self.series)}
         if any(one.site or one.issuer for one in self.patients):
             ids["patient_sites"] = sorted(self.patients)
+        if self.hashes:
+            ids["hashes"] = sorted(self.hashes)
         write_json(folder / _IDS, ids)
 
     def images_in(self, images: ImageSet, groups: np.ndarray | None) -> np.ndarray:
@@ -108,7 +124,9 @@ class Seen:
         if groups is not None or images.level == "scan":
             asked.append(scan_thumbnails(images))
         thumbnails, owner = map(np.concatenate, zip(*asked, strict=True))
-        found = np.bincount(owner, find_matches(thumbnails, self.thumbnails) >= 0, len(images)) > 0
+        hashes = np.frombuffer(bytes.fromhex("".join(self.hashes)), np.uint8).reshape(-1, HASH_BYTES)
+        is_known = (find_matches(thumbnails, self.thumbnails) >= 0) | have_hash_among(thumbnails, hashes)
+        found = np.bincount(owner, is_known, len(images)) > 0
         if groups is None:
             return found
         return _whole_groups(found | images.rows["series"].isin(self.series).to_numpy(), groups)

@@ -7,6 +7,7 @@ from .experiments.api import download as download
 from .experiments.api import evaluate as evaluate
 from .experiments.api import run as run
 from .experiments.api import study as study
+from .experiments.api import tune as tune
 from .experiments.commands.save_model import save_model as save_model
 from .experiments.predict.predictor import Predictor as Predictor
 

@@ -267,7 +267,7 @@ def test_a_run_that_cannot_go_online_logs_offline(small_run, ct, tmp_path, key):
 
 
 @pytest.mark.slow
-def test_the_command_line_that_a_sweep_agent_builds(ct, tmp_path, monkeypatch):
+def test_the_command_line_that_a_sweep_agent_builds(ct, small_run, tmp_path, monkeypatch):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
     from wandb.sdk.lib.config_util import save_config_file_from_dict
 
@@ -287,4 +287,8 @@ def test_the_command_line_that_a_sweep_agent_builds(ct, tmp_path, monkeypatch):
     assert wandb_ids(run) == ["trial1"]
     assert yaml.safe_load((run / "config.yaml").read_text())["stages"]["finetune"]["optimizer"]["lr"] == 1e-5
     target = summary(wandb_records(run)[0])[sweep["metric"]["name"]]
-    assert target == read_json(run / "metrics.json")["val"]["balanced_accuracy"]
+    assert target == read_json(run / "metrics.json")["test"]["auc"]
+    assert not [key for key in summary(wandb_records(run)[0]) if key.startswith("test/")]
+    splits, ordinary = (pd.read_csv(one / "splits.csv").set_index("id")["split"] for one in (run, small_run))
+    assert set(splits.index[splits == "unused"]) == set(ordinary.index[ordinary == "test"])
+    assert "chestlab run runs/sweep/trial1/config.yaml --split.nested false" in job.log

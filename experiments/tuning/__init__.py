@@ -1,0 +1,1 @@
+"""`chestlab tune`: a search for settings that never sees the test set."""
