@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +13,9 @@ import pandas as pd
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from chestlab.cores import usable_cores
-from chestlab.datamodules.cache.digests import HashedFile, file_digest
+from chestlab.cores import map_in_threads
+from chestlab.datamodules.cache.digests import HashedFile, file_digest, file_state
+from chestlab.datamodules.cache.memos import read_memo, write_memo
 from chestlab.datamodules.cache.packs import THUMBNAIL_SIZE, Entry, JoinedRows, Pack, Place, Stored
 from chestlab.datamodules.cache.set_cache import SetCache, scale_key, settings_key
 from chestlab.datamodules.cache.space import cache_limit, cache_usage, clear_cache
@@ -42,6 +42,7 @@ __all__ = [
 BOX_COLUMNS = [f"box_{edge}" for edge in Box._fields]  # the part of the file that the pixels show
 _COLUMNS = ["file", "cache_row", "slice", "width", "height", "format", "mode"]
 _COLUMNS += ["header_patient", "series", "stack", "position", "modality", *BOX_COLUMNS]
+_FILES_AT_ONCE = 64  # handing a thread one file would cost more than asking for its state
 _CHANGED = "changed while it was being read"
 
 T = TypeVar("T")
@@ -71,13 +72,29 @@ def cache_folder(chosen: Path | None = None) -> Path:
 def hash_files(files: Sequence[Path], cache: Path) -> list[str]:
     """Return the digest of each of `files`, or an empty string for one that cannot be opened.
 
+    The digests are kept in `cache`, so a file is read again only if its `file_state` has changed.
+
     Raises:
-        ChestlabError: If the folder `cache`, which keeps the hashes of large files, cannot be written.
+        ChestlabError: If the cache cannot be written.
     """
     if not files:
         return []
-    with _explaining_faults(cache):
-        return list(_in_threads(lambda file: file_digest(file, cache), files, "Checking files"))
+    portions = (files[start : start + _FILES_AT_ONCE] for start in range(0, len(files), _FILES_AT_ONCE))
+    states = list(chain.from_iterable(map_in_threads(lambda some: list(map(file_state, some)), portions, 8)))
+    start = os.path.commonprefix([str(file.absolute()) for file in files])  # noqa: RUF071 (files may be on two drives)
+    name = ["hashes", start.rpartition(os.sep)[0]]
+    with writing_in_turn(cache, name):
+        memo = read_memo(cache, name)
+        known: dict[str, str] = {} if memo is None else dict(memo.astype(str).tolist())
+        new = [number for number, state in enumerate(states) if state not in known]
+        read = dict(zip(new, _in_threads(lambda n: file_digest(files[n], cache), new, "Checking files"), strict=True))
+        digests = [read[number] if number in read else known[state] for number, state in enumerate(states)]
+        if any(states[number] and digests[number] for number in new):
+            now = {state: digest for state, digest in zip(states, digests, strict=True) if state and digest}
+            # Other commands may choose other files of this folder, so a bounded number of earlier entries stay.
+            earlier = [entry for entry in known.items() if entry[0] not in now][: max(len(now), 100_000)]
+            write_memo(cache, name, np.array([*now.items(), *earlier], "S16"))
+    return digests
 
 
 def decode_once(
@@ -233,9 +250,4 @@ def _joined(parts: list[np.ndarray], side: int) -> Rows:
 
 
 def _in_threads(work: Callable[[T], R], items: Sequence[T], description: str, most: int = 8) -> Iterator[R]:
-    def results() -> Iterator[R]:
-        with ThreadPoolExecutor(min(most, usable_cores())) as pool:
-            for start in range(0, len(items), 64):  # in portions, so that results cannot pile up
-                yield from pool.map(work, items[start : start + 64])
-
-    return iter(progress(results(), description, len(items)))
+    return iter(progress(map_in_threads(work, items, most), description, len(items)))

@@ -13,7 +13,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.storage import fingerprint
 from chestlab.terminal import progress
 
-_AT_ONCE = 16
+_AT_ONCE = 256
 
 # Takes images (n, size, size). Returns the new images, a sketch of each at a thumbnail's size, and a flag for each.
 Derive = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -54,7 +54,7 @@ def derive_once(images: ImageSet, name: str, size: int, derive: Derive, descript
         images: The set. If it holds scans, every slice is derived.
         name: The cache key. It must change whenever the output of `derive` would.
         size: The width and height of the new images.
-        derive: Computes them, a few at a time.
+        derive: Computes them, a few hundred at a time.
         description: The title of the progress bar.
 
     Raises:

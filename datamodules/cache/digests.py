@@ -1,16 +1,20 @@
 """Hashing a file's content. Image ids are made from these digests and stored in runs, so they must not change."""
 
 import hashlib
+import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from chestlab.datamodules.readers.volume import voxel_file
+from chestlab.errors import ChestlabError
 from chestlab.storage import fingerprint
 
 MEMO_FOLDER = "hashes"
 _LARGE_FILE_BYTES = 16_000_000
+_SETTLED_SECONDS = 3  # file systems count time in steps of up to two seconds
 
 
 class HashedFile(NamedTuple):
@@ -37,6 +41,23 @@ def file_digest(file: Path, cache: Path) -> str:
         return fingerprint([_content_hash(part, cache) for part in dict.fromkeys([file, voxel_file(file)])])
     except (OSError, ValueError):
         return ""
+
+
+def file_state(file: Path) -> str:
+    """Return 16 hexadecimal digits that change whenever `file` or its voxel file does, without reading either.
+
+    They cover the path, the inode, the size and the times, including the time of the last change of any kind, which no
+    program can set back. The result is empty where that proves nothing: for a file that cannot be found, for one so
+    new that it could change again within the same tick of the clock, and on Windows, which keeps no such time.
+    """
+    try:
+        statuses = [part.stat() for part in dict.fromkeys([file, voxel_file(file)])]
+    except (OSError, ValueError, ChestlabError):
+        return ""
+    if os.name == "nt" or not all(0 < one.st_ctime < time.time() - _SETTLED_SECONDS for one in statuses):
+        return ""
+    facts = [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in statuses]
+    return hashlib.blake2b(os.fsencode(f"{file.absolute()} {facts}"), digest_size=8).hexdigest()
 
 
 def _content_hash(file: Path, cache: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chestlab.datamodules.cache.digests import MEMO_FOLDER
+from chestlab.datamodules.cache.memos import MEMO_FILE
 from chestlab.datamodules.cache.packs import CONTENTS, INDEX, PIXELS, THUMBNAILS, claim
 from chestlab.errors import ChestlabError
 
@@ -32,7 +33,7 @@ class _Occupant(NamedTuple):
 
 def cache_usage(folder: Path) -> int:
     """Return how many bytes chestlab keeps in the cache `folder`."""
-    return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder) + _named(folder, _SEGMENTER)))
+    return sum(pack.size for pack in _packs(folder)) + sum(map(_size, _memos(folder) + _single_files(folder)))
 
 
 def clear_cache(folder: Path) -> int:
@@ -47,7 +48,7 @@ def clear_cache(folder: Path) -> int:
             remove_pack(pack.folder)
         _remove_stale_locks(folder)
         memos = _memos(folder)
-        for file in memos + _named(folder, _SEGMENTER):
+        for file in memos + _single_files(folder):
             file.unlink(missing_ok=True)
     except OSError as error:
         raise ChestlabError(f"The cache {folder} (CHESTLAB_CACHE) cannot be cleared: {error.strerror}.") from error
@@ -141,6 +142,10 @@ def _memos(cache: Path) -> list[Path]:
         return False
 
     return list(filter(holds_a_hash, _named(cache / MEMO_FOLDER, _MEMO)))
+
+
+def _single_files(cache: Path) -> list[Path]:
+    return _named(cache, _SEGMENTER) + _named(cache, MEMO_FILE)
 
 
 def _remove_stale_locks(cache: Path) -> None:

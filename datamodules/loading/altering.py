@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.datamodules.loading.augment import Augmentation
+from chestlab.datamodules.loading.augment import Augmentation, SeededDraws
 
 _Change = Callable[[np.ndarray], np.ndarray]  # takes and returns uint8 (n, size, size)
 
@@ -24,18 +24,21 @@ def with_centre_blanked(images: ImageSet, share: float) -> ImageSet:
     return _altered(images, f"blanked {share}", cached_pixels=blank, cached_thumbnails=blank)
 
 
-def varied(images: ImageSet, augmentation: Augmentation, seed: int) -> ImageSet:
-    """Return `images` with `augmentation` applied as they are read.
+@dataclass(frozen=True)
+class Variation:
+    """Makes an augmented copy of each image, for a whole batch at once and on any device.
 
     The random draw depends only on `seed` and the image's pixels, so all folds and ranks see the same augmented copy.
     """
 
-    def vary(image: np.ndarray) -> np.ndarray:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(zlib.crc32(image.tobytes(), seed))
-            return (augmentation(torch.tensor(image)[None, None] / 255)[0, 0] * 255).round().byte().numpy()
+    augmentation: Augmentation
+    seed: int
 
-    return _altered(images, f"{augmentation} {seed}", cached_pixels=lambda some: np.stack(list(map(vary, some))))
+    def __call__(self, pixels: np.ndarray, device: torch.device) -> torch.Tensor:
+        """Return the copies of uint8 `pixels` (B, H, W) on `device`, as (B, 1, H, W) in [0, 1] with 256 greys."""
+        draws = SeededDraws(zlib.crc32(image.tobytes(), self.seed) for image in pixels)
+        images = torch.tensor(pixels, device=device)[:, None] / 255
+        return (self.augmentation(images, draws) * 255).round().div_(255).contiguous()
 
 
 def blank_centre(images: np.ndarray, share: float) -> np.ndarray:

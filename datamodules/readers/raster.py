@@ -31,8 +31,8 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> DecodedImage:
             white_is_zero = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
             values = np.asarray(ImageOps.exif_transpose(image))
         else:
-            grey = grey_on_black(ImageOps.exif_transpose(image))
-            return DecodedImage(np.asarray(grey, np.float32) / 255, file_format, mode)
+            grey = np.asarray(grey_on_black(ImageOps.exif_transpose(image)))
+            return DecodedImage(np.divide(grey, 255, dtype=np.float32), file_format, mode)
     evidence = examine(values)
     pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)
     pixels = luminance(pixels) if pixels.ndim == 3 else pixels

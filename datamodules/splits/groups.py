@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.duplicates.search import duplicate_sets, duplicates_within, join
+from chestlab.datamodules.duplicates.kept import kept_duplicate_sets
+from chestlab.datamodules.duplicates.search import duplicates_within, join
 from chestlab.datamodules.image_set import KEY_SLICES, ImageSet
 from chestlab.datamodules.patients.ids import patient_key
 from chestlab.datamodules.patients.inferred import are_numbered, infer_patients, join_lookalikes
@@ -34,7 +35,7 @@ def find_groups(images: ImageSet, duplicates: np.ndarray | None = None) -> Group
         groups = find_groups(slices)
         return groups._replace(names=groups.names[np.unique(owner, return_index=True)[1]])
     rows = images.rows
-    sets = duplicate_sets(images.thumbnails) if duplicates is None else duplicates
+    sets = kept_duplicate_sets(images) if duplicates is None else duplicates
     # Findings change between a patient's films, which can look alike.
     notices = _two_labels(images, sets) if images.table.label_kind.are_classes else []
     patient = rows["patient"].mask(rows["patient"] == "", rows["header_patient"])

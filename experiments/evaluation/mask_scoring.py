@@ -10,7 +10,6 @@ from chestlab.datamodules.masks.pairs import masks_of
 from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.metrics.segmentation import SegmenterResults
-from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.segmenter import find_lungs, mask_at
 from chestlab.experiments.store.tables import read_csv
@@ -43,9 +42,10 @@ def score_masks(finder: LungFinder, images: ImageSet, device: torch.device) -> p
     Raises:
         ChestlabError: If no image has a mask.
     """
-    scores, given, starts = {}, masks_of(images), range(0, len(images), BATCH_SIZE)
-    batches = ((start, images.pixels(slice(start, start + BATCH_SIZE))) for start in starts)
-    found_in = Executor(Cluster(device)).stream(finder, find_lungs, batches)
+    executor = Executor(Cluster(device))
+    scores, given, starts = {}, masks_of(images), range(0, len(images), executor.batch_size)
+    batches = ((start, images.pixels(slice(start, start + executor.batch_size))) for start in starts)
+    found_in = executor.stream(finder, find_lungs, batches)
     for start, (log_odds, marks) in progress(found_in, "  Finding the lungs", len(starts)):
         each = zip(log_odds[:, 0].cpu().numpy(), marks.tolist(), given, strict=False)
         for row, (own, is_implausible, mask) in enumerate(each, start):

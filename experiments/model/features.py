@@ -7,7 +7,9 @@ import pandas as pd
 import torch
 
 from chestlab.datamodules.image_set import ImageSet
+from chestlab.datamodules.loading.altering import Variation
 from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.executor import Executor
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
@@ -35,7 +37,14 @@ class FeatureStore:
         alone._known = dict(self._known)
         return alone
 
-    def features(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+    def features(
+        self,
+        network: Network,
+        mirror: bool,
+        images: ImageSet,
+        view: LungView | None = None,
+        variation: Variation | None = None,
+    ) -> np.ndarray:
         """Return the features of images or scans. All ranks must call this together.
 
         Args:
@@ -43,26 +52,35 @@ class FeatureStore:
             mirror: Average them with those of the mirror image.
             images: The samples. The slices of a scan are pooled if the network has a pooling layer.
             view: Crops each image to its lungs first.
+            variation: Augments each image before that.
 
         Returns:
             A float32 array of shape (samples, features).
         """
         if images.slices is None or network.pooling is None:
-            return self.of_images(network, mirror, images, view)
+            return self.of_images(network, mirror, images, view, variation)
         portion, pooled = images.rows["count"].cumsum() // _SLICES_AT_ONCE, list[torch.Tensor]()
         for scans in (images.where(portion == number) for number in portion.unique()):
-            slices = torch.from_numpy(self.of_images(network, mirror, scans.single_images()[0], view))
+            slices = torch.from_numpy(self.of_images(network, mirror, scans.single_images()[0], view, variation))
             with torch.no_grad():
                 pooled += map(network.pooling.cpu(), slices.split(scans.rows["count"].tolist()))
         return torch.stack(pooled).numpy()
 
-    def of_images(self, network: Network, mirror: bool, images: ImageSet, view: LungView | None = None) -> np.ndarray:
+    def of_images(
+        self,
+        network: Network,
+        mirror: bool,
+        images: ImageSet,
+        view: LungView | None = None,
+        variation: Variation | None = None,
+    ) -> np.ndarray:
         """Return the features of single images, without pooling. The arguments are those of `features`."""
         key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
-        key += f"{images.altered} {view and view_digest(view)}"
+        key += f"{images.altered} {view and view_digest(view)} {variation}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
-            (added,) = self.executor.apply(_Extractor(network, mirror, view), _Extractor.forward, new)
+            extractor = _Extractor(network, mirror, view)
+            (added,) = self.executor.apply(extractor, _Extractor.forward, new, variation or as_input)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
             del self._known[next(iter(self._known))]

@@ -10,8 +10,8 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import view_digest
-from chestlab.experiments.model.precision import full_float32
 from chestlab.lightning_modules.networks.lung_finder import LungFinder
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.lightning_modules.networks.shrinking import shrink
@@ -32,22 +32,37 @@ def framed(view: LungView, images: ImageSet, cluster: Cluster) -> Derived:
     Returns:
         The cropped images. Its `sketches` are the lung masks, and its flags mark the implausible masks.
     """
+    executor, name = Executor(Cluster(cluster.device)), f"{_VERSION} {view_digest(view)}"
 
-    @torch.no_grad()
     def derive(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        with full_float32():
-            cropped, log_odds = view(as_input(pixels, cluster.device))
-        masks = shrink((log_odds > 0).float(), THUMBNAIL_SIZE)
-        return _as_bytes(cropped), _as_bytes(masks), view.finder.is_implausible(log_odds).cpu().numpy()
+        ((_, (cropped, masks, flags)),) = executor.stream(view, _frame, [(None, pixels)])
+        return cropped.cpu().numpy(), masks.cpu().numpy(), flags.cpu().numpy()
 
-    view.to(cluster.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    return cluster.everywhere(
-        lambda: derive_once(images, f"{_VERSION} {view_digest(view)}", view.framing.size, derive, "  Finding the lungs")
-    )
+    def cached(some: ImageSet) -> Derived:
+        return derive_once(some, name, view.framing.size, derive, "  Finding the lungs")
+
+    # Ranks that share a cache each fill in a part of it. The result is held, or the cache might evict that part.
+    share = _share_of_this_rank(images, cluster)
+    own = cluster.everywhere(lambda: cached(share) if len(share) else None)
+    return own if own is not None and cluster.size == 1 else cluster.everywhere(lambda: cached(images))
 
 
-def _as_bytes(images: Tensor) -> np.ndarray:
-    return (images[:, 0] * 255).round().byte().cpu().numpy()
+def _share_of_this_rank(images: ImageSet, cluster: Cluster) -> ImageSet:
+    """Two caches that are mistaken for one cost only time, since each rank then frames what it still misses."""
+    caches = cluster.gather((str(images.cache.resolve()), images.cache.exists() and images.cache.stat().st_ino))
+    sharing = [rank for rank, cache in enumerate(caches) if cache == caches[cluster.rank]]
+    is_own = np.arange(len(images)) % len(sharing) == sharing.index(cluster.rank)
+    return images if is_own.all() else images.where(is_own)
+
+
+def _frame(view: LungView, images: Tensor) -> list[Tensor]:
+    cropped, log_odds = view(images)
+    masks = shrink((log_odds > 0).float(), THUMBNAIL_SIZE)
+    return [_as_bytes(cropped), _as_bytes(masks), view.finder.is_implausible(log_odds)]
+
+
+def _as_bytes(images: Tensor) -> Tensor:
+    return (images[:, 0] * 255).round().byte()
 
 
 @torch.no_grad()

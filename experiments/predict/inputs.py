@@ -1,4 +1,4 @@
-"""Reading the files, folders and arrays that are given to a model, one image at a time."""
+"""Reading the files, folders and arrays that are given to a model, with files decoded on several cores."""
 
 import os
 from collections import Counter
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
+from chestlab.cores import map_in_threads
 from chestlab.datamodules.downloads.store import how_to_get, locate_images
 from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.layouts.files import walk_images
@@ -22,12 +23,15 @@ from chestlab.datamodules.readers.evidence import Evidence
 from chestlab.datamodules.readers.grey_scale import choose_scale, has_scale, infer_scale
 from chestlab.datamodules.readers.margins import WHOLE, Box
 from chestlab.datamodules.readers.notes import Notes
+from chestlab.datamodules.readers.volume import is_volume
 from chestlab.datamodules.series import rejoined_series
 from chestlab.errors import ChestlabError
 from chestlab.terminal import progress
 
 Location = str | os.PathLike[str]
 Input = Location | ArrayLike | Sequence[Location]
+
+_MOST_THREADS = 16
 
 
 class Item(NamedTuple):
@@ -102,29 +106,51 @@ def _read_files(
     patients: dict[Path, str],
 ) -> Iterator[Item]:
     surveyed = has_scale(preprocessing)
-    for file, relative in _files(paths, on_failure, notices):
-        try:
-            images = decode_file(file, preprocessing)
-            evidence = images[0].evidence
-            if not surveyed and evidence and evidence.kind != "hounsfield":
-                # The model has no grey scale for such files, so one is inferred from them, as in `evaluate`.
-                preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
-                notices += inferred
-                surveyed, images = True, decode_file(file, preprocessing)
-        except LeftOutError as error:
-            notes.add(str(file), [error.note])
-            continue
-        except UnreadableError as error:
-            on_failure(str(error))
-            continue
-        notes.add(str(file), [*images[0].notes, choose_scale(evidence, preprocessing).note])
-        for image in images:
-            name = f"{file}#{image.slice}" if image.slice >= 0 else str(file)
-            series = (file.parent, image.series) if image.series else None
-            scan = (file, "") if image.slice >= 0 else series or (file.parent, patients.get(file, ""))
-            pixels, box = image.for_model(preprocessing)
-            facts = image.position, image.modality, image.size
-            yield Item(name, pixels, scan, series, *facts, relative, image.slice, image.stack, box)
+
+    def read_ahead(entry: tuple[Path, str]) -> tuple[tuple[Path, str], _File | None]:
+        # Volumes wait for their turn, because several at once would fill the memory.
+        return entry, None if is_volume(entry[0]) else _read_file(*entry, preprocessing, patients)
+
+    for (file, relative), read in map_in_threads(read_ahead, _files(paths, on_failure, notices), _MOST_THREADS):
+        if read is None or read.preprocessing is not preprocessing:
+            read = _read_file(file, relative, preprocessing, patients)
+        if not surveyed and read.evidence and read.evidence.kind != "hounsfield":
+            # The model has no grey scale for such files, so one is inferred from them, as in `evaluate`.
+            preprocessing, inferred = infer_scale(_survey(paths, preprocessing), preprocessing)
+            notices += inferred
+            surveyed, read = True, _read_file(file, relative, preprocessing, patients)
+        if read.failure:
+            on_failure(read.failure)
+        notes.add(str(file), read.notes)
+        yield from read.items
+
+
+class _File(NamedTuple):
+    """One file as it was read with `preprocessing`."""
+
+    preprocessing: Preprocessing
+    items: Sequence[Item] = ()
+    evidence: Evidence | None = None
+    notes: Sequence[str] = ()
+    failure: str = ""
+
+
+def _read_file(file: Path, relative: str, preprocessing: Preprocessing, patients: dict[Path, str]) -> _File:
+    try:
+        images = decode_file(file, preprocessing)
+    except LeftOutError as error:
+        return _File(preprocessing, notes=[error.note])
+    except UnreadableError as error:
+        return _File(preprocessing, failure=str(error))
+    items, evidence = [], images[0].evidence
+    for image in images:
+        name = f"{file}#{image.slice}" if image.slice >= 0 else str(file)
+        series = (file.parent, image.series) if image.series else None
+        scan = (file, "") if image.slice >= 0 else series or (file.parent, patients.get(file, ""))
+        pixels, box = image.for_model(preprocessing)
+        facts = image.position, image.modality, image.size
+        items.append(Item(name, pixels, scan, series, *facts, relative, image.slice, image.stack, box))
+    return _File(preprocessing, items, evidence, [*images[0].notes, choose_scale(evidence, preprocessing).note])
 
 
 def _patients(paths: Sequence[Location]) -> dict[Path, str]:

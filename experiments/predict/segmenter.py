@@ -10,7 +10,6 @@ import pandas as pd
 from chestlab.datamodules.downloads.store import locate_images
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
-from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.segmenter import SegmenterModel, find_lungs
 from chestlab.experiments.predict.inputs import read_inputs
@@ -42,7 +41,7 @@ def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | Non
     rows, failures, notices = list[tuple[str, float, bool]](), list[str](), list[str]()
     items = iter(progress(read_inputs(paths, model.card.preprocessing, failures.append, notices), "Predicting"))
     writer = MaskWriter(masks) if masks else None
-    batches = iter(lambda: list(islice(items, BATCH_SIZE)), [])
+    batches = iter(lambda: list(islice(items, executor.batch_size)), [])
     tagged = ((batch, np.stack([item.pixels for item in batch])) for batch in batches)
     for batch, (log_odds, marks) in executor.stream(model.finder, find_lungs, tagged):
         areas = (log_odds > 0).float().mean(dim=(1, 2, 3))

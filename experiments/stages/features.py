@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from chestlab.datamodules.loading.altering import varied
+from chestlab.datamodules.loading.altering import Variation
 from chestlab.datamodules.loading.augment import Augmentation
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.stage import Stage
@@ -39,8 +39,8 @@ class Features(Stage):
         }
         if self.variation:  # the originals come first, and then each set of augmented copies in the same order
             # Augmentation comes before the segmenter, so that the head also learns to tolerate the segmenter's errors.
-            copies = (varied(step.parts["train"], self.variation, step.seed + n) for n in range(self.copies))
-            more = [context.features.features(network, self.mirror, one, view) for one in copies]
+            copies = (Variation(self.variation, step.seed + n) for n in range(self.copies))
+            more = [context.features.features(network, self.mirror, step.parts["train"], view, one) for one in copies]
             features["train"] = np.concatenate([features["train"], *more])
         cluster.on_leader(lambda: write_file(context.folder.stage(step.name) / _FILE, safetensors.numpy.save(features)))
         return {"features": network.num_features}

@@ -69,3 +69,10 @@ def test_two_ranks_wait_for_their_devices_only_at_logging_steps(seen):
 def test_mocos_step_compiles_as_one_graph_with_its_exchange_of_keys(seen):
     for rank in seen[2]:
         torch.testing.assert_close(rank["compiled queue"], rank["queue"], atol=1e-3, rtol=0)
+
+
+def test_two_ranks_each_frame_half_of_the_lungs_and_both_have_all(seen):
+    first, second = seen[2]
+    assert first["framed by each rank"] == [102, 102]
+    assert len(first["lungs"]) == 204
+    assert torch.equal(first["lungs"], second["lungs"])

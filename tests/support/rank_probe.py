@@ -15,10 +15,13 @@ from chestlab.datamodules.layouts import find_samples
 from chestlab.datamodules.loading.batches import BatchDataModule
 from chestlab.experiments.distributed.cluster import join_cluster
 from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.model.framing import framed
 from chestlab.experiments.training.callbacks import StopOnNonFiniteLoss, TimeLimit
 from chestlab.experiments.training.trainer import create_trainer
 from chestlab.lightning_modules import Classifier, Network
 from chestlab.lightning_modules.losses import findings_cross_entropy
+from chestlab.lightning_modules.networks.lung_finder import LungFinder
+from chestlab.lightning_modules.networks.lung_view import Framing, LungView
 from tests.lightning_modules.test_moco import moco, numbered, watch_batch_norm
 from tests.lightning_modules.training import snapshot, tiny
 from tests.support.host_waits import HostWaits
@@ -31,6 +34,15 @@ def waits_in_13_steps(module, batch, out, cluster):
         fit = create_trainer(cluster, out, callbacks, max_epochs=1, limit_val_batches=0, enable_checkpointing=False)
         fit.fit(module, torch.utils.data.DataLoader([batch] * 13, batch_size=None, generator=torch.Generator()))
     return dict(waits.by_step)
+
+
+def framing_on(cluster, images):
+    """How many images each rank frames, and the lungs that this one ends with."""
+    torch.manual_seed(0)
+    view, counts = LungView(LungFinder(32), Framing(mode="mask", standardise=False, size=32)), []
+    view.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+    lungs = framed(view, images, cluster).images.pixels(slice(None))
+    return cluster.gather(sum(counts)), torch.tensor(lungs)
 
 
 def probe(data, out, cluster):
@@ -68,6 +80,7 @@ def probe(data, out, cluster):
         )
         findings = Classifier(Network([tiny()], 2), loss=loss), batch._replace(label=torch.eye(4, 2).long())
         seen["waits"] = [waits_in_13_steps(*one, out, cluster) for one in [(moco(), batch), findings]]
+        seen["framed by each rank"], seen["lungs"] = framing_on(cluster, images)
         compiled = moco(queue_size=10)
         compiled.compile_step(backend="eager", fullgraph=True)
         with torch._dynamo.config.patch(error_on_recompile=True):

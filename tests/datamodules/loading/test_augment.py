@@ -1,9 +1,11 @@
+import zlib
+
 import pytest
 import torch
 
 from chestlab.datamodules.image_set import load_images
 from chestlab.datamodules.layouts import find_samples
-from chestlab.datamodules.loading.altering import varied
+from chestlab.datamodules.loading.altering import Variation
 from chestlab.datamodules.loading.augment import Augmentation, ContrastiveAugmentation, affine_grid
 from chestlab.datamodules.readers import Preprocessing
 from tests.support.files import picture
@@ -83,7 +85,11 @@ def test_jpeg_loss_is_small_and_sharpening_keeps_the_brightness():
 
 
 def test_a_varied_copy_depends_on_its_picture_and_seed_alone(ct):
-    images = load_images(find_samples(ct), Preprocessing(image_size=32))
-    first, second = (varied(images, Augmentation(noise=0.1), seed) for seed in (0, 1))
-    assert (first.pixels([5, 7])[1] == first.pixels([7])[0]).all()
-    assert (first.pixels([7]) != second.pixels([7])).any()
+    pixels, cpu = load_images(find_samples(ct), Preprocessing(image_size=32)).pixels(slice(8)), torch.device("cpu")
+    augmentation = Augmentation(rotation=5, contrast=0.2, gamma=1.4, blur=0.5, sharpen=1, noise=0.1, erase=0.5)
+    batch = Variation(augmentation, 3)(pixels, cpu)
+    for image, copy in zip(pixels, batch, strict=True):
+        torch.manual_seed(zlib.crc32(image.tobytes(), 3))  # the draws that stored runs were made with
+        alone = augmentation(torch.tensor(image)[None, None] / 255)[0]
+        torch.testing.assert_close(copy, alone, atol=0.51 / 255, rtol=0)
+    assert (batch != Variation(augmentation, 4)(pixels, cpu)).any()

@@ -87,8 +87,8 @@ def test_a_studys_later_runs_have_the_data_of_its_first(manifest, tmp_path):
 
 
 def test_folds_and_their_workers_search_for_duplicates_once(manifest, tmp_path, monkeypatch):
-    searches, search = [], groups.duplicate_sets
-    monkeypatch.setattr(groups, "duplicate_sets", lambda *given: searches.append(1) or search(*given))
+    searches, search = [], groups.kept_duplicate_sets
+    monkeypatch.setattr(groups, "kept_duplicate_sets", lambda *given: searches.append(1) or search(*given))
     config = load_config("probe", settings_for(manifest, tmp_path / "cache", folds=5))
     prepared = prepare(config, CPU, tmp_path / "run", [])
     make_plan(prepared.folds[4].plan.config, snapshot=as_a_worker_gets(prepared.plan.data.snapshot))
