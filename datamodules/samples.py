@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "val", "test")
 SET_COLUMN = "set"  # the attribute that names each image's set, in a table that joins several
+WITHOUT_LABEL = "without a label that is used"  # a reason in `SampleTable.excluded`
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 _SPLIT_NAMES = {
@@ -78,6 +79,10 @@ class SampleTable:
     # The labels as they were before a label map, if one was applied.
     labels_before_map: list[str] = field(default_factory=list)
     sets: tuple["JoinedSet", ...] = ()  # if it was joined from described sets
+    # For the flow of images: how many files reading left out, by reason, and how many were left before labels were
+    # mapped or chosen.
+    excluded: dict[str, int] = field(default_factory=dict)
+    listed: int = 0
     # With `skip_bad`: the rows that were left out, and by path the entry to record if a file proves unusable.
     skipped: list[Skipped] = field(default_factory=list)
     skippable: dict[str, Skipped] = field(default_factory=dict)

@@ -88,6 +88,7 @@ def run(
     data: Locations | None = None,
     unlabeled: Locations | None = None,
     pretrain_data: Locations | None = None,
+    corrections: Location | None = None,
     lungs: str | None = None,
     mask_data: Location | None = None,
     profile: str | None = None,
@@ -113,6 +114,7 @@ def run(
         data: The labelled images: the name of a public set, a folder, a manifest, a sets.yaml, or a list of these.
         unlabeled: Images for MoCo pretraining, in the same forms as `data`.
         pretrain_data: Other labelled images to pretrain on, in the same forms as `data`.
+        corrections: A file of labels to change and images to leave out, as review.html saves it.
         lungs: `"crop"` cuts each image to the box around its lungs, and `"mask"` also blacks out the rest of the box.
             `"auto"` masks if a segmenter can be trained or loaded, and `"off"` uses whole images.
         mask_data: For `lungs`: images with lung masks, or a run that has a segmenter. By default the masks of `data`
@@ -160,6 +162,7 @@ def run(
         data=data,
         unlabeled=unlabeled,
         pretrain_data=pretrain_data,
+        corrections=corrections,
         lungs=lungs,
         mask_data=mask_data,
         profile=profile,
@@ -203,6 +206,7 @@ def study(
     data: Locations | None = None,
     unlabeled: Locations | None = None,
     pretrain_data: Locations | None = None,
+    corrections: Location | None = None,
     lungs: str | None = None,
     mask_data: Location | None = None,
     profile: str | None = None,
@@ -252,6 +256,7 @@ def study(
         data=data,
         unlabeled=unlabeled,
         pretrain_data=pretrain_data,
+        corrections=corrections,
         lungs=lungs,
         mask_data=mask_data,
         profile=profile,
@@ -456,10 +461,10 @@ def adapt(
     wandb: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "AdaptResult":
-    """Adapt a model of classes to a new site, and save it as a new model. The backbone is not trained.
+    """Adapt a model to a new site, and save it as a new model. The backbone is not trained.
 
     The guard, which flags unfamiliar images, learns the site's images. If they have labels, the heads, the calibration
-    and the threshold are also refitted.
+    and the threshold or interval are also refitted.
 
     Args:
         run: The model's folder, its address in W&B, or the result of `run`, `tune` or `adapt`.
@@ -477,7 +482,7 @@ def adapt(
         The new model's `path`, the `notices`, and cross-validated `results` if labels were used.
 
     Raises:
-        ChestlabError: If the model does not predict classes, there are too few images, or `out` holds something else.
+        ChestlabError: If there are too few images, or `out` holds something else.
 
     Example:
         ```python

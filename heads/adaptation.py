@@ -36,12 +36,7 @@ class HeadRefit:
     def __init__(self, features: np.ndarray, logits: np.ndarray) -> None:
         """Standardise the features and reduce them to their principal components."""
         self._features, self._logits = features, logits
-        centred = features.astype(np.float64) - features.mean(axis=0)
-        scale = 1 / _softened(centred.std(axis=0))
-        scale /= max(np.sqrt(np.square(centred * scale).sum(axis=1).mean()), 1e-12)
-        axes = randomized_svd(centred * scale, min(_MOST_COMPONENTS, *centred.shape), n_iter=2, random_state=0)[2]
-        self._projection = scale[:, None] * axes.T
-        self._reduced, self._mean = centred @ self._projection, features.mean(axis=0)
+        self._mean, self._projection, self._reduced = _components(features)
         self._relative = logits - logits.mean(axis=1, keepdims=True)
         self._logit_scale = _LOGIT_WEIGHT / max(np.sqrt(self._relative.var(axis=0).mean()), 1e-12)
 
@@ -80,6 +75,41 @@ class HeadRefit:
         weights = self._projection @ (ridge.coef_[:choices] - gain * ridge.coef_[choices:]).T
         shift = ridge.intercept_[:choices] - gain * ridge.intercept_[choices:] - self._mean @ weights
         return LinearCorrection(float(gain * self._logit_scale), shift, weights)
+
+
+class NumberRefit:
+    """Refits a number at a new site, by ridge regression of its errors on the features and the old estimate.
+
+    The penalty pulls towards the old model, so with few labels little but a constant offset is corrected.
+
+    Args:
+        features: (n, F) of the site's images.
+        estimates: The model's estimates (n, 1) for them.
+    """
+
+    def __init__(self, features: np.ndarray, estimates: np.ndarray) -> None:
+        """Standardise the features and reduce them to their principal components."""
+        self._mean, self._projection, reduced = _components(features)
+        self._estimates, self._scale = estimates[:, 0], _LOGIT_WEIGHT / max(float(estimates.std()), 1e-6)
+        self._inputs = np.column_stack([reduced, self._scale * self._estimates])
+
+    def fit(self, rows: np.ndarray, values: np.ndarray) -> LinearCorrection:
+        """Return the correction that the true `values` (m,) of the images at the positions `rows` (m,) call for."""
+        ridge = Ridge(_PENALTY).fit(self._inputs[rows], values - self._estimates[rows])
+        weights = self._projection @ ridge.coef_[:-1, None]
+        return LinearCorrection(
+            float(1 + self._scale * ridge.coef_[-1]), ridge.intercept_ - self._mean @ weights, weights
+        )
+
+
+def _components(features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the features' mean, the projection onto their principal components, and the projected features."""
+    centred = features.astype(np.float64) - features.mean(axis=0)
+    scale = 1 / _softened(centred.std(axis=0))
+    scale /= max(np.sqrt(np.square(centred * scale).sum(axis=1).mean()), 1e-12)
+    axes = randomized_svd(centred * scale, min(_MOST_COMPONENTS, *centred.shape), n_iter=2, random_state=0)[2]
+    projection = scale[:, None] * axes.T
+    return features.mean(axis=0), projection, centred @ projection
 
 
 def _softened(spread: np.ndarray) -> np.ndarray:

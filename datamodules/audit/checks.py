@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from chestlab.datamodules.audit.columns import TableColumns
 from chestlab.datamodules.audit.overlap import Overlap, overlaps_of
 from chestlab.datamodules.audit.problems import list_problems
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
@@ -101,7 +102,10 @@ def _baselines(images: ImageSet) -> dict[str, Any]:
     grouped, random = make_folds(images, images.rows["group"]), make_folds(images, images.rows["id"])
     if grouped is None or random is None:
         return {"leakage": None, "shortcuts": None}
+    columns = TableColumns(images)
+    of_columns = columns.baselines([(images.where(grouped != n), images.where(grouped == n)) for n in set(grouped)])
     return {
+        "shortcut_columns": {key: heading for key, heading in columns.headings.items() if key in of_columns},
         "leakage": {
             "random": cross_validate(thumbnail_lookup, images, random),
             "grouped": cross_validate(thumbnail_lookup, images, grouped),
@@ -110,6 +114,7 @@ def _baselines(images: ImageSet) -> dict[str, Any]:
             "chance": 1 / len(images.classes),
             "border": cross_validate(border, images, grouped),
             "file_properties": cross_validate(file_properties, images, grouped),
+            **{key: cross_validate(baseline, images, grouped) for key, baseline in of_columns.items()},
         },
     }
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from chestlab.datamodules.audit.columns import TOGETHER, column_title
+
 _SHORTCUT_MARGIN = 0.15  # above chance
 _LEAK_MARGIN = 0.10  # between a random and a grouped split
 
@@ -15,7 +17,12 @@ def list_problems(audit: dict[str, Any], of_sites: list[str]) -> list[dict[str, 
         audit: The content of audit.json.
         of_sites: The warnings from `site_gives_away`, which are listed among them.
     """
-    found = [*_of_files(audit), *_of_sets(audit), *(("source", text) for text in of_sites), *_of_labels(audit)]
+    found = [
+        *_of_files(audit),
+        *_of_sets(audit),
+        *(("source", text) for text in of_sites),
+        *_of_labels(audit, of_sites),
+    ]
     return [{"kind": kind, "text": text} for kind, text in found]
 
 
@@ -54,7 +61,7 @@ def _of_files(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _of_labels(audit: dict[str, Any], of_sites: list[str]) -> Iterator[tuple[str, str]]:
     counts, leakage, shortcuts = audit["counts"], audit["leakage"], audit["shortcuts"]
     if shortcuts is None:
         return
@@ -72,6 +79,16 @@ def _of_labels(audit: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 kind,
                 f"{what} can tell the class {shortcuts[kind]:.0%} of the time, against {chance:.0%} by chance. "
                 "A model can score that much without looking at the lungs.",
+            )
+    headings = audit["shortcut_columns"]
+    telling = [key for key in [*headings, TOGETHER] if shortcuts.get(key, 0) > chance + max(_SHORTCUT_MARGIN, noise)]
+    for key in [key for key in telling if key != TOGETHER] or telling:
+        if key != "site" or not of_sites:
+            yield (
+                "column",
+                f"The class can be told {shortcuts[key]:.0%} of the time from nothing but "
+                f"{column_title(key, headings)}, against {chance:.0%} by chance. A model can learn that in place of "
+                "the disease.",
             )
 
 

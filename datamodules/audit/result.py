@@ -31,11 +31,19 @@ class Leakage(BaseModel):
 
 
 class Shortcuts(BaseModel):
-    """The scores of guessing by chance, from the image border alone, and from file properties alone."""
+    """The scores of guessing by chance, and from the image border, file properties or the table's columns alone.
+
+    A column that the table lacks has no score. `table` is that of all its columns together.
+    """
 
     chance: float
     border: float
     file_properties: float
+    site: float | None = None
+    view: float | None = None
+    sex: float | None = None
+    age: float | None = None
+    table: float | None = None
 
 
 class Problem(BaseModel):
@@ -63,5 +71,6 @@ class AuditResult(BaseModel):
     given_split_leaks: list[list[str]]
     leakage: Leakage | None
     shortcuts: Shortcuts | None
+    shortcut_columns: dict[str, str] = {}  # the heading of each column in `shortcuts`
     notices: list[str]
     findings: list[Problem]

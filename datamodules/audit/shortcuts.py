@@ -56,19 +56,6 @@ def file_properties(train: ImageSet, test: ImageSet) -> np.ndarray:
     return _ask_forest(train, features[: len(train)], features[len(train) :])
 
 
-def site(train: ImageSet, test: ImageSet) -> np.ndarray:
-    """Predict `test` from its site alone.
-
-    The guess is the class that has the largest share of its `train` images at that site, or the site's median if the
-    labels are numbers.
-    """
-    if train.table.label_kind.are_numbers:
-        values = train.rows["label"].astype(float)
-        return test.rows["source"].map(values.groupby(train.rows["source"]).median()).fillna(values.median()).to_numpy()
-    shares = pd.crosstab(train.rows["source"], train.rows["label"], normalize="columns")
-    return test.rows["source"].map(shares.idxmax(axis=1)).fillna(shares.columns[0]).to_numpy(str)
-
-
 def with_lung_masks(masks_of: Callable[[ImageSet], np.ndarray]) -> dict[str, Baseline]:
     """Return two baselines by name: random forests on the thumbnail with its lungs blanked, and on the lung mask.
 

@@ -89,6 +89,8 @@ def _read_folder(root: Path, selection: Selection, labelled: bool) -> SampleTabl
     notices: list[str] = []
     paths = list_images(root, notices)
     table = _read_layout(root, paths, selection, labelled, notices)
+    listed = len(table.samples)
+    table = replace(table, listed=listed, excluded={"in no class, such as masks": len(paths) - listed})
     if not selection.skip_bad:
         return table
     entries = {one.path: Skipped(str(root), "", one.path, one.label) for one in table.samples}

@@ -1,6 +1,7 @@
 """Reading a manifest, which is a table with a row for each image, into a sample table."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from chestlab.datamodules.layouts.unused_columns import unused_notice
 from chestlab.datamodules.layouts.vocabulary import mostly
 from chestlab.datamodules.masks.kinds import names_masks
 from chestlab.datamodules.patients.ids import patient_key
-from chestlab.datamodules.samples import Sample, SampleTable, class_key, split_name
+from chestlab.datamodules.samples import WITHOUT_LABEL, Sample, SampleTable, class_key, split_name
 from chestlab.datamodules.skipped import SKIP_ADVICE, skipped_notices
 from chestlab.errors import ChestlabError
 
@@ -52,12 +53,14 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     if not number:
         name_classes(entries.rows)
     _train_on_the_unmarked(entries.rows, notices)
-    rows = filter_rows(manifest, entries, selection.where, notices)
+    rows, malformed = filter_rows(manifest, entries, selection.where, notices), len(entries.bad)
+    filtered_out = _count_images(entries.rows) - _count_images(rows) if selection.where else 0
     finder, used = RowFinder(manifest, entries), list(map(heading_key, selection.where))
     if not selection.columns.path:
         used += finder.narrow_to_studies()
     if labelled and selection.majority:
         used += name_readers(entries, rows, [] if number else notices)
+    before_labels = _count_images(rows)
     findings: list[str] = []
     written: list[str] = []
     if number:
@@ -73,6 +76,7 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
     elif labelled:
         rows = _rows_with_classes(manifest, entries, rows, selection, notices)
     rows = rows_of_majority(entries, rows)
+    labelled_images = _count_images(rows)
     if not selection.columns.patient and all(row.patient == row.path for row in rows):
         for row in [*rows, *entries.rows]:
             row.patient = ""  # the column only names files, and says nothing about patients
@@ -101,6 +105,13 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         notices.append(unused_notice(unused) + advice)
     sites = tuple(sheet.header[roles.of["source"]] for sheet, roles in entries.roles.items() if "source" in roles.of)
     cells = {heading: _cells_by_file(files, key) for key, heading in entries.unused_headings.items() if heading}
+    kept = {sample.path for sample in samples}
+    usable = _count_images(row for row, paths in files if not kept.isdisjoint(paths))
+    excluded = {
+        "outside the chosen rows of the table": filtered_out,
+        WITHOUT_LABEL: before_labels - labelled_images,
+        "with a missing file or a faulty row": labelled_images - usable + malformed,
+    }
     return SampleTable(
         manifest.parent,
         "manifest",
@@ -116,9 +127,15 @@ def read_manifest(manifest: Path, selection: Selection, labelled: bool) -> Sampl
         site_headings=sites,
         unused_columns=tuple(unused),
         labels_before_map=written,
+        excluded=excluded,
+        listed=len(samples),
         skipped=skipped,
         skippable=skippable,
     )
+
+
+def _count_images(rows: Iterable[Entry]) -> int:
+    return len({(row.folder, row.path, row.patient) for row in rows})
 
 
 def _rows_with_classes(

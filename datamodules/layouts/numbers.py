@@ -111,11 +111,12 @@ def with_number_labels(table: SampleTable) -> SampleTable:
             f"--data.target number needs numbers, but {table.name} has the labels {some_of(text)}. "
             f"Give each a number, as in --map '{text[0]}=1', or list the images and their numbers in a manifest."
         )
-    samples = [sample._replace(label=_as_label(values[sample.label] or 0)) for sample in table.samples]
+    samples = [sample._replace(label=number_label(values[sample.label] or 0)) for sample in table.samples]
     return replace(table, samples=samples, number=table.number or _UNNAMED, optional_classes=())
 
 
-def _as_label(value: float) -> str:
+def number_label(value: float) -> str:
+    """Return the one spelling that `value` has as a label."""
     return np.format_float_positional(value + 0.0, precision=12, fractional=False, trim="-")  # -0.0 + 0.0 is 0.0
 
 
@@ -133,7 +134,7 @@ def _with_mean_of_readers(numbered: list[tuple[Entry, float]], notices: list[str
     if shared := sum(len(values) > 1 for values in readings.values()):
         notices.append(f"{shared} images have several readers. Each has the mean of its readers' numbers.")
     return [
-        replace(row, label=_as_label(float(np.mean(readings[row.image])) if row.reader else value), reader="")
+        replace(row, label=number_label(float(np.mean(readings[row.image])) if row.reader else value), reader="")
         for row, value in numbered
     ]
 
@@ -148,7 +149,7 @@ def _far_out(name: str, values: Collection[float]) -> list[str]:
     return [
         Concern(
             f"Some values of {name} lie far from the rest, of which 90% are between {low:g} and {high:g}: "
-            f"{some_of(map(_as_label, far))}. If one is a mistake or stands for unknown, leave it out, as in "
-            f"--map='{_as_label(far[0])}='."
+            f"{some_of(map(number_label, far))}. If one is a mistake or stands for unknown, leave it out, as in "
+            f"--map='{number_label(far[0])}='."
         )
     ]

@@ -21,6 +21,7 @@ __all__ = [
     "UnreadableError",
     "decode_file",
     "explaining_faults",
+    "is_dicom",
     "looks_like_image",
     "read_image",
     "without_image_suffix",
@@ -104,6 +105,11 @@ def explaining_faults(path: Path) -> Iterator[None]:
     except Exception as error:  # decoders raise all kinds on damaged files
         cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
         raise UnreadableError(path, f"cannot be read: {cause}") from error
+
+
+def is_dicom(path: Path) -> bool:
+    """Return whether the file at `path` starts as a DICOM file does."""
+    return bool(_DICOM_START.match(_first_bytes(path)))
 
 
 def looks_like_image(path: Path) -> bool:

@@ -2,17 +2,19 @@
 
 Margins say nothing of the patient, yet they shrink the chest that a network sees and so change its answer. They are
 found at the file's own resolution, so that an image gives the same pixels with and without them.
+
+`experiments/predict/onnx_resizing.py` takes the same steps inside an exported model, so change the two together.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-_BLACK, _WHITE = 0.04, 0.96  # greys beyond these count as black or white, whatever their noise
-_FLAT = 0.006  # how far a grey margin may vary, which is less than the air around a patient on CT does
-_FAINT_MEAN, _FAINT_PEAK = 0.02, 0.2  # limits for a line that holds only noise or JPEG ringing
-_LARGEST_LABEL = 0.03  # a separate mark with less than this share of the content is text in the margin
-_SMALLEST_CONTENT = 0.02  # with less than this share of the area, the image is blank but for a marker
+BLACK, WHITE = 0.04, 0.96  # greys beyond these count as black or white, whatever their noise
+FLAT = 0.006  # how far a grey margin may vary, which is less than the air around a patient on CT does
+FAINT_MEAN, FAINT_PEAK = 0.02, 0.2  # limits for a line that holds only noise or JPEG ringing
+LARGEST_LABEL = 0.03  # a separate mark with less than this share of the content is text in the margin
+SMALLEST_CONTENT = 0.02  # with less than this share of the area, the image is blank but for a marker
 
 
 class Box(NamedTuple):
@@ -62,12 +64,12 @@ def content_box(image: np.ndarray) -> Box:
     box, shape = WHOLE, None
     while shape != box.cut(image).shape:
         shape = box.cut(image).shape
-        box = _around(box.cut(image) > _BLACK).within(box)
+        box = _around(box.cut(image) > BLACK).within(box)
         for corner in (0, -1):
             box = _inside_margin_at(box.cut(image), corner).within(box)
     # This comes last since it depends on the length of a line, which margins on the other two sides would change.
     box = _inside_faint_lines(box.cut(image)).within(box)
-    if (box.right - box.left) * (box.bottom - box.top) < _SMALLEST_CONTENT:
+    if (box.right - box.left) * (box.bottom - box.top) < SMALLEST_CONTENT:
         return WHOLE
     return Box(*(round(edge, 9) for edge in box))
 
@@ -75,7 +77,7 @@ def content_box(image: np.ndarray) -> Box:
 def _inside_margin_at(image: np.ndarray, corner: int) -> Box:
     """A white or grey margin fills the first row or column (`corner` 0), or the last (`corner` -1)."""
     grey = image[corner, corner]
-    low, high = (_WHITE, 1) if grey >= _WHITE else (grey - _FLAT, grey + _FLAT)
+    low, high = (WHITE, 1) if grey >= WHITE else (grey - FLAT, grey + FLAT)
     if not any(low <= line.min() and line.max() <= high for line in (image[corner], image[:, corner])):
         return WHOLE
     return _around((image < low) | (image > high))
@@ -90,7 +92,7 @@ def _without_labels(counts: np.ndarray) -> tuple[float, float]:
     """Return where the content starts and ends, as shares of all lines, given each line's count of content pixels."""
     starts, stops = np.flatnonzero(np.diff(counts > 0, prepend=False, append=False)).reshape(-1, 2).T
     before = np.concatenate([[0], counts.cumsum()])
-    large = np.flatnonzero(before[stops] - before[starts] > _LARGEST_LABEL * before[-1])
+    large = np.flatnonzero(before[stops] - before[starts] > LARGEST_LABEL * before[-1])
     if not len(large):
         return 0.0, 1.0
     return int(starts[large[0]]) / len(counts), int(stops[large[-1]]) / len(counts)
@@ -98,7 +100,7 @@ def _without_labels(counts: np.ndarray) -> tuple[float, float]:
 
 def _inside_faint_lines(image: np.ndarray) -> Box:
     (left, right), (top, bottom) = (
-        _without_labels(((image.mean(axis=axis) > _FAINT_MEAN) | (image.max(axis=axis) > _FAINT_PEAK)).astype(int))
+        _without_labels(((image.mean(axis=axis) > FAINT_MEAN) | (image.max(axis=axis) > FAINT_PEAK)).astype(int))
         for axis in (0, 1)
     )
     return Box(left, top, right, bottom)

@@ -76,31 +76,33 @@ def predict(arguments: Namespace, words: list[str]) -> None:
 
     arguments.run = locate_run(arguments.run)
     write_predictions = _predict_masks if holds_segmenter(arguments.run) else _predict_classes
-    count, failures = write_predictions(arguments)
-    say(f"{count} predictions in {arguments.out}")
+    count, failures, summary = write_predictions(arguments)
+    say("\n".join([f"{count} predictions in {arguments.out}", *summary]))
     if failures:
         raise ChestlabError(f"No prediction for:{bullet_list(failures)}")
 
 
-def _predict_classes(arguments: Namespace) -> tuple[int, list[str]]:
+def _predict_classes(arguments: Namespace) -> tuple[int, list[str], list[str]]:
     from chestlab.experiments.predict.predictor import Predictor
     from chestlab.terminal import notify
 
-    options = {name: getattr(arguments, name) for name in ("trust", "rule", "per_scan", "devices")}
+    options = {name: getattr(arguments, name) for name in ("trust", "rule", "per_scan", "devices", "uids")}
     predictor = Predictor(arguments.run, **options)
     if predictor.model.card.synthetic:
         notify("This model was trained on synthetic images. Its answers on real ones mean nothing.")
-    return predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices, arguments.masks)
+    written = predictor.write_csv(arguments.paths, arguments.out, arguments.gradcam, arguments.slices, arguments.masks)
+    return *written, predictor.summary
 
 
-def _predict_masks(arguments: Namespace) -> tuple[int, list[str]]:
+def _predict_masks(arguments: Namespace) -> tuple[int, list[str], list[str]]:
     from chestlab.experiments.predict.segmenter import predict_masks
 
-    if arguments.gradcam or arguments.slices or arguments.per_scan or arguments.rule:
+    if arguments.gradcam or arguments.slices or arguments.per_scan or arguments.rule or arguments.uids:
         raise ChestlabError(
-            f"{arguments.run} is a lung segmenter. --gradcam, --slices, --per-scan and --rule are for classifiers."
+            f"{arguments.run} is a lung segmenter. --gradcam, --slices, --per-scan, --rule and --uids are for "
+            "classifiers."
         )
-    return predict_masks(arguments.run, arguments.paths, arguments.out, arguments.masks)
+    return *predict_masks(arguments.run, arguments.paths, arguments.out, arguments.masks), []
 
 
 def evaluate(arguments: Namespace, words: list[str]) -> None:

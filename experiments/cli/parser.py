@@ -146,6 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="images, volumes, or folders to search")
     predict.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="write the predictions here")
     predict.add_argument("--gradcam", type=Path, metavar="DIR", help="write Grad-CAM overlays here")
+    predict.add_argument("--uids", action="store_true", help="add the study, series and instance UIDs of DICOM files")
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write each image's lung mask here")
     predict.add_argument(
         "--per-scan", action="store_true", help="pool the predictions for slices into one row for each scan"
@@ -192,7 +193,7 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("first", type=Path, metavar="RUN", help="a run, or a variant's folder in a study")
     compare.add_argument("others", type=Path, nargs="+", metavar="RUN", help="the runs to compare with it")
 
-    export = add("export", "Write a run's whole model as one ONNX file.")
+    export = add("export", "Write a run's whole model as ONNX, for images of any size.")
     export.add_argument("run", type=Path, metavar="RUN", help=_RUN_HELP)
     export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
     cache = add("cache", "Show where decoded images are kept, and how much room they take.")
@@ -238,6 +239,7 @@ def _add_run_options(parser: argparse.ArgumentParser, other_help: dict[str, str]
         parser.add_argument(option, action="append", metavar="PATH", help=f"{summary}; repeat it for several sets")
     _add_map(parser)
     for option, metavar, summary in [
+        ("--corrections", "FILE.csv", "labels to change and images to leave out, as review.html saves them"),
         ("--lungs", "off|crop|mask|auto", "cut each image to its lungs, and with `mask` black out all around them"),
         ("--mask-data", "PATH", "for --lungs: images with masks, or a run with a segmenter; by default the data's own"),
         ("--profile", "full|cpu|smoke", "the recipe's size: for GPUs (the default), for a CPU, or a quick trial"),

@@ -19,26 +19,33 @@ from chestlab.experiments.commands.evaluate import OUTPUTS, input_places, write_
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
+from chestlab.experiments.evaluation.evaluators import EVALUATORS
 from chestlab.experiments.evaluation.other_set import OtherSet, find_classes, meanings_of, read_other_set
-from chestlab.experiments.evaluation.refitting import FEWEST_GROUPS, refit_on_labels, refittable
+from chestlab.experiments.evaluation.refitting import REFITS
 from chestlab.experiments.evaluation.scoring import add_guard, run_model, screen_set
 from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.predict.drift import summarise_table
+from chestlab.experiments.reporting.examples import Examples
 from chestlab.experiments.reporting.formatting import format_difference
-from chestlab.experiments.reporting.report import Examples
+from chestlab.experiments.reporting.model_card import MODEL_CARD, model_card
+from chestlab.experiments.reporting.presentations import PRESENTATIONS
+from chestlab.experiments.reporting.report import other_set_page
 from chestlab.experiments.run.repair import RESULTS
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.output_folder import OutputFolder
 from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.experiments.store.trained_on import Seen
+from chestlab.storage import write_file
 from chestlab.terminal import notify
 
 _FEWEST_IMAGES = 10
 _MOSTLY = 0.9
-_MODEL_FILES = (*RESULTS["model"], *RESULTS["trained_on"])
+_MODEL_FILES = (*RESULTS["model"], *RESULTS["trained_on"], MODEL_CARD)
+_COMMAND = "chestlab adapt EARLIER_MODEL --data DATA --out MODEL"
 _WITHOUT_LABELS = (
     "Without labels the model's answers stay as they are, because a drift in the scores cannot be told from another "
     "rate of disease. Some 40 labelled images are usually enough to correct them."
@@ -81,12 +88,9 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
         options: Which rows and labels to use.
 
     Raises:
-        ChestlabError: If the model does not predict classes, there are too few images, or `out` holds anything other
-            than this same adaptation.
+        ChestlabError: If there are too few images, or `out` holds anything other than this same adaptation.
     """
     folder, model = RunFolder(run), Model.load(run, options.trust)
-    if not model.target.can_adapt:
-        raise ChestlabError(f"{run} is a model of {model.target.description}, and adapt takes only models of classes.")
     store, notices = FeatureStore(Cluster(choose_device())), list[str]()
     seen = Seen.read(folder) if Seen.is_in(folder) else None
     if seen is None:
@@ -114,7 +118,7 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
     )
     results = None
     if labelled and before:
-        after = refit_on_labels(model, labelled.scored, store, notices).but(unfamiliar=before.unfamiliar)
+        after = REFITS[model.card.kind](model, labelled.scored).apply(store, notices).but(unfamiliar=before.unfamiliar)
         results = assess(
             after,
             labelled.images,
@@ -130,22 +134,39 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
             left_out_as_trained_on=labelled.trained_on,
             notices=notices,
         )
-        change = format_difference("balanced_accuracy", before.difference_to(after)["balanced_accuracy"])
-        results = results.model_copy(
-            update={"verdict": [f"Adapting changes the balanced accuracy by {change}.", *results.verdict]}
-        )
+        marked = run_model(model, labelled.scored, store).predictions.unfamiliar  # by the widened guard
+        model.amend(at_home=summarise_table(model.card, after.but(unfamiliar=marked).to_table()))
+        presentation = PRESENTATIONS[results.kind]
+        figure = presentation.headline
+        difference = format_difference(figure, before.difference_to(after)[figure])
+        change = f"Adapting changes the {presentation.spelt_out(figure)} by {difference}."
+        results = results.model_copy(update={"verdict": [change, *results.verdict]})
     else:
         notices.append(_WITHOUT_LABELS)
     learnt = Seen.of([labelled.scored if labelled else images.where(np.zeros(len(images)))])
     with output.writing() as staging:
         if labelled and results:
-            write_outputs(staging, labelled.images, results, after, Examples(labelled.scored, after, [model]))
+            page = other_set_page(data, labelled.images, results, [])
+            examples = Examples(labelled.scored, after, [model], store.cluster.device)
+            write_outputs(staging, page, labelled.images, results, after, examples)
+            write_file(
+                staging / MODEL_CARD, model_card(model.card, results, page.population, _methods(results), _COMMAND)
+            )
         (seen | learnt if seen else learnt).write(RunFolder(staging))
         model.save(staging / "model")
         write_skipped(out, (labelled.images.skipped if labelled else []) + images.skipped)
     for notice in notices:
         notify(notice)
     return AdaptResult(out, results, notices)
+
+
+def _methods(results: AnyResults) -> str:
+    return (
+        f"We adapted a model that was trained with the recipe {results.recipe} to a new site, on {results.test.n:,} "
+        f"labelled {results.level}s. Its networks stayed frozen. Its outputs were corrected by ridge regression on "
+        "their features, and its threshold or interval was set anew. The figures come from five-fold cross-validation "
+        "of those steps. The earlier model's card describes its training."
+    )
 
 
 def _images_for_guard(data: Data, model: Model, selection: Selection, labelled: OtherSet | None) -> ImageSet:
@@ -160,9 +181,13 @@ def _images_for_guard(data: Data, model: Model, selection: Selection, labelled: 
 
 
 def _labelled(data: Data, model: Model, seen: Seen | None, options: Adaptation, notices: list[str]) -> OtherSet | None:
-    """The labelled images under the model's class names, or None if there are too few to refit on."""
+    """The labelled images in the model's own terms, or None if there are too few to refit on."""
+    are_classes = model.target.label_kind.are_classes
     try:
-        table, mapping = find_classes(data, options.selection, options.mapping)
+        if are_classes:
+            table, mapping = find_classes(data, options.selection, options.mapping)
+        else:
+            table = EVALUATORS[model.card.kind].read_labels(model.card, data, options.selection, options.mapping).table
     except ChestlabError as error:
         selections = [options.selection, *describe_sets(data).values()]
         has_bad_rows = isinstance(error, BadRowsError) or isinstance(error.__cause__, BadRowsError)  # of one set
@@ -170,8 +195,18 @@ def _labelled(data: Data, model: Model, seen: Seen | None, options: Adaptation, 
             raise
         notices.append(f"No labels are used: {error}")
         return None
-    if _is_one_unknown_folder(table, model) and not options.mapping:
+    if are_classes:
+        if _is_one_unknown_folder(table, model) and not options.mapping:
+            return None
+        table = _in_classes_of(model, table, mapping)
+    labelled = read_other_set(table, model.card, seen, None, options.other_patients)
+    if not any((refit := REFITS[model.card.kind](model, labelled.scored)).enough.values()):
+        notices.append(f"No labels are used: a refit needs {refit.needs}.")
         return None
+    return labelled
+
+
+def _in_classes_of(model: Model, table: SampleTable, mapping: Mapping[str, list[str]]) -> SampleTable:
     try:
         meanings = meanings_of(table, model.card.classes, mapping)
     except ChestlabError as error:
@@ -181,12 +216,7 @@ def _labelled(data: Data, model: Model, seen: Seen | None, options: Adaptation, 
             f"To refit, '{several[0]}' must be one class of the model. Leave it out: --map '{several[0]}='"
         )
     table = choose_classes(table, list(meanings))
-    table = replace(table, samples=[sample._replace(label=meanings[sample.label][0]) for sample in table.samples])
-    labelled = read_other_set(table, model.card, seen, None, options.other_patients)
-    if not refittable(model, labelled.scored):
-        notices.append(f"No labels are used: a refit needs at least {FEWEST_GROUPS} patients or images of each class.")
-        return None
-    return labelled
+    return replace(table, samples=[sample._replace(label=meanings[sample.label][0]) for sample in table.samples])
 
 
 def _is_one_unknown_folder(table: SampleTable, model: Model) -> bool:

@@ -11,7 +11,7 @@ from chestlab.datamodules.layouts.unused_columns import notices_when_using
 from chestlab.datamodules.loading.altering import with_centre_blanked
 from chestlab.datamodules.samples import SampleTable
 from chestlab.datamodules.sets import Data, as_paths, places_of
-from chestlab.errors import ChestlabError
+from chestlab.errors import ChestlabError, Concern
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.evaluation.assessment import assess
 from chestlab.experiments.evaluation.baselines import shortcuts_within
@@ -21,21 +21,25 @@ from chestlab.experiments.evaluation.other_set import (
     read_other_set,
 )
 from chestlab.experiments.evaluation.scoring import run_model
+from chestlab.experiments.hubs.fetched import address_of
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.model.card import model_hashes
 from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.target import Rule
-from chestlab.experiments.reporting.report import Examples, Page, write_report
+from chestlab.experiments.reporting.examples import Examples
+from chestlab.experiments.reporting.figures import FIGURES
+from chestlab.experiments.reporting.report import REPORT, REVIEW, Page, other_set_page, report_files
 from chestlab.experiments.store.folder import SPLIT_COLUMNS, RunFolder
 from chestlab.experiments.store.output_folder import OutputFolder
 from chestlab.experiments.store.skipped_rows import SKIPPED, write_skipped
 from chestlab.experiments.store.tables import write_csv
 from chestlab.experiments.store.trained_on import Seen
+from chestlab.storage import write_file
 from chestlab.terminal import notify
 
-OUTPUTS = ("metrics.json", "predictions.csv", "report.html", "splits.csv", SKIPPED)
+OUTPUTS = ("metrics.json", "predictions.csv", REPORT, REVIEW, f"{FIGURES}/", "splits.csv", SKIPPED)
 
 
 @dataclass(frozen=True)
@@ -72,20 +76,24 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
     if not 0 <= blank < 1:
         raise ChestlabError(f"--blank is a share of each side, such as 0.6, and not {blank:g}.")
     folder, model = RunFolder(run), Model.load(run, options.trust).use_rule(options.rule)
-    trained_on = Seen.read(folder)
+    # A published model comes without the record of its training images, which holds patients' ids.
+    trained_on = None if address_of(run) and not Seen.is_in(folder) else Seen.read(folder)
     labels = EVALUATORS[model.card.kind].read_labels(model.card, data, options.selection, options.mapping)
     table = replace(labels.table, notices=notices_when_using(labels.table, options.by))
     output = evaluation_folder(out, run, data, labels.listed, options)
     other = read_other_set(table, model.card, trained_on, options.only_split, options.other_patients)
     subgroups_of(other.images, options.by)
     notices = list(other.notices)
+    if trained_on is None:
+        notices.append(Concern("Nothing records what this model was trained on, so such images cannot be left out."))
     if not model.guards:
         notices.append(NO_GUARD)
     for notice in notices:
         notify(notice)
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
-    raw = run_model(model, scored, FeatureStore(Cluster(choose_device()), options.devices)).predictions
+    device = choose_device()
+    raw = run_model(model, scored, FeatureStore(Cluster(device), options.devices)).predictions
     predictions = labels.translate(raw, scored.rows["label"])
     blanked = f" with the central {blank:.0%} of each side blanked" if blank else ""
     evidence = lung_evidence(scored, raw, [model])
@@ -106,7 +114,8 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
         **evidence.blocks,
     )
     with output.writing() as staging:
-        write_outputs(staging, other.images, results, predictions, Examples(scored, raw, [model]))
+        page, examples = other_set_page(data, other.images, results, options.by), Examples(scored, raw, [model], device)
+        write_outputs(staging, page, other.images, results, predictions, examples)
         write_skipped(out, other.images.skipped)
     return results, predictions
 
@@ -132,19 +141,20 @@ def input_places(run: Path, data: Data, table: SampleTable) -> list[Path]:
 
 
 def write_outputs(
-    out: Path, images: ImageSet, results: AnyResults, predictions: BasePredictions, examples: Examples
+    out: Path, page: Page, images: ImageSet, results: AnyResults, predictions: BasePredictions, examples: Examples
 ) -> None:
-    """Write splits.csv, predictions.csv, report.html and metrics.json.
+    """Write splits.csv, predictions.csv, the report with its review page and figures, and metrics.json.
 
     Args:
         out: The folder to write to.
+        page: What the report shows besides the results.
         images: All images of the set, for splits.csv.
         results: The scores.
         predictions: The predictions that were scored.
         examples: The source of the report's example images.
     """
-    page = Page(f"{images.table.layout} · {images.preprocessing.image_size} pixels")
     write_csv(out / "splits.csv", images.rows[SPLIT_COLUMNS])
     write_csv(out / "predictions.csv", predictions.to_table())
-    write_report(out / "report.html", page, results, predictions, examples)
+    for name, content in report_files(page, results, predictions, examples).items():
+        write_file(out / name, content)
     results.write(out / "metrics.json")

@@ -57,6 +57,9 @@ class DataSettings(Selection, Preprocessing):
     masks: Path | None = Field(
         default=None, description="Images with lung masks, or a run with a segmenter, for `lungs` (`--mask-data`)"
     )
+    corrections: Path | None = Field(
+        default=None, description="A reviewer's corrections to the labels, as review.html saves them (`--corrections`)"
+    )
     cache: Path | None = Field(default=None, description="The folder of decoded images; by default `CHESTLAB_CACHE`")
 
     @property
@@ -243,6 +246,8 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _ends_in_a_model(self) -> Self:
+        if self.data.corrections and self.product != "classifier":
+            raise ValueError("--corrections is for a model of classes, findings or a number")
         if self.product == "backbone":
             if self.folds or self.leave_out or self.split.folds or self.split.leave_out or self.split.draw:
                 raise ValueError(
@@ -304,7 +309,16 @@ class RunConfig(Settings):
         settings = self.model_dump(
             mode="json",
             exclude={
-                "data": {"path", *OTHER_DATA, "cache", "columns", "where", "patient_pattern", "patient_ids"},
+                "data": {
+                    "path",
+                    *OTHER_DATA,
+                    "corrections",
+                    "cache",
+                    "columns",
+                    "where",
+                    "patient_pattern",
+                    "patient_ids",
+                },
                 "hardware": {"accelerator", "compile", "workers", "slurm"},
                 "wandb": True,
                 "loggers": True,

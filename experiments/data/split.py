@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from chestlab.datamodules.attributes import column_of
+from chestlab.datamodules.corrections import Corrections, read_corrections
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.samples import Sample, SampleTable
 from chestlab.datamodules.sets import Data, as_paths, find_sets_to_train_on, is_one_plain_set
@@ -83,21 +84,24 @@ def load_split(
         if own and (kept := _as_it_was_read(own, path, None, config, snapshot)):
             return kept
         raise
-    if own and not _fits(own, images) and (kept := _as_it_was_read(own, path, table, config, snapshot)):
+    listed, corrections = images, _corrections(data.corrections, images, snapshot)
+    if corrections:
+        images = corrections.applied_to(listed)
+    elif own and not _fits(own, images) and (kept := _as_it_was_read(own, path, table, config, snapshot)):
         return kept
 
-    groups = snapshot.groups(images)
+    groups = snapshot.groups(listed)
     names = None if config.split.kind == "random" else groups.names
     exposures = [
-        snapshot.about(images, [str(run.path), config.split.kind], partial(run.exposure, images, names))
+        snapshot.about(listed, [str(run.path), config.split.kind], partial(run.exposure, listed, names))
         for run in earlier
     ]
     if own and _fits(own, images):
         with suppress(ChestlabError):  # its split stands even if no new one could be made
-            if (new := _new(images, groups, config, exposures)).fingerprint == own.identity["data"]:
+            if (new := _new(listed, groups, config, exposures, corrections)).fingerprint == own.identity["data"]:
                 return new
         return _keep(own, images, groups)
-    new = _new(images, groups, config, exposures)
+    new = _new(listed, groups, config, exposures, corrections)
     if new.fingerprint not in [relative.identity["data"] for relative in relatives]:
         for relative in relatives:
             if _fits(relative, images) and not _leaks(relative, images, groups):
@@ -105,7 +109,16 @@ def load_split(
     return new
 
 
-def _new(images: ImageSet, groups: Groups, config: RunConfig, exposures: Sequence[Exposure]) -> RunSplit:
+def _corrections(file: Path | None, images: ImageSet, snapshot: Snapshot) -> Corrections | None:
+    if file is None:
+        return None
+    return snapshot.about(images, ["corrections", str(file)], lambda: Corrections(file, read_corrections(file), images))
+
+
+def _new(
+    images: ImageSet, groups: Groups, config: RunConfig, exposures: Sequence[Exposure], corrections: Corrections | None
+) -> RunSplit:
+    """The split is drawn before the corrections apply, so that they move no patient into or out of the test set."""
     settings = config.split
     split = make_split(images, settings, config.seed, groups)
     if exposures:
@@ -115,12 +128,17 @@ def _new(images: ImageSet, groups: Groups, config: RunConfig, exposures: Sequenc
             split = replace(split, images=split.images.assign(split=split.images.rows["split"].mask(tested, "unused")))
         test_is_fixed = split.given or settings.member or bool(settings.leave_out)
         split = with_unseen_held_out_sets(split, exposures, test_is_fixed)
+    if corrections:
+        split = replace(split, images=corrections.applied_to(split.images), notices=split.notices + corrections.notices)
+        images = corrections.applied_to(images)
     return RunSplit(split, split_fingerprint(split.images.rows), _samples(images, config.split.leave_out))
 
 
 def _samples(images: ImageSet, left_out: str | None) -> str:
     if left_out:
-        images = images.assign(split=column_of(images, left_out, "--leave-out"))
+        images = images.assign(
+            split=column_of(images, left_out, "--leave-out").mask(images.rows["split"] == "unused", "unused")
+        )
     return images.fingerprint("label", "patient", "split")
 
 

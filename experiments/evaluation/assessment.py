@@ -6,6 +6,8 @@ from typing import Any
 import pandas as pd
 
 from chestlab.datamodules.audit.checks import count
+from chestlab.datamodules.audit.columns import TableColumns
+from chestlab.datamodules.corrections import is_relabelled, with_correction_columns
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.label_kinds import LabelKind
 from chestlab.datamodules.patients.ids import patient_key
@@ -15,6 +17,7 @@ from chestlab.experiments.evaluation.evaluator import scores_by_subgroup
 from chestlab.experiments.evaluation.evaluators import EVALUATORS
 from chestlab.experiments.evaluation.seen_in_pretraining import seen_in_pretraining
 from chestlab.experiments.metrics.base_predictions import BasePredictions
+from chestlab.experiments.metrics.doubts import Doubt, gravest
 from chestlab.experiments.metrics.results import AnyResults, Members
 from chestlab.experiments.model.card import ModelCard
 
@@ -41,7 +44,9 @@ def assess(
         The metrics, with a verdict in words.
     """
     rows, labels = images.rows, images.table.label_kind
+    columns = {key: heading for key, heading in TableColumns(images).headings.items() if key in shortcuts}
     common = {
+        "shortcut_columns": columns or None,
         "classes": predictions.classes,
         "level": card.level,
         "rule": card.rule,
@@ -50,16 +55,31 @@ def assess(
         "unfamiliar": None if predictions.unfamiliar is None else predictions.unfamiliar.mean(),
         "members": members_of(rows, labels, out_of_fold=predictions.fold is not None),
     }
+    tested = with_correction_columns(rows).set_index("id").loc[predictions.column("id")]
+    if is_relabelled(tested).any():
+        common["uncorrected"] = predictions.but(label=card.target.encode(tested["listed_label"])).scores()
     subgroups = scores_by_subgroup(predictions, images, by)
     results = EVALUATORS[card.kind].results(
         predictions, images, card, shortcuts, by, common | {"by": subgroups} | facts
     )
     # If the site predicts the label, every metric is suspect, so that warning comes first.
-    of_sites = site_gives_away(rows[rows["split"] != "unused"], labels)
+    of_sites = [Doubt.of("site", one) for one in site_gives_away(rows[rows["split"] != "unused"], labels)]
     concerns = [notice for notice in facts["notices"] if isinstance(notice, Concern)]
     backbones = [backbone for node in card.nodes for backbone in node.network.backbones]
     concerns += seen_in_pretraining(backbones, images.where(rows["id"].isin(predictions.column("id"))))
-    return results.model_copy(update={"verdict": of_sites + results.verdict + concerns})
+    verdict = [*_of_corrections(rows), *of_sites, *results.verdict, *concerns]
+    doubt = gravest(verdict, results)
+    return results.model_copy(update={"verdict": verdict, "doubt": str(doubt), "advice": doubt.advice})
+
+
+def _of_corrections(rows: pd.DataFrame) -> list[Doubt]:
+    """A reviewer looks hardest where the model disagrees, so such corrections raise its figures even if it is wrong."""
+    seen = with_correction_columns(rows).query("prediction_seen")
+    relabelled, withdrawn = (is_relabelled(seen) & (seen["split"] == "test")).sum(), seen["withdrawn"].sum()
+    changes = [f"{relabelled} test labels were changed"] if relabelled else []
+    changes += [f"{withdrawn} samples were left out"] if withdrawn else []
+    sentence = f"{' and '.join(changes)} after their predictions were seen, which flatters the figures."
+    return [Doubt.of("labels changed", sentence)] if changes else []
 
 
 def members_of(rows: pd.DataFrame, labels: LabelKind, out_of_fold: bool) -> dict[str, Members]:

@@ -1,12 +1,16 @@
 """The predictions of the audit's shortcut baselines, for the images that a model was scored on."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from chestlab.datamodules.audit.shortcuts import BASELINES, Baseline, make_folds, site
+from chestlab.datamodules.audit.columns import TableColumns
+from chestlab.datamodules.audit.shortcuts import BASELINES, Baseline, make_folds
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.evaluation.evaluator import Folds, P
 from chestlab.experiments.evaluation.evaluators import EVALUATORS
+from chestlab.terminal import progress
 
 
 def shortcut_predictions(folds: Folds, model: P, others: dict[str, Baseline] | None = None) -> dict[str, P]:
@@ -17,13 +21,12 @@ def shortcut_predictions(folds: Folds, model: P, others: dict[str, Baseline] | N
         model: The predictions that the shortcuts are to be compared with.
         others: Further shortcuts, such as those that need lung masks.
     """
-    knows_sites = all(
-        train.rows["source"].nunique() > 1 and test.rows["source"].isin(train.rows["source"]).any()
-        for train, test in folds
-    )
+    rows = pd.concat(part.rows for fold in folds for part in fold).drop_duplicates("id").reset_index(drop=True)
+    of_columns = TableColumns(replace(folds[0][0], rows=rows)).baselines(list(folds))
     order = pd.Index(pd.concat(test.rows["id"] for _, test in folds)).get_indexer(model.column("id"))
-    baselines = BASELINES | ({"site": site} if knows_sites else {}) | (others or {})
-    return {name: EVALUATORS[model.kind].guessed_by(one, folds, model, order) for name, one in baselines.items()}
+    baselines, evaluator = BASELINES | of_columns | (others or {}), EVALUATORS[model.kind]
+    each = progress(baselines.items(), "  Fitting the shortcut baselines")
+    return {name: evaluator.guessed_by(one, folds, model, order) for name, one in each}
 
 
 def shortcuts_within(images: ImageSet, model: P, others: dict[str, Baseline] | None = None) -> dict[str, P]:

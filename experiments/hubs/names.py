@@ -4,21 +4,22 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from chestlab.experiments.hubs.hugging_face import fetch_from_hugging_face
 from chestlab.experiments.hubs.wandb_models import fetch_from_wandb
 
 SEARCH_RECORD = "search.json"
 WINNER = "best"
 
 # Each takes the whole name, and returns a folder that `fetched.keep` made.
-_HUBS: dict[str, Callable[[str], Path]] = {"wandb:": fetch_from_wandb}
+_HUBS: dict[str, Callable[[str], Path]] = {"wandb:": fetch_from_wandb, "hf-hub:": fetch_from_hugging_face}
 
 
 def locate_run(name: str | os.PathLike[str]) -> Path:
     """Return the folder of the run or model that a user named, and fetch it first if it is on a hub.
 
     Args:
-        name: A path, or an address such as `wandb:ENTITY/PROJECT/NAME:ALIAS`. A path that exists wins over an address.
-            The folder of a search stands for its winner.
+        name: A path, or the address `wandb:ENTITY/PROJECT/NAME:ALIAS` or `hf-hub:OWNER/NAME`. A path that exists wins
+            over an address. The folder of a search stands for its winner.
 
     Returns:
         A path, which need not exist if `name` is one.

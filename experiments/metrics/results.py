@@ -181,8 +181,17 @@ class BaseResults(BaseModel):
     attention: Attention | None = None
     lesions: Lesions | None = None
     members: dict[str, Members] | None = None  # by split
+    shortcut_columns: dict[str, str] | None = None  # the heading of each of the table's columns in `shortcuts`
     verdict: list[str] = []
+    doubt: str | None = None  # the gravest reason to distrust the figures
+    advice: str | None = None  # what to do about it
     notices: list[str]
+
+    @property
+    def is_out_of_fold(self) -> bool:
+        """Whether each fold tested a part of its own. Otherwise any folds share a test set, as one ensemble."""
+        folds = getattr(self, "folds", None)
+        return bool(folds and folds[0].n < self.test.n)  # type: ignore[attr-defined]
 
     def as_stored(self) -> dict[str, Any]:
         """Return the contents of metrics.json. It omits empty fields, and has the test intervals at its top level."""
@@ -213,6 +222,7 @@ class Results(BaseResults):
     findings: dict[str, FindingScores] | None = None  # those that are common enough to score
     folds: list[Fold] | None = None
     before: Scores | None = None  # the scores before `adapt` changed the model
+    uncorrected: Scores | None = None  # against the labels as they were before `--corrections`
     val: Scores | None = None
     shortcuts: dict[str, Accuracy] | None = None
 
@@ -236,7 +246,9 @@ class NumberResults(BaseResults):
     test: NumberScores
     by: dict[str, dict[str, NumberScores]] | None = None  # by column, and then by its value
     folds: list[NumberFold] | None = None
+    uncorrected: NumberScores | None = None  # against the labels as they were before `--corrections`
     val: NumberScores | None = None
+    before: NumberScores | None = None  # the scores before `adapt` changed the model
     shortcuts: dict[str, Errors] | None = None
 
     def as_fold(self, number: int, name: str) -> NumberFold:

@@ -1,9 +1,12 @@
 """The verdict: a model's metrics summed up in sentences, with the reasons to distrust them."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from chestlab.datamodules.audit.columns import TOGETHER, column_title
 from chestlab.errors import some_of
+from chestlab.experiments.metrics.doubts import Doubt
 from chestlab.experiments.metrics.finding_predictions import FEWEST_TO_SCORE
 from chestlab.experiments.metrics.intervals import paired_difference
 from chestlab.experiments.metrics.predictions import Predictions
@@ -12,13 +15,13 @@ from chestlab.experiments.metrics.site_differences import SiteDifferences, has_t
 
 FEWEST_IN_SUBGROUP = 5  # groups that a subgroup needs to be named as the worst, or to be sent to W&B
 _MANY_UNFAMILIAR = 0.1
-_MOST_SITES_NAMED = 10
+_MOST_SITES_NAMED, _MOST_FINDINGS_NAMED = 10, 3
 _WORST_FIRST = ("loses to", "does not beat", "cannot be shown to beat", "beats")
-SHORTCUT_NAMES = {
+_TELLING = 0.5  # a column is a doubt if it gets this share of the way from chance to the model's score
+_SHORTCUT_NAMES = {
     "thumbnail_lookup": "the nearest thumbnail",
     "border": "the image border",
     "file_properties": "file size and format",
-    "site": "the site",
     "outside_lungs": "what lies outside the lungs",
     "lung_shape": "the lungs' outline",
 }
@@ -52,9 +55,47 @@ def verdict_on_findings(results: Results, model: Predictions, shortcuts: Mapping
 def caveats(results: AnyResults) -> Iterator[str]:
     """Yield a sentence for each general reason to distrust `results`."""
     if (results.unfamiliar or 0) > _MANY_UNFAMILIAR:
-        yield f"{results.unfamiliar:.0%} of the test {results.level}s are unlike the model's training data."
+        share = f"{results.unfamiliar:.0%} of the test {results.level}s"
+        yield Doubt.of("unfamiliar", f"{share} are unlike the model's training data.")
     if results.split == "random":
-        yield "The split is random, so a patient can be in more than one split, which inflates every figure."
+        yield Doubt.of(
+            "random split",
+            "The split is random, so a patient can be in more than one split, which inflates every figure.",
+        )
+
+
+def shortcut_name(key: str, results: AnyResults) -> str:
+    """Return what a sentence calls the baseline `key` among the shortcuts of `results`."""
+    return _SHORTCUT_NAMES.get(key) or column_title(key, results.shortcut_columns or {})
+
+
+def telling_column(results: AnyResults, gains: Mapping[str, float], model_gain: float) -> str | None:
+    """Return the key of the table's column that does much of what the model does, or None if there is none.
+
+    Args:
+        results: The results, which say which shortcuts are columns.
+        gains: How far each shortcut that clearly beats chance lies above it.
+        model_gain: How far the model does.
+    """
+    telling = {key: gain for key, gain in gains.items() if gain >= _TELLING * model_gain}
+    alone = [key for key in results.shortcut_columns or {} if key in telling]
+    if alone:
+        return max(alone, key=telling.__getitem__)
+    return TOGETHER if TOGETHER in telling else None
+
+
+def column_doubt(results: AnyResults, key: str, score: str) -> Doubt:
+    """Return the doubt that the column `key` of `results` predicts the label. `score` says how well, in words."""
+    headings = results.shortcut_columns or {}
+    names = ",".join(headings.values()) if key == TOGETHER else headings[key]
+    advice = f"See how it does within each value, with --evaluation.by {shlex.quote(names)}."
+    if all(name in (results.by or {}) for name in names.split(",")):
+        advice = f"Trust the report's figures by {names} more than those of the whole test set."
+    return Doubt.of(
+        "column",
+        f"Nothing but {shortcut_name(key, results)} gives {score}. The model may have learnt that as a shortcut.",
+        advice,
+    )
 
 
 def _verdict(
@@ -72,10 +113,12 @@ def _verdict(
     if outcomes and outcomes[0].verb != "beats" and (results.test.intervals.get(headline) or (0, 1))[0] > chance:
         worst, (low, high) = outcomes.pop(0), _interval(results.test)
         figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-        verdict.insert(0, f"The model {worst.verb} {worst.whom}, with a balanced accuracy of {figure}.{worst.remark}")
+        sentence = f"The model {worst.verb} {worst.whom}, with a balanced accuracy of {figure}.{worst.remark}"
+        verdict.insert(0, Doubt.of("shortcut", sentence))
     verdict += _within_sites(results, model)
     verdict += [f"It {one.verb} {one.whom}.{one.remark}" for one in outcomes]
     verdict += _telling_shortcuts(results, shortcuts, chance)
+    verdict += _telling_columns(results, shortcuts, chance)
     return [*verdict, *where_it_looks(results), *_worst_subgroups(results), *caveats(results)]
 
 
@@ -90,7 +133,8 @@ def _of_findings(results: Results) -> list[str]:
     if unsure := [name for name, one in scored.items() if (one.intervals["auc"] or (0, 1))[0] <= 0.5]:
         sentences.append(f"It cannot be shown to beat chance for {', '.join(unsure)}.")
     figures = f"{test.auc:.3f} ({low:.3f} to {high:.3f}), and its mean average precision {test.average_precision:.3f}"
-    return [f"The model {outcome} chance: its mean AUC over {len(scored)} findings is {figures}.", *sentences]
+    opening = f"The model {outcome} chance: its mean AUC over {len(scored)} findings is {figures}."
+    return [opening if outcome == "beats" else Doubt.of("chance", opening), *sentences]
 
 
 def _compared_with_chance(low: float, high: float, chance: float) -> str:
@@ -101,11 +145,13 @@ def _compared_with_chance(low: float, high: float, chance: float) -> str:
 
 def _against_chance(results: Results, chance: float) -> str:
     if chance == 1:
-        return "The test set has only one class, so it cannot tell whether the model beats chance."
+        sentence = "The test set has only one class, so it cannot tell whether the model beats chance."
+        return Doubt.of("chance", sentence, "Test on a set that has every class.")
     low, high = _interval(results.test)
     outcome = _compared_with_chance(low, high, chance)
     figure = f"{results.test.balanced_accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-    return f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
+    sentence = f"The model {outcome} chance: its balanced accuracy is {figure}, against {chance:.1%}."
+    return sentence if outcome == "beats" else Doubt.of("chance", sentence)
 
 
 def _against_shortcuts(results: Results, model: Predictions, shortcuts: Mapping[str, Predictions]) -> list[_Outcome]:
@@ -113,7 +159,7 @@ def _against_shortcuts(results: Results, model: Predictions, shortcuts: Mapping[
     named: dict[str, list[str]] = {}
     outcomes, scores = list[_Outcome](), results.shortcuts or {}
     for name, shortcut in shortcuts.items():
-        title = f"{SHORTCUT_NAMES[name]} ({scores[name].balanced_accuracy:.1%})"
+        title = f"{shortcut_name(name, results)} ({scores[name].balanced_accuracy:.1%})"
         difference = paired_difference(shortcut, model)["balanced_accuracy"] or Difference(0, 0, 0)
         sites = None if difference.is_clear else site_differences(shortcut, model)
         if sites and has_too_few_sites(difference, sites.together["balanced_accuracy"]):
@@ -143,8 +189,31 @@ def _at_too_few_sites(verb: str, title: str, sites: SiteDifferences) -> _Outcome
 
 def _telling_shortcuts(results: Results, shortcuts: Mapping[str, Predictions], chance: float) -> Iterator[str]:
     scores = results.shortcuts or {}
-    if telling := [SHORTCUT_NAMES[name] for name in shortcuts if _interval(scores[name])[0] > chance]:
+    if telling := [shortcut_name(name, results) for name in shortcuts if _interval(scores[name])[0] > chance]:
         yield f"A model can beat chance here without looking into the lungs, from {', '.join(telling)} alone."
+
+
+def _telling_columns(results: Results, shortcuts: Mapping[str, Predictions], chance: float) -> Iterator[str]:
+    """Of findings, each is looked at alone, because a mean over many would hide the one that a column gives away."""
+    keys = [key for key in [*(results.shortcut_columns or {}), TOGETHER] if key in shortcuts]
+    if not keys:
+        return
+    questions: dict[str, tuple[Accuracy, Mapping[str, Accuracy]]] = {"": (results.test, results.shortcuts or {})}
+    if results.findings:
+        each = {key: shortcuts[key].each_against_the_rest() for key in keys}
+        questions = {
+            f" for {name}": (own, {key: each[key][name].scores() for key in keys})
+            for name, own in results.findings.items()
+        }
+    found = []
+    for about, (own, scores) in questions.items():
+        gains = {
+            key: (scores[key].balanced_accuracy or 0) - chance for key in keys if _interval(scores[key])[0] > chance
+        }
+        if key := telling_column(results, gains, (own.balanced_accuracy or 0) - chance):
+            figures = f"{scores[key].balanced_accuracy:.1%}{about}, where the model has {own.balanced_accuracy:.1%}"
+            found.append((gains[key], column_doubt(results, key, f"a balanced accuracy of {figures}")))
+    yield from (doubt for _, doubt in sorted(found, reverse=True)[:_MOST_FINDINGS_NAMED])
 
 
 def _within_sites(results: Results, model: Predictions) -> Iterator[str]:

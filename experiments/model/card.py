@@ -1,4 +1,4 @@
-"""The model card, model.json, which describes a stored model well enough to rebuild it."""
+"""model.json, which describes a stored model well enough to rebuild it."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -46,6 +46,16 @@ class NodeCard(Settings):
     refitted: bool = False  # whether `adapt` refitted it on a new site's labels
 
 
+class AnswerSummary(Settings):
+    """What a model answered on `n` images or scans, by `rule`: the share it marked, and `Target.mean_answers`."""
+
+    n: PositiveInt
+    level: str
+    rule: Rule
+    unfamiliar: float
+    means: dict[str, float]
+
+
 class ModelCard(Settings):
     """The contents of model.json for a model of classes, findings or a number."""
 
@@ -68,6 +78,7 @@ class ModelCard(Settings):
     modalities: list[str] = []  # those of the training files, if every file stated one
     lungs: list[LungsCard] = Field(default=[], max_length=1000)
     opacity_limits: list[float] = []  # for each kind of answer, how dense the lungs of its training images get
+    at_home: AnswerSummary | None = None  # on its test set, for `predict` to set another site's answers beside
     nodes: list[NodeCard] = Field(min_length=1)  # member by member, each in the order of the tree's decisions
 
     @field_validator("kind")

@@ -1,7 +1,7 @@
 """Grad-CAM (Selvaraju et al. 2017): where the evidence for a class lies."""
 
-from collections.abc import Callable, Sequence
-from typing import cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, cast
 
 import matplotlib
 import numpy as np
@@ -14,6 +14,20 @@ from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.model import Model
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.network import visible_shares
+
+_Shown = tuple[Tensor, Callable[[Tensor], Tensor]]
+
+
+class Maps(NamedTuple):
+    """Where the evidence lies in some images.
+
+    Attributes:
+        heats: Grad-CAM in [0, 1], of shape (B, backbones, H, W).
+        fields: The `field_of_view` of each image, of shape (B, H, W).
+    """
+
+    heats: np.ndarray
+    fields: np.ndarray
 
 
 def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
@@ -30,18 +44,30 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
     Returns:
         For each backbone of the node, its name and a map of shape (H, W) in [0, 1].
     """
+    heats = grad_cams(model, image[None], class_name).heats[0]
+    return list(zip(backbones_deciding(model, class_name), heats, strict=True))
+
+
+def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
+    """Compute the maps of `grad_cam` for a batch of `images` (B, 1, H, W), all for the class `class_name`."""
     decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
-    heats = np.mean([_maps(model, one, image, choice) for one in places], axis=0)
-    names = backbones_deciding(model, class_name)
-    return [(name, heat / max(heat.max(), 1e-20)) for name, heat in zip(names, heats, strict=True)]
+    sources, shown = model.sources, _shown_to_each(model, images)
+    heats = []
+    # Members that share a frozen network share its feature maps too, which are nearly all of the work.
+    for source in dict.fromkeys(sources[one] for one in places):
+        framed, put_back = shown[source]
+        with torch.no_grad():
+            maps = model.nodes[source].network.feature_maps(framed)
+        for member in (one for one in places if sources[one] == source):
+            each = [put_back(one.relu()) for one in _shares(model, member, framed, maps, choice)]
+            heats.append(_up_to_one(torch.stack(each, dim=1)))
+    return Maps(_up_to_one(torch.stack(heats).mean(dim=0)).cpu().numpy(), _field(shown.values(), images))
 
 
 def field_of_view(model: Model, image: Tensor) -> np.ndarray:
     """Return a mask of shape (H, W) in [0, 1] of the part of `image` that any network of `model` is shown."""
-    whole = torch.ones(1, 1, 1, 1, device=image.device)
-    fields = [_shown(model, place, image)[1](whole) for place in dict.fromkeys(model.sources)]
-    return torch.stack(fields).amax(dim=0).cpu().numpy()
+    return _field(_shown_to_each(model, image[None]).values(), image[None])[0]
 
 
 @torch.no_grad()
@@ -53,29 +79,35 @@ def lesion_map(model: Model, image: Tensor) -> np.ndarray | None:
     backbone = cast(Backbone, model.nodes[0].network.backbones[0])  # frozen, so all members have the same one
     if backbone.lesion_output is None:
         return None
-    shown, put_back = _shown(model, 0, image)
+    shown, put_back = _shown(model, 0, image[None])
     probabilities = backbone.lesion_output(backbone(shown)).sigmoid()
     # Black places had no part in the loss, so what the output says of them means nothing.
-    return put_back(probabilities * visible_shares(shown, backbone, probabilities.shape[-1])).cpu().numpy()
+    return put_back(probabilities * visible_shares(shown, backbone, probabilities.shape[-1]))[0].cpu().numpy()
 
 
-def _maps(model: Model, place: int, image: Tensor, choice: int) -> list[np.ndarray]:
-    node, (shown, put_back) = model.nodes[place], _shown(model, place, image)
-    with torch.no_grad():
-        maps = node.network.feature_maps(shown)
+def _shares(model: Model, place: int, shown: Tensor, maps: list[Tensor], choice: int) -> list[Tensor]:
+    node = model.nodes[place]
     with torch.enable_grad():
-        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], shown))[0]
-        evidence = model.target.evidence(logits, choice)
-        gradients = torch.autograd.grad(evidence, maps)
-    heats = [put_back(one.relu()) for one in contributions(node.network, shown, maps, gradients, evidence)]
-    return [(heat / heat.max().clamp(min=1e-20)).cpu().numpy() for heat in heats]
+        logits = node.decide_without_head(node.network.embed([one.requires_grad_() for one in maps], shown))
+        evidence = torch.stack([model.target.evidence(one, choice) for one in logits])
+        gradients = torch.autograd.grad(evidence.sum(), maps)  # no image's evidence depends on another's maps
+    return contributions(node.network, shown, maps, gradients, evidence)
+
+
+def _up_to_one(heats: Tensor) -> Tensor:
+    return heats / heats.amax(dim=(-2, -1), keepdim=True).clamp(min=1e-20)
+
+
+def _field(shown: Iterable[_Shown], images: Tensor) -> np.ndarray:
+    whole = torch.ones(len(images), 1, 1, 1, device=images.device)
+    return torch.stack([put_back(whole) for _, put_back in shown]).amax(dim=0).cpu().numpy()
 
 
 @torch.no_grad()
 def contributions(
     network: Network, image: Tensor, maps: Sequence[Tensor], gradients: Sequence[Tensor], evidence: Tensor
 ) -> list[Tensor]:
-    """Return what each place of each feature map adds to the evidence, as (1, 1, h, w).
+    """Return what each place of each feature map adds to the evidence, as (B, 1, h, w).
 
     Grad-CAM averages the gradients over all places, which suits a network that averages its features. It would miss
     their spread, and weigh black places. With such pooling each place keeps its own gradient (as in HiResCAM, Draelos
@@ -83,33 +115,37 @@ def contributions(
 
     Args:
         network: The network.
-        image: Its input, of shape (1, 1, H, W).
-        maps: Its `feature_maps` of that image.
+        image: Its input, of shape (B, 1, H, W).
+        maps: Its `feature_maps` of those images.
         gradients: The gradient of `evidence` with respect to each of `maps`.
-        evidence: The output that is explained.
+        evidence: The output that is explained, for each image.
     """
     pairs = list(zip(maps, gradients, strict=True))
     if not (network.options["spread"] or network.options["ignore_black"]):
         return [(gradient.mean(dim=(2, 3), keepdim=True) * one).sum(dim=1, keepdim=True) for one, gradient in pairs]
     shares = [(gradient * one).sum(dim=1, keepdim=True) for one, gradient in pairs]
-    bias = (evidence - sum(share.sum() for share in shares)) / len(shares)
+    bias = (evidence.reshape(-1, 1, 1, 1) - sum(one.sum(dim=(2, 3), keepdim=True) for one in shares)) / len(shares)
     return [
-        share + bias * network.pooling_weights(image, cast(Backbone, backbone), share.shape[-1]) / share.numel()
+        share + bias * network.pooling_weights(image, cast(Backbone, backbone), share.shape[-1]) / share[0].numel()
         for backbone, share in zip(network.backbones, shares, strict=True)
     ]
 
 
+def _shown_to_each(model: Model, images: Tensor) -> dict[int, _Shown]:
+    return {source: _shown(model, source, images) for source in dict.fromkeys(model.sources)}
+
+
 @torch.no_grad()
-def _shown(model: Model, place: int, image: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Return a node's input, and a function that resizes one of its maps (1, 1, h, w) back onto `image`."""
+def _shown(model: Model, place: int, images: Tensor) -> _Shown:
+    """Return a node's input, and a function that resizes its maps (B, 1, h, w) back onto `images`, as (B, H, W)."""
     view = model.view_of(place)
-    shown, log_odds = view(image[None]) if view else (image[None], image)
+    shown, log_odds = view(images) if view else (images, images)
     size = shown.shape[-1]
     unseen = model.nodes[place].card.network.view.margin_pixels(size)
 
     def put_back(small: Tensor) -> Tensor:
         large = F.pad(F.interpolate(small, size - 2 * unseen, mode="bilinear"), [unseen] * 4)
-        return (view.put_back(large, log_odds, image.shape[-1]) if view else large)[0, 0]
+        return (view.put_back(large, log_odds, images.shape[-1]) if view else large)[:, 0]
 
     return shown, put_back
 
@@ -123,8 +159,8 @@ def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
     rows = []
     for one, image in zip(pixels, as_input(pixels, next(model.parameters()).device), strict=True):
         grey = np.repeat(one[..., None] / 255, 3, axis=2)
-        seen = grey * field_of_view(model, image)[..., None]
-        heats = [*(heat for _, heat in grad_cam(model, image, class_name)), lesion_map(model, image)]
+        maps = grad_cams(model, image[None], class_name)
+        seen, heats = grey * maps.fields[0][..., None], [*maps.heats[0], lesion_map(model, image)]
         rows.append(np.hstack([grey, *(_tinted(seen, heat) for heat in heats if heat is not None)]))
     return Image.fromarray(np.rint(np.vstack(rows) * 255).astype(np.uint8))
 

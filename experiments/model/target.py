@@ -58,8 +58,6 @@ class Target(ABC):
         tree: The class tree, which is flat unless there is a hierarchy. Each decision has its own network or head.
         positive: The class that sensitivity is for, or None.
         kind: Its name in `model.json`, and that of its `LabelKind`.
-        description: What a message calls such a model's answers.
-        can_adapt: Whether `chestlab adapt` can refit such a model.
         lightning_module: The class in `chestlab.lightning_modules` that trains its network. It is given by name,
             so that predicting does not import Lightning.
         monitor: The validation metric by which epochs and heads are compared.
@@ -70,8 +68,6 @@ class Target(ABC):
     positive: str | None
 
     kind: ClassVar[str]
-    description: ClassVar[str]
-    can_adapt: ClassVar[bool] = False
     lightning_module: ClassVar[str] = "Classifier"
     monitor: ClassVar[Monitor] = Monitor("val/balanced_accuracy", "max")
 
@@ -199,6 +195,15 @@ class Target(ABC):
     def threshold_columns(self) -> list[str]:
         """The columns of `predict` for `Answers.above_threshold`."""
         return []
+
+    def mean_answers(self, predicted: pd.Series) -> dict[str, float]:
+        """Sum up the column `predicted`: the share that is called positive, or else that of each class or finding."""
+        called = self.label_kind.indicators(predicted).reindex(columns=self.classes, fill_value=0).mean()
+        return {name: float(called[name]) for name in ([self.positive] if self.positive else self.classes)}
+
+    def mean_in_words(self, name: str, mean: float) -> tuple[str, str]:
+        """Return a heading for the entry `name` of `mean_answers`, and its `mean` as text."""
+        return f"Called {name}", f"{mean:.1%}"
 
     def slice_columns(self, alone: Answers) -> dict[str, np.ndarray]:
         """Return the output columns for `alone`, which has the answer for each slice of a scan on its own."""

@@ -1,11 +1,13 @@
-"""Exporting a whole model as one ONNX file."""
+"""Exporting a whole model to ONNX."""
 
 import json
 import logging
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import onnx_ir
 import onnxruntime
 import torch
 import torch.nn.functional as F
@@ -15,12 +17,13 @@ from chestlab.experiments.model.card import holds_segmenter
 from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.segmenter import SegmenterModel
 from chestlab.experiments.model.target import Rule
+from chestlab.experiments.predict.onnx_resizing import OPSET, with_any_size
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.ownership import check_outside_data, check_replaceable, remember
-from chestlab.storage import write_file
 from chestlab.terminal import notify
 
 TOLERANCE = 1e-3
+LARGEST_FILE = 2**31 - 2**27  # bytes of weights; protobuf's limit is 2 GiB, and the graph needs room too
 
 
 def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = None) -> float:
@@ -28,7 +31,7 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
 
     Args:
         run: The model's folder.
-        out: The file to write, which must end in `.onnx`.
+        out: The file to write, which must end in `.onnx`. Weights of about 2 GiB or more go beside it, in `.onnx.data`.
         trust: Import the user-defined classes that the model names.
         rule: How the predicted class is chosen. By default the run's rule is used.
 
@@ -41,13 +44,15 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
     if out.suffix.lower() != ".onnx":
         raise ChestlabError(f"--out must end in .onnx, and {out} does not.")
     check_outside_data(out, RunFolder(run).data_places())
-    check_replaceable([out])
+    weights = out.with_name(f"{out.name}.data")
+    check_replaceable([out, weights])
     model = SegmenterModel.load(run) if holds_segmenter(run) else Model.load(run, trust).use_rule(rule)
     if "unfamiliar" not in model.output_names:
         notify(NO_GUARD)
     size = model.card.preprocessing.image_size
     coarse = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
-    images = F.interpolate(coarse, (size, size), mode="bilinear")
+    # In 8 bits and without black or white, so that the resizing and trimming in the graph leave them as they are.
+    images = (25 + 200 * F.interpolate(coarse, (size, size), mode="bilinear")).round() / 255
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -58,24 +63,37 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
             input_names=["images"],
             output_names=model.output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=OPSET,
             verbose=False,
         )
     if program is None:
         raise RuntimeError("torch.onnx.export returned no program.")
-    proto = program.model_proto
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+    exported = program.model
+    for node in exported.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    with_any_size(exported, model.card.preprocessing, output_is_map=isinstance(model, SegmenterModel))
     card = model.card.model_dump(mode="json", exclude={"nodes"})
-    for key, value in card.items():
-        proto.metadata_props.add(key=key, value=json.dumps(value))
-    content = proto.SerializeToString()
+    exported.metadata_props.update({key: json.dumps(value) for key, value in card.items()})
+    is_large = (
+        sum(one.const_value.nbytes for one in exported.graph.initializers.values() if one.const_value is not None)
+        > LARGEST_FILE
+    )
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    with torch.no_grad():
-        expected = model(images)[0].numpy()
-    difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
-    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # relative, as a regressor has any scale
-        raise ChestlabError(f"onnxruntime differs from PyTorch by {difference:.2g}, so {out} was not written.")
-    write_file(out, content)
-    remember(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".chestlab-", dir=out.parent) as folder:
+        draft = Path(folder) / out.name
+        onnx_ir.save(exported, draft, "protobuf", external_data=weights.name if is_large else None)
+        session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
+        with torch.no_grad():
+            expected = model(images)[0].numpy()
+        difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
+        del session  # it holds the files open
+        if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # relative, as a regressor has any scale
+            raise ChestlabError(f"onnxruntime differs from PyTorch by {difference:.2g}, so {out} was not written.")
+        weights.unlink(missing_ok=True)
+        for file in [weights, out] if is_large else [out]:
+            draft.with_name(file.name).replace(file)
+            remember(file)
+    if is_large:
+        notify(f"An ONNX file holds at most 2 GiB, so the weights are in {weights}. Keep the two files together.")
     return difference

@@ -22,9 +22,11 @@ from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.model import NO_GUARD, Model
 from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.model.target import Answers, Rule
+from chestlab.experiments.predict.drift import drift_lines, summarise_answers
 from chestlab.experiments.predict.inputs import Input, Item, Location, read_inputs, whole_scans
 from chestlab.experiments.predict.masks import MaskWriter
 from chestlab.experiments.predict.outputs import check_prediction_outputs
+from chestlab.experiments.predict.uids import UID_COLUMNS, uids_of
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import to_csv
 from chestlab.ownership import remember
@@ -56,14 +58,17 @@ class Predictor:
         classes: The names of the model's classes.
         per_scan: Whether a row of predictions is a scan, as opposed to an image.
         notices: Messages about what the latest prediction inferred or left out.
+        summary: Lines on the shares that the latest prediction marked and called positive, beside those of the model's
+            own test set.
 
     Args:
-        run: The folder of a finished run, the `model` folder in it, or `wandb:ENTITY/PROJECT/NAME:ALIAS`.
+        run: The folder of a finished run, its `model` folder, `wandb:ENTITY/PROJECT/NAME:ALIAS` or `hf-hub:OWNER/NAME`.
         accelerator: `"cpu"`, `"cuda"`, or `"auto"` to use a GPU if there is one.
         trust: Import the user-defined classes that the model names. Importing runs their code.
         rule: `"most_probable"` or `"threshold"`: how the predicted class is chosen. By default the run's rule is used.
         per_scan: Pool the predictions for slices into one row for each scan. A model trained on scans always does.
         devices: The number of GPUs, or of CPU threads, to use.
+        uids: Add the columns `study_uid`, `series_uid` and `instance_uid`, from the headers of DICOM files.
 
     Raises:
         ChestlabError: If the folder holds no usable model, or the model needs `trust`.
@@ -85,6 +90,7 @@ class Predictor:
         rule: Rule | None = None,
         per_scan: bool = False,
         devices: int | None = None,
+        uids: bool = False,
     ) -> None:
         run = locate_run(run)
         self.device = choose_device(accelerator)
@@ -95,6 +101,8 @@ class Predictor:
         self.classes: list[str] = self.model.card.classes
         self.per_scan = per_scan or self.model.card.level == "scan"
         self.notices: list[str] = []
+        self.summary: list[str] = []
+        self._has_uids = uids
 
     def predict(self, *inputs: Input) -> pd.DataFrame:
         """Predict on files, folders or arrays. A file that cannot be read causes a warning, and gets no row.
@@ -216,7 +224,7 @@ class Predictor:
         Yields:
             A mapping from column to value for each image or scan. The slices of a DICOM series come in order.
         """
-        count = marked = 0
+        predicted, marked, self.summary = [], 0, []
         writer = MaskWriter(masks) if masks else None
         rows = (
             self._of_scans(inputs, on_failure, gradcam, on_slices, writer)
@@ -224,8 +232,14 @@ class Predictor:
             else self._of_images(inputs, on_failure, gradcam, writer)
         )
         for row in rows:
-            count, marked = count + 1, marked + row.get("unfamiliar", False)
+            predicted.append(row["predicted"])
+            marked += row.get("unfamiliar", False)
             yield row
+        if count := len(predicted):
+            card = self.model.card
+            self.summary = drift_lines(
+                card, summarise_answers(card, predicted, marked, "scan" if self.per_scan else "image")
+            )
         if marked or not self.model.guards:
             unlike = (
                 f"{marked} of {count} are unlike the training data and marked `unfamiliar`. Distrust their answers."
@@ -239,7 +253,7 @@ class Predictor:
             columns.append("gradcam")
         if self.model.guards:
             columns.append("unfamiliar")
-        return columns + self.model.target.threshold_columns
+        return columns + self.model.target.threshold_columns + (list(UID_COLUMNS) if self._has_uids else [])
 
     def _items(self, inputs: Sequence[Input], on_failure: Callable[[str], None], in_scans: bool) -> Iterator[Item]:
         self.notices, preprocessing = [], self.model.card.preprocessing
@@ -272,7 +286,7 @@ class Predictor:
                 with torch.no_grad():
                     answers = self.model.conclude(encoding)
                 for item, answer in zip(batch, _each(answers), strict=True):
-                    yield item, self._row(item.path, answer, [item], gradcam, next(numbers))
+                    yield item, self._row(item.path, answer, [item], [item], gradcam, next(numbers))
 
         for series, members in groupby(results(), key=lambda result: result[0].series):
             yield from (row for _, row in (sorted(members, key=lambda one: one[0].position) if series else members))
@@ -294,10 +308,12 @@ class Predictor:
                 table = pd.DataFrame({"scan": name, "path": [item.path for item in items], "score": scan.scores})
                 on_slices(table.assign(**scan.slices).to_dict("records"))
             deciding = [items[place] for place in scan.deciding(_SLICES_SHOWN)]
-            yield self._row(name, next(_each(scan.answers)), deciding, gradcam, number)
+            yield self._row(name, next(_each(scan.answers)), items, deciding, gradcam, number)
 
-    def _row(self, path: str, answer: Answers, shown: list[Item], gradcam: Path | None, number: int) -> Row:
-        """Build the row of one sample from its `answer`. `shown` are the images for its Grad-CAM overlay."""
+    def _row(
+        self, path: str, answer: Answers, items: list[Item], shown: list[Item], gradcam: Path | None, number: int
+    ) -> Row:
+        """Build the row of the sample `items` from its `answer`. `shown` are those of them for its Grad-CAM overlay."""
         model, cells = self.model, [path, *self.model.target.answer_cells(answer)]
         if gradcam:
             about = model.target.explained(answer.probabilities, answer.predicted)
@@ -306,6 +322,8 @@ class Predictor:
             cells.append(answer.unfamiliar)
         if answer.above_threshold is not None:
             cells += np.ravel(answer.above_threshold).tolist()
+        if self._has_uids:
+            cells += uids_of(items)
         return dict(zip(self._columns(bool(gradcam)), cells, strict=True))
 
     def _write_overlay(self, items: list[Item], about: str, path: Path) -> str:

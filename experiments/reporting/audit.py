@@ -7,6 +7,7 @@ from PIL import Image
 from rich.table import Table
 
 from chestlab.datamodules.audit.checks import audit_images
+from chestlab.datamodules.audit.columns import TOGETHER, column_title
 from chestlab.datamodules.audit.result import AuditResult
 from chestlab.datamodules.image_set import ImageSet, load_images
 from chestlab.datamodules.layouts import Selection
@@ -50,6 +51,7 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
         table.notices.append(f"The audit takes each image's {table.label_kind.stratum} as its class.")
     others = load_images(other_table, PREVIEW, allow_unreadable=True) if other_table else None
     audit = audit_images(images, others)
+    result = AuditResult(**audit.content)
 
     shared = np.flatnonzero(audit.matches >= 0)[:_SETS_SHOWN]
     with locked(out), staged(out) as staging:
@@ -58,6 +60,7 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
             "audit.html",
             name=table.name if table.sets else as_paths(data)[0].resolve().name,
             audit=audit.content,
+            columns=_column_scores(result),
             sheets={name: _sheet(images, name) for name in images.classes[:_SETS_SHOWN] or [""] if len(images)},
             duplicates=[
                 [_tile(images, row) for row in rows[:_DUPLICATES_SHOWN]] for rows in audit.duplicate_rows[:_SETS_SHOWN]
@@ -73,7 +76,6 @@ def write_audit(data: Data, out: Path, against: Path | None = None, selection: S
         )
         write_json(staging / "audit.json", audit.content)
         write_skipped(out, images.skipped if others is None else images.skipped + others.skipped)
-    result = AuditResult(**audit.content)
     _print_summary(result)
     if against and not len(shared):
         say(f"No image is shared with {against}.")
@@ -90,6 +92,12 @@ def _tile(images: ImageSet, row: int) -> dict[str, str]:
 def _sheet(images: ImageSet, label: str) -> list[dict[str, str]]:
     members = np.flatnonzero(images.rows["label"] == label)
     return [_tile(images, part[0]) for part in np.array_split(members, min(_SAMPLES_SHOWN, len(members)))]
+
+
+def _column_scores(audit: AuditResult) -> dict[str, float]:
+    scores = audit.shortcuts.model_dump(exclude_none=True) if audit.shortcuts else {}
+    keys = [key for key in [*audit.shortcut_columns, TOGETHER] if key in scores]
+    return {column_title(key, audit.shortcut_columns): scores[key] for key in keys}
 
 
 def _print_overlaps(audit: AuditResult) -> None:
@@ -118,6 +126,8 @@ def _print_summary(audit: AuditResult) -> None:
             f"{shortcuts.file_properties:.0%}, chance {shortcuts.chance:.0%}. Nearest thumbnail: "
             f"{audit.leakage.random:.0%} on a random split, {audit.leakage.grouped:.0%} on a grouped one."
         )
+        if columns := _column_scores(audit):
+            say(f"From the table alone: {'; '.join(f'{title} {score:.0%}' for title, score in columns.items())}.")
     else:
         say("Leakage and shortcuts were not measured: that takes two classes, and five groups of each.")
     if len(counts.by_set) > 1:

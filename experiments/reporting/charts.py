@@ -1,4 +1,4 @@
-"""The report's charts, as SVG data URLs."""
+"""The report's charts, as SVG."""
 
 import io
 import warnings
@@ -17,7 +17,6 @@ from chestlab.experiments.metrics.classification import confidence_bins
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Figures
 from chestlab.experiments.reporting.presentation import Presentation, ResultRow
-from chestlab.experiments.reporting.rendering import data_url
 
 _MOST_IN_LEGEND = 4  # there are as many colours
 GUIDE = {"color": "#9aa5b1", "linestyle": ":", "linewidth": 1}
@@ -34,9 +33,9 @@ _STYLE = {
 }
 
 
-def prediction_charts(predictions: Predictions) -> dict[str, str]:
-    """Return the ROC, precision-recall and reliability charts of `predictions` as data URLs, by title."""
-    charts: dict[str, str] = {}
+def prediction_charts(predictions: Predictions) -> dict[str, bytes]:
+    """Return the ROC, precision-recall and reliability charts of `predictions` as SVG, by title."""
+    charts: dict[str, bytes] = {}
     at_threshold = {predictions.positive: predictions.at_threshold()} if predictions.positive else None
     for name, binary in (at_threshold or predictions.each_against_the_rest()).items():
         label, each = binary.label, binary.by_left_out_site() or {"": binary}  # a curve is one model's
@@ -72,8 +71,8 @@ def prediction_charts(predictions: Predictions) -> dict[str, str]:
     return charts
 
 
-def forest_plot(rows: Sequence[ResultRow], overall: Figures, presentation: Presentation) -> str:
-    """Return a forest plot of subgroups as a data URL.
+def forest_plot(rows: Sequence[ResultRow], overall: Figures, presentation: Presentation) -> bytes:
+    """Return a forest plot of subgroups as SVG.
 
     Args:
         rows: The title and the scores of each subgroup.
@@ -93,11 +92,11 @@ def forest_plot(rows: Sequence[ResultRow], overall: Figures, presentation: Prese
                     axes.plot(getattr(block, name), place, "s", color="#1d63b8", markersize=5, clip_on=False)
             axes.set(xlim=presentation.forest_range, ylim=(len(rows) - 0.5, -0.5), xlabel=presentation.figures[name])
             axes.set_yticks(range(len(rows)), [title[:40] for title, _ in rows])
-        return _as_url(figure)
+        return _as_svg(figure)
 
 
-def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kept: int) -> dict[str, str]:
-    """Return charts of a stage's losses and scores by epoch, as data URLs by title.
+def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kept: int) -> dict[str, bytes]:
+    """Return charts of a stage's losses and scores by epoch, as SVG by title.
 
     Args:
         stage: The stage's name.
@@ -105,7 +104,7 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
         first_kept: The first epoch whose weights were kept. The kept epochs are shaded.
         last_kept: The last such epoch.
     """
-    charts: dict[str, str] = {}
+    charts: dict[str, bytes] = {}
     losses = [column for column in history.columns if column.endswith("loss")]
     scores = [
         column
@@ -124,18 +123,18 @@ def training_charts(stage: str, history: pd.DataFrame, first_kept: int, last_kep
 
 
 @contextmanager
-def chart(charts: dict[str, str], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+def chart(charts: dict[str, bytes], title: str, x_label: str, y_label: str) -> Iterator[Axes]:
     """Yield axes labelled `x_label` and `y_label` to draw on, and then add the drawing to `charts` under `title`."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.3, 2.6))
         axes = figure.add_axes((0.16, 0.17, 0.8, 0.79), xlabel=x_label, ylabel=y_label)
         yield axes
-        charts[title] = _as_url(figure)
+        charts[title] = _as_svg(figure)
 
 
-def _as_url(figure: Figure) -> str:
+def _as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
-    return data_url(buffer.getvalue(), "image/svg+xml")
+    return buffer.getvalue()

@@ -1,108 +1,159 @@
-"""report.html, of a run, an evaluation or an adaptation."""
+"""report.html of a run, an evaluation or an adaptation, with the review page and the figures that go with it."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
+import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.datamodules.sets import Data, as_paths
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.results import AnyResults
-from chestlab.experiments.model.executor import Executor
-from chestlab.experiments.model.gradcam import backbones_deciding, explain
-from chestlab.experiments.model.model import Model
-from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.experiments.reporting import formatting
+from chestlab.experiments.reporting.brief import brief_of, title_of
 from chestlab.experiments.reporting.charts import forest_plot, training_charts
-from chestlab.experiments.reporting.presentation import Example
+from chestlab.experiments.reporting.examples import Examples
+from chestlab.experiments.reporting.figures import figure_files
+from chestlab.experiments.reporting.population import Population
+from chestlab.experiments.reporting.presentation import ResultRow, with_interval
 from chestlab.experiments.reporting.presentations import PRESENTATIONS
-from chestlab.experiments.reporting.rendering import image_url, write_page
-from chestlab.experiments.reporting.summary import member_rows
+from chestlab.experiments.reporting.rendering import render
+from chestlab.experiments.reporting.review import review_page
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.folder import RunFolder
 
-_ERRORS_SHOWN, _HITS_SHOWN, _SLICES_SHOWN = 12, 6, 2
+REPORT, REVIEW = "report.html", "review.html"
+_ERRORS_SHOWN, _HITS_SHOWN = 12, 6
 
 
 class Page(NamedTuple):
-    """What a report shows besides the results: a subtitle, each stage's done.json, and the training charts."""
+    """What a report shows besides the results.
 
+    Attributes:
+        data: The name of the data, for the title.
+        subtitle: The line beneath the title.
+        population: The counts of the data.
+        by: The columns that the results are broken down by.
+        is_final: Whether people will work with this result, so that it gets review.html and figures/.
+        stages: Each stage's done.json.
+        curves: The charts of training as SVG, by title.
+    """
+
+    data: str
     subtitle: str
+    population: Population
+    by: list[str]
+    is_final: bool = True
     stages: dict[str, dict[str, Any]] = {}
-    curves: dict[str, str] = {}
+    curves: dict[str, bytes] = {}
 
 
-class Examples(NamedTuple):
-    """The source of a report's example images. Each is explained by the model that predicted it."""
-
-    images: ImageSet
-    predictions: BasePredictions  # in the model's own classes
-    models: Sequence[Model]  # one, or one for each fold
-
-    def rendered(self, example: Example) -> dict[str, Any]:
-        """Return the image, Grad-CAM and caption of `example`. For a scan, the most influential slices are shown."""
-        slices = self.images.where(self.images.rows["id"] == example.id).single_images()[0]
-        model = self.models[example.fold]
-        own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
-        about = example.about or model.target.explained(own.probability[0], own.predicted[0])
-        pixels, is_scan = slices.pixels(slice(None)), self.images.level == "scan"
-        shown = _deciding_slices(model, pixels, about) if is_scan else np.zeros(1, int)
-        return example._asdict() | {
-            "image": image_url(explain(model, pixels[shown], about)),
-            "backbones": backbones_deciding(model, about),
-            "has_lesion_map": model.nodes[0].card.network.lesion_output,
-            "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
-            "path": ", ".join(slices.rows["path"][shown]),
-        }
-
-
-def run_page(plan: Plan, folder: RunFolder) -> Page:
-    """Return the subtitle, stages and training charts for the report of the run with this `plan` and `folder`."""
-    config, curves = plan.config, dict[str, str]()
+def run_page(plan: Plan, folder: RunFolder, results: AnyResults) -> Page:
+    """Return the `Page` for the run with this `plan`, `folder` and `results`."""
+    config, curves, images = plan.config, dict[str, bytes](), plan.data.split.images
     stages = {step.name: folder.done(step.name) for step in plan.steps}
     for name, record in stages.items():
         if "kept_epoch" in record and len(history := folder.history(name)):
             last = record["kept_epoch"]
             curves |= training_charts(name, history, record.get("averaged_from") or last, last)
-    facts = [plan.data.split.images.table.layout, f"{config.profile} profile", f"{config.data.image_size} pixels"]
+    facts = [f"recipe {config.recipe}", f"{config.profile} profile", f"{config.data.image_size} pixels"]
     if config.lungs != "off":
         facts.append(f"lungs: {config.lungs}")
+    folds = {one.data.split.scheme or f"fold {n}": one.data.split.images for n, one in enumerate(plan.folds)}
     return Page(
-        " · ".join([*facts, f"seed {config.seed}", f"data fingerprint {plan.data.fingerprint}"]), stages, curves
+        name_of(config.data.path or [], images),
+        " · ".join([*facts, f"seed {config.seed}", images.table.layout, f"data fingerprint {plan.data.fingerprint}"]),
+        _population(images, folds, results, "set aside by the split, such as to prevent a leak"),
+        list(filter(None, [config.leave_out, *config.evaluation.by])),
+        not (config.split.member or config.split.nested),  # the whole run, or the one with the chosen settings, is
+        stages,
+        curves,
     )
 
 
-def write_report(path: Path, page: Page, results: AnyResults, predictions: BasePredictions, examples: Examples) -> None:
-    """Write the report on a test set, as one HTML file with all its charts and images.
+def other_set_page(data: Data, images: ImageSet, results: AnyResults, by: list[str]) -> Page:
+    """Return the `Page` for `results` on another set, `data`, read as `images` and divided `by` columns."""
+    subtitle = f"recipe {results.recipe} · {images.preprocessing.image_size} pixels · {images.table.layout}"
+    why_unused = "seen in training, or in another part of the set's split"
+    return Page(name_of(data, images), subtitle, _population(images, {}, results, why_unused), by)
+
+
+def name_of(data: Data, images: ImageSet) -> str:
+    """Return a short name for `data`, which was read as `images`: those of its sets, or its folder and file."""
+    if images.table.sets:
+        return images.table.name
+    path = as_paths(data)[0].absolute()
+    return f"{path.parent.name}/{path.name}" if path.is_file() else path.name
+
+
+def report_files(page: Page, results: AnyResults, predictions: BasePredictions, examples: Examples) -> dict[str, bytes]:
+    """Return the content of report.html, review.html and the files in figures/, by their paths. The report is last.
 
     Args:
-        path: The file to write.
         page: What to show besides the results.
         results: The metrics and the verdict.
         predictions: The predictions that were scored.
         examples: The source of the example images.
     """
-    presentation = PRESENTATIONS[results.kind]
+    presentation, title = PRESENTATIONS[results.kind], title_of(results, page.data)
     gallery, subgroups = presentation.gallery(predictions, _ERRORS_SHOWN, _HITS_SHOWN), presentation.subgroups(results)
-    write_page(
-        path,
+    charts, stages = presentation.charts(predictions), _training_table(page.stages)
+    forests = {heading: forest_plot(rows, results.test, presentation) for heading, rows in subgroups.items()}
+    flow = render("flow.svg", **page.population._asdict())
+    files = {}
+    if page.is_final:
+        drawn = charts | forests | page.curves | {"flow": flow} | _drawn_tables(results)
+        files = figure_files(results, drawn, page.population, stages)
+        files[REVIEW] = review_page(title, results, predictions, examples, page.by)
+    files[REPORT] = render(
         presentation.template,
+        title=title,
+        brief=brief_of(results),
         page=page,
         results=results,
         presentation=presentation,
         text=formatting,
-        members=member_rows(results),
-        charts=presentation.charts(predictions),
-        subgroups={title: (rows, forest_plot(rows, results.test, presentation)) for title, rows in subgroups.items()},
+        charts=charts,
+        flow=flow,
+        stages=stages,
+        subgroups={heading: (rows, forests[heading]) for heading, rows in subgroups.items()},
         error_count=gallery.error_count,
         errors=list(map(examples.rendered, gallery.errors)),
         hits=list(map(examples.rendered, gallery.hits)),
     )
+    return files
 
 
-def _deciding_slices(model: Model, pixels: np.ndarray, about: str) -> np.ndarray:
-    executor = Executor(Cluster(next(model.parameters()).device))
-    ((_, slices),) = model.encode_batches([(None, pixels)], executor)
-    return answer_scan(model, slices, about).deciding(_SLICES_SHOWN)
+def _population(images: ImageSet, folds: Mapping[str, ImageSet], results: AnyResults, why_unused: str) -> Population:
+    counted_as = PRESENTATIONS[results.kind].counted_as
+    return Population.of(images, folds, results.is_out_of_fold, counted_as, why_unused)
+
+
+def _drawn_tables(results: AnyResults) -> dict[str, bytes]:
+    """The charts that the report draws as tables, which fit any screen."""
+    presentation, charts = PRESENTATIONS[results.kind], {}
+    if (confusion := presentation.counts(results).get("confusion")) is not None:
+        charts["confusion"] = render("confusion.svg", classes=results.classes, counts=confusion.iloc[:, 1:].to_numpy())
+    figure = presentation.against_shortcuts
+    if results.shortcuts and getattr(results.test, figure) is not None:
+        rows = [ResultRow("This model", results.test), *presentation.baseline_rows(results)]
+        heading = presentation.spelt_out(figure).capitalize()
+        charts["shortcuts"] = render(
+            "shortcuts.svg", rows=rows, figure=figure, heading=heading, with_interval=with_interval
+        )
+    return charts
+
+
+def _training_table(stages: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
+    def cells(name: str, done: Mapping[str, Any]) -> dict[str, Any]:
+        averaged = f"mean of {done['averaged_from']} to " if done.get("averaged_from") else ""
+        return {
+            "Stage": f"{name} (reused)" if done.get("reused") else name,
+            "Starts from": ", ".join(done["inputs"]),
+            "Effective batch": done.get("effective_batch_size", ""),
+            "Learning rate": f"{done['effective_lr']:.3g}" if "effective_lr" in done else "",
+            "Precision": done.get("precision", ""),
+            "Epoch kept": f"{averaged}{done.get('kept_epoch', '')}",
+        }
+
+    return pd.DataFrame(cells(*stage) for stage in stages.items())

@@ -28,7 +28,7 @@ def finish_folds(plan: Plan, folders: Sequence[RunFolder], context: Context, mis
         context: The context of the whole run.
         missing: The results to write, as keys of `RESULTS`.
     """
-    context.cluster.on_leader(lambda: write_results(plan, context.folder, _score(plan, folders, context), missing))
+    context.cluster.on_leader(lambda: write_results(plan, context, _score(plan, folders, context), missing))
 
 
 def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored:

@@ -11,13 +11,16 @@ from chestlab.experiments.evaluation.scoring import Outputs, calibrate, run_mode
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.node import NodeModel
-from chestlab.experiments.reporting.report import Examples, run_page, write_report
-from chestlab.experiments.run.repair import write_missing
+from chestlab.experiments.predict.drift import summarise_table
+from chestlab.experiments.reporting.examples import Examples
+from chestlab.experiments.reporting.methods import command_of, methods_of
+from chestlab.experiments.reporting.model_card import MODEL_CARD, model_card
+from chestlab.experiments.reporting.report import report_files, run_page
+from chestlab.experiments.run.repair import write_missing, write_own
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.through_lungs import view_of
 from chestlab.experiments.stages.weights import final_network
-from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import write_csv
 
 
@@ -59,11 +62,11 @@ def finish(plan: Plan, context: Context, missing: list[str]) -> None:
     model = Model.assemble(plan.target, plan.data.split, nodes, config.recipe, views).use_rule(settings.rule)
     validated = calibrate(model, train, val, context.features, settings.sensitivity, config.balance)
     scored = Scored(model, validated, run_model(model, test, context.features), [(train, test)])
-    context.cluster.on_leader(lambda: write_results(plan, context.folder, scored, missing))
+    context.cluster.on_leader(lambda: write_results(plan, context, scored, missing))
 
 
-def write_results(plan: Plan, folder: RunFolder, scored: Scored, missing: list[str]) -> None:
-    """Compute the results of `scored` for the run with this `plan`, and write the `missing` ones into `folder`."""
+def write_results(plan: Plan, context: Context, scored: Scored, missing: list[str]) -> None:
+    """Compute the results of `scored` for the run with this `plan`, and write the `missing` ones in its `context`."""
     config, split, model, predictions = plan.config, plan.data.split, scored.model, scored.test.predictions
     evidence = lung_evidence(split.images, predictions, scored.members or [model])
     results = assess(
@@ -83,12 +86,21 @@ def write_results(plan: Plan, folder: RunFolder, scored: Scored, missing: list[s
         notices=plan.data.notices + evidence.notices,
         **scored.test.of_parts() | scored.facts | evidence.blocks,
     )
-    examples = Examples(split.images, predictions, scored.members or [model])
+    folder, table = context.folder, predictions.to_table()
+    page = run_page(plan, folder, results)
+    examples = Examples(split.images, predictions, scored.members or [model], context.cluster.device)
+
+    def write_model() -> None:
+        model.amend(at_home=summarise_table(model.card, table)).save(folder / "model")
+        if page.is_final:
+            how = methods_of(plan, folder, results, page.population), command_of(config), config.shareable()
+            write_own(folder, {MODEL_CARD: model_card(model.card, results, page.population, *how)})
+
     writers: dict[str, Callable[[], None]] = {
-        "model": lambda: model.save(folder / "model"),
+        "model": write_model,
         "trained_on": lambda: plan.trained_on().write(folder),
-        "predictions": lambda: write_csv(folder / "predictions.csv", predictions.to_table()),
-        "report": lambda: write_report(folder / "report.html", run_page(plan, folder), results, predictions, examples),
+        "predictions": lambda: write_csv(folder / "predictions.csv", table),
+        "report": lambda: write_own(folder, report_files(page, results, predictions, examples)),
         "metrics": lambda: results.write(folder / "metrics.json"),
     }
     write_missing(folder, writers, missing)

@@ -1,6 +1,6 @@
 """Finding the files of a run that are missing or damaged, so that the same command can write them again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from chestlab.experiments.store.folder import WEIGHTS, RunFolder
 from chestlab.experiments.store.migrations import has_hash_of_weights
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.ownership import LEDGER, foreign, make_way, remember
-from chestlab.storage import file_hash
+from chestlab.storage import file_hash, write_file
 
 # The files of one entry are written together.
 RESULTS = {
@@ -66,6 +66,14 @@ def write_missing(folder: RunFolder, writers: dict[str, Callable[[], None]], mis
         make_way(files := result_files(folder, [result]), folder.path)
         writers[result]()
         remember(*files, root=folder.path)
+
+
+def write_own(folder: RunFolder, files: Mapping[str, bytes]) -> None:
+    """Write `files` by their paths in `folder`, in order. One that the user has changed is renamed first."""
+    for name, content in files.items():
+        make_way([folder / name], folder.path)
+        write_file(folder / name, content)
+        remember(folder / name, root=folder.path)
 
 
 def output_hashes(stage: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Running a recipe: each step in order, unless it is done already, and then the evaluation."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.store.skipped_rows import write_skipped
 from chestlab.ownership import make_way
-from chestlab.terminal import notify, progress, say
+from chestlab.terminal import notify, progress, say, time_left
 
 
 def run(
@@ -103,13 +104,16 @@ def run_each(
                 workers.close()
             after_each()
         return
+    latest = 0.0  # the first run also does the work that the others reuse, so only the latest says how long one takes
     for number, (name, prepare_run) in enumerate(runs.items(), 1):
-        say(f"\n[{number}/{len(runs)}] {name}" if len(runs) > 1 else f"\n{name}", "bold")
+        started, left = time.monotonic(), f" ({time_left(latest, 1, len(runs) - number + 1)})" if number > 2 else ""
+        say(f"\n[{number}/{len(runs)}] {name}{left}" if len(runs) > 1 else f"\n{name}", "bold")
         prepared = prepare_run()
         _carry_out(prepared, features or FeatureStore(cluster), None)
         cluster.on_leader(after_each)
         if not prepared.is_fold:
             cluster.on_leader(partial(_conclude, prepared))
+        latest = time.monotonic() - started
 
 
 def as_job(name: str, one: Prepared, siblings: Sequence[Path]) -> Job:

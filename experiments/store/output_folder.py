@@ -20,7 +20,7 @@ class OutputFolder:
     Attributes:
         path: The folder, which need not exist.
         holds: What the command makes, in words: "an evaluation".
-        names: The files that the command may write, relative to `path`.
+        names: The files that the command may write, relative to `path`. A name that ends in `/` is a folder of them.
         origin: What the results are made from, such as "the model". Only hashes of the values are stored.
     """
 
@@ -47,6 +47,8 @@ class OutputFolder:
             write_json(self.path / _RECORD, {"format": FORMAT, "holds": self.holds, "origin": self._hashes()})
             with staged(self.path) as staging:
                 yield staging
+                for earlier in self._in_folders():  # other options make other files
+                    earlier.unlink()
 
     def _check_is_free(self) -> None:
         own = {Path(name).parts[0] for name in self.names}
@@ -54,7 +56,7 @@ class OutputFolder:
         record = read_versioned_json(self.path / _RECORD) if present and (self.path / _RECORD).is_file() else {}
         if self.path.is_file() or not present <= own or record.get("holds", self.holds) != self.holds:
             raise ChestlabError(f"{self.path} holds something other than {self.holds}. Choose a new folder as --out.")
-        check_replaceable(self.path / name for name in self.names)
+        check_replaceable([*(self.path / name for name in self.names if not name.endswith("/")), *self._in_folders()])
         if not present:
             return
         if not record:
@@ -67,6 +69,9 @@ class OutputFolder:
                 f"{self.path} holds {self.holds} that differs in {' and '.join(changed)}. "
                 "Choose a new folder as --out, or delete this one."
             )
+
+    def _in_folders(self) -> list[Path]:
+        return [file for name in self.names if name.endswith("/") for file in (self.path / name).glob("[!.]*")]
 
     def _hashes(self) -> dict[str, str]:
         return {what: fingerprint(value) for what, value in self.origin.items()}

@@ -21,7 +21,7 @@ from chestlab.experiments.store.tables import write_csv
 from chestlab.experiments.training.checkpoints import Checkpoints
 from chestlab.experiments.training.pace import PACE_FIGURES, is_logging_step
 from chestlab.storage import fingerprint
-from chestlab.terminal import say
+from chestlab.terminal import say, time_left
 
 STEP_LOSS = "train/step_loss"  # of the last step alone, which says nothing about the epoch
 
@@ -137,6 +137,9 @@ class EpochRecord(Checkpoint):
         self._write_history(trainer)
         rate, data_wait, _ = map(scores.pop, PACE_FIGURES)
         pace = f"{rate:.0f} images/s, {data_wait:.0%} data wait"
+        if (remaining := (trainer.max_epochs or 0) - trainer.current_epoch - 1) > 0 and not trainer.should_stop:
+            recent = [row["seconds"] for row in self.rows[-5:]]  # the first epoch also warms up
+            pace += f", {time_left(sum(recent), len(recent), remaining)}"
         listed = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
         say(f"  epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {listed}  {seconds:.0f} s, {pace}")
 

@@ -133,8 +133,8 @@ def _trial_row(row: dict[str, Any], metric: str) -> dict[str, Any]:
     }
 
 
-def _charts(search: Search, outcome: SearchResult) -> dict[str, str]:
-    charts, trials = dict[str, str](), outcome.trials.dropna(subset="difference")
+def _charts(search: Search, outcome: SearchResult) -> dict[str, bytes]:
+    charts, trials = dict[str, bytes](), outcome.trials.dropna(subset="difference")
     label = f"{metric_in_words(outcome.metric)} minus trial 0's"
     with chart(charts, "In the order of the trials", "Trial", label) as axes:
         _draw(axes, trials["trial"], trials, outcome.winner)

@@ -1,6 +1,7 @@
 """Training on, scoring and predicting several findings for an image."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -68,8 +69,8 @@ def test_each_finding_is_learnt_and_scored_as_scikit_learn_would(run):
         "Too rare to score, with under 3 test patients: Hernia",
         "By finding",
     ):
-        assert words in printed
         assert words in (out / "report.html").read_text()
+    assert "over 2 findings" in printed
     assert "W&B failed" not in printed
     assert "findings/Drain/auc" in json.dumps(wandb_records(out))
     assert chestlab.compare(out, out / "folds/0").differences[0].figures["average_precision"].value == 0
@@ -89,7 +90,18 @@ def test_predict_onnx_and_grad_cam_give_each_finding(run, chart, tmp_path):
     np.testing.assert_allclose(probability, table.filter(regex="^p_"), atol=1e-3)
     assert called.tolist() == above.to_numpy().tolist()
     succeed("predict", run[0], files[0], "--out", tmp_path / "p.csv", "--gradcam", tmp_path / "maps")
-    assert "only models of classes" in command("adapt", run[0], "--data", chart, "--out", tmp_path / "a").err
+
+
+def test_adapting_refits_each_finding_that_has_enough_labels(run, chart, tmp_path):
+    """The new site calls a pacemaker a drain, so only a refit can find its drains."""
+    model, rows = shutil.copytree(run[0] / "model", tmp_path / "model"), pd.read_csv(chart)[:60]
+    rows.assign(Drain=rows["Pacemaker"], Pacemaker=-1).to_csv(tmp_path / "new.csv", index=False)
+    adapted = chestlab.adapt(model, tmp_path / "new.csv", out=tmp_path / "new", settings={"data.findings": True})
+    assert adapted.results.test.auc > adapted.results.before.auc + 0.2
+    assert any("stay as they are: Hernia, Pacemaker" in notice for notice in adapted.notices)
+    old, new = (chestlab.Predictor(one).predict(rows["Path"].tolist()) for one in (model, adapted.path))
+    pd.testing.assert_frame_equal(new.filter(like="Pacemaker"), old.filter(like="Pacemaker"), atol=1e-5)
+    assert roc_auc_score(rows["Pacemaker"].notna(), new["p_Drain"]) >= adapted.results.test.auc
 
 
 def test_another_set_is_scored_on_the_findings_that_it_has(run, second_ct, tmp_path):

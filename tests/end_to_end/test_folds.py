@@ -138,14 +138,14 @@ def test_a_folds_predictions_do_not_depend_on_its_labels(by_clinic, hospitals, t
 
 
 def test_subgroups_have_figures_a_plot_and_a_worst_one(by_clinic):
-    out, printed = by_clinic
+    out = by_clinic[0]
     by, table = read_json(out / "metrics.json")["by"], pd.read_csv(out / "predictions.csv")
     assert {column: len(values) for column, values in by.items()} == {"site": 3, "sex": 2, "age": 3, "name": 101}
     assert list(by["age"]) == ["under 40", "40 to under 60", "60 or more"]
     women = table[table["Sex"] == "F"]
     assert by["sex"]["F"]["accuracy"] == pytest.approx((women["label"] == women["predicted"]).mean())
     worst = min(by["site"], key=lambda site: by["site"][site]["balanced_accuracy"])
-    assert f"By site, it does worst on {worst}" in printed
+    assert f"By site, it does worst on {worst}" in (out / "report.html").read_text()
     assert (out / "report.html").read_text().count('alt="Forest plot"') == 4
 
 
@@ -167,7 +167,12 @@ def test_evaluate_writes_the_same_report(small_run, hospitals, tmp_path):
     metrics, page = read_json(tmp_path / "metrics.json"), (tmp_path / "report.html").read_text()
     assert (list(metrics["by"]), "border" in metrics["shortcuts"]) == (["site", "sex"], True)
     assert all(part in page for part in ("By sex", "Image border alone", "Grad-CAM", "chance: its balanced"))
-    assert "are unlike the model's training data" in printed  # X-rays, for a CT model
+    assert any("are unlike the model's training data" in one for one in metrics["verdict"])  # X-rays, for a CT model
+    assert f"Doubt:     {metrics['doubt']}" in printed
+
+    assert (tmp_path / "figures/by-sex.svg").is_file()
+    succeed("evaluate", small_run, "--data", hospitals, "--out", tmp_path, *mapping)
+    assert [file.name for file in sorted(tmp_path.glob("figures/by-*"))] == ["by-site.csv", "by-site.svg"]
 
 
 @pytest.mark.parametrize(

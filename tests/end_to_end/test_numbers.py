@@ -60,8 +60,8 @@ def test_the_figures_follow_from_the_predictions(run):
     metrics = read_json(out / "metrics.json")
     assert list(metrics["by"]) == ["site", "sex", "true Density"]
     assert metrics["val"]["mae"] == pytest.approx(read_json(out / "stages/head/done.json")["val/mae"], rel=1e-2)
+    assert "To estimate Density" in printed
     for words in ("beats predicting the median of Density", "Coverage", "By sex"):
-        assert words in printed
         assert words in (out / "report.html").read_text()
 
 
@@ -74,9 +74,25 @@ def test_predict_gives_what_was_scored(run, films, tmp_path):
     np.testing.assert_allclose(table[ANSWERS], scored[ANSWERS], rtol=1e-3)
 
 
+def test_adapting_learns_a_new_sites_offset_and_interval(run, films, tmp_path):
+    scored = pd.read_csv(run[0] / "predictions.csv")
+    scored["path"] = [films.parent / path for path in scored["path"]]
+    pd.DataFrame({"File": scored["path"], "Density": scored["label"] + 300}).to_csv(tmp_path / "new.csv", index=False)
+    adapted = chestlab.adapt(
+        run[0], tmp_path / "new.csv", out=tmp_path / "new", settings={"data.columns.label": "Density"}
+    )
+    before, after = adapted.results.before, adapted.results.test
+    assert (before.bias, after.bias) == (pytest.approx(-300, abs=40), pytest.approx(0, abs=20))
+    assert (before.coverage < 0.2, after.coverage > 0.75) == (True, True)
+    predictor = chestlab.Predictor(adapted.path)
+    table = predictor.predict(scored["path"].tolist())
+    assert (table["predicted"] - scored["label"] - 300).abs().mean() <= after.mae
+    assert predictor.summary[1].startswith("Mean estimate of Density: ")
+    assert "We adapted a model" in (adapted.path / "model/README.md").read_text()
+
+
 def test_what_does_not_apply_is_refused_by_name(run, films, tmp_path):
     assert "'Density'" in command(*smoke("probe", films, tmp_path / "a", *NUMBER[:2])).err
-    assert "a model of a number" in command("adapt", run[0], "--data", films, "--out", tmp_path / "b").err
     assert "has no rule" in command("export", run[0], "--out", tmp_path / "m.onnx", "--rule", "threshold").err
 
 
@@ -121,7 +137,7 @@ def test_a_study_compares_finetuning_with_each_site_left_out(films, tmp_path):
     variants = {"short": {"stages.finetune.epochs": 1}, "long": {"stages.finetune.epochs": 5}}
     (tmp_path / "s.yaml").write_text(json.dumps({"recipe": "finetune", "settings": settings, "variants": variants}))
     printed = succeed("study", tmp_path / "s.yaml", "--profile", "smoke", "--data", films, "--out", tmp_path / "study")
-    assert "With each Clinic left out, its error is" in printed
+    assert "each by a model that never saw its Clinic" in printed
     assert pd.read_csv(tmp_path / "study/differences.csv")["mae_difference"][0] < 0
     stage = next(tmp_path.glob("study/long/*/folds/0/stages/finetune"))
     history = pd.read_csv(stage / "history.csv")

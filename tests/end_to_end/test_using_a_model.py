@@ -114,11 +114,23 @@ def test_onnx_gives_the_runs_predictions_at_any_batch_size(demo, recipe, tmp_pat
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     session, (expected, files) = onnxruntime.InferenceSession(tmp_path / "model.onnx"), scored(demo, recipe)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-    images = model_input(package.Predictor(demo[0] / recipe, "cpu"), files).numpy()
+    images = np.stack(list(map(read_image, files)))[:, None]
     for count in (1, len(images)):
         probability, predicted = session.run(["probabilities", "predicted"], {"images": images[:count]})
         np.testing.assert_allclose(probability, expected.filter(like="p_")[:count], atol=1e-3)
         assert [classes[i] for i in predicted] == expected["predicted"][:count].tolist()
+
+
+@pytest.mark.slow
+def test_weights_too_large_for_one_onnx_file_go_beside_it(small_run, ct, tmp_path, monkeypatch):
+    monkeypatch.setattr("chestlab.experiments.predict.export.LARGEST_FILE", 1000)
+    assert "Keep the two files together" in succeed("export", small_run, "--out", tmp_path / "a/m.onnx")
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert sorted(path.name for path in moved.iterdir()) == [".chestlab-written", "m.onnx", "m.onnx.data"]
+    with Image.open(next(ct.rglob("*.png"))) as small:
+        film = np.pad(np.asarray(small.resize((900, 700)), np.float32) / 255, [(0, 90), (40, 40)], constant_values=1)
+    (exported,) = onnxruntime.InferenceSession(moved / "m.onnx").run(["probabilities"], {"images": film[None, None]})
+    np.testing.assert_allclose(exported, package.Predictor(small_run).predict(film).filter(regex="^p_"), atol=1e-3)
 
 
 def test_a_newer_format_and_a_pickle_in_place_of_the_weights_are_refused(small_run, ct, tmp_path):

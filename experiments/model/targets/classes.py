@@ -26,8 +26,6 @@ class Classes(Target):
     """The `Target` for classes. Each decision gives a logit for each choice, and an answer is a class's index."""
 
     kind = ClassLabels.name
-    description = "classes"
-    can_adapt = True
 
     @classmethod
     def configured(cls, classes: list[str], tree: Any, positive: str | None) -> Self:

@@ -30,7 +30,6 @@ class Findings(Target):
     """The `Target` for findings. One decision gives each finding's log odds, and an answer says which are present."""
 
     kind = FindingLabels.name
-    description = "several findings"
 
     @property
     def label_kind(self) -> FindingLabels:

@@ -14,6 +14,7 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.label_kinds import LabelScale, NumberLabels
 from chestlab.datamodules.loading.balance import equalising_weights
 from chestlab.errors import ChestlabError
+from chestlab.experiments.metrics.number_verdict import rounded
 from chestlab.experiments.model.head_fitting import FittedHead, HeadData
 from chestlab.experiments.model.target import Answers, DecisionSettings, Loss, Monitor, Target
 from chestlab.heads.adaptation import LinearCorrection
@@ -29,7 +30,6 @@ class Number(Target):
     """
 
     kind = NumberLabels.name
-    description = "a number"
     lightning_module = "Regressor"
     monitor = Monitor("val/mae", "min")
 
@@ -108,6 +108,12 @@ class Number(Target):
 
     def answer_cells(self, answer: Answers) -> list[Any]:
         return [answer.predicted, answer.predicted_low, answer.predicted_high]
+
+    def mean_answers(self, predicted: pd.Series) -> dict[str, float]:
+        return {self.classes[0]: float(predicted.mean())}
+
+    def mean_in_words(self, name: str, mean: float) -> tuple[str, str]:
+        return f"Mean estimate of {name}", rounded(mean)
 
     def slice_columns(self, alone: Answers) -> dict[str, np.ndarray]:
         return {"predicted": alone.predicted.cpu().numpy()}

@@ -1,18 +1,30 @@
 """Showing the results of a model of classes."""
 
-from typing import ClassVar
-
 import numpy as np
+import pandas as pd
 from sklearn.metrics import precision_recall_curve, roc_curve
 
+from chestlab.errors import some_of
 from chestlab.experiments.metrics.classification import METRICS
 from chestlab.experiments.metrics.predictions import Predictions
 from chestlab.experiments.metrics.results import Results
+from chestlab.experiments.model.card import ModelCard
 from chestlab.experiments.reporting.charts import prediction_charts
 from chestlab.experiments.reporting.formatting import HEADINGS, WITHIN_SITES, WITHIN_SITES_NOTE, format_figure
-from chestlab.experiments.reporting.presentation import Example, Gallery, Panel, Presentation, ResultRow, example_at
+from chestlab.experiments.reporting.presentation import (
+    Cases,
+    Example,
+    Gallery,
+    Panel,
+    Presentation,
+    ResultRow,
+    example_at,
+    with_interval,
+)
 
 _CURVE_POINTS = 200
+_SUSPECT = 0.8  # the probability of the other classes from which a label is suspect
+_MOST_NAMED = 4  # classes in a title
 
 
 class ClassPresentation(Presentation[Results, Predictions]):
@@ -25,10 +37,7 @@ class ClassPresentation(Presentation[Results, Predictions]):
     compared = METRICS
     contrasted = ("accuracy", "auc")
     choose_by = ("balanced_accuracy", "Val. balanced")
-    side_by_side: ClassVar = [
-        ("accuracy", "balanced_accuracy", "auc", "f1"),
-        ("recall", "specificity", "precision", "npv"),
-    ]
+    headline = against_shortcuts = "balanced_accuracy"
     in_subgroups = ("balanced_accuracy", "auc", "recall", "specificity")
     in_forest = ("balanced_accuracy", "recall", "specificity", "auc")
     forest_range = (0, 1)
@@ -39,6 +48,34 @@ class ClassPresentation(Presentation[Results, Predictions]):
 
     def headings(self, results: Results) -> dict[str, str]:
         return self.figures | {"auc": WITHIN_SITES} if results.left_out else self.figures
+
+    def subject(self, results: Results) -> str:
+        if len(results.classes) > _MOST_NAMED:
+            return f"{len(results.classes)} classes"
+        *others, last = sorted(results.classes, key=lambda name: name != results.positive)
+        return f"{', '.join(others)} or {last}" if others else last
+
+    def task(self, results: Results) -> str:
+        first, *others = sorted(results.classes, key=lambda name: name != results.positive)
+        return f"tell {first} from {some_of(others, 8)}" if others else f"recognise {first}"
+
+    def outcome(self, results: Results) -> str:
+        test, parts = results.test, []
+        if test.auc is not None:
+            parts.append(f"{'AUC within sites' if results.left_out else 'AUC'} {with_interval('auc', test)}")
+        parts.append(f"balanced accuracy {with_interval('balanced_accuracy', test)}")
+        figures = ", ".join(parts)
+        sentences = [f"{figures[0].upper()}{figures[1:]}, with 95% intervals."]
+        binary = results.positive_vs_rest or test
+        if results.positive and binary.recall is not None and binary.specificity is not None:
+            sentences.append(
+                f"It finds {binary.recall:.0%} of {results.positive}, and wrongly calls {1 - binary.specificity:.0%} "
+                "of the rest so."
+            )
+        if results.before:
+            before = format_figure("balanced_accuracy", results.before.balanced_accuracy)
+            sentences.append(f"Before adapting, the balanced accuracy was {before}.")
+        return " ".join(sentences)
 
     def note(self, results: Results) -> str:
         note = f"{self._rule_note(results)} {self._averaging_note(results)}"
@@ -62,7 +99,44 @@ class ClassPresentation(Presentation[Results, Predictions]):
         ]
         return [ResultRow(title, block) for title, block in blocks if block]
 
-    def charts(self, predictions: Predictions) -> dict[str, str]:
+    def counts(self, results: Results) -> dict[str, pd.DataFrame]:
+        table = pd.DataFrame(results.confusion, results.classes, [f"predicted {name}" for name in results.classes])
+        return {"confusion": table.reset_index(names="true")}
+
+    def calibrated(self, results: Results) -> str:
+        point = results.operating_point
+        if not point or not point.target_sensitivity:
+            return "Probabilities were calibrated on the validation set."
+        main = "the threshold" if results.rule == "threshold" else "the most probable answer"
+        return (
+            "Probabilities were calibrated on the validation set, where a threshold was also chosen for a sensitivity "
+            f"of {100 * point.target_sensitivity:g}%. The main figures are for {main}."
+        )
+
+    def decision(self, card: ModelCard) -> str:
+        if not card.positive:
+            return "It answers with the most probable class, and has no threshold."
+        rule = "follows it" if card.rule == "threshold" else "is the most probable class"
+        return f"Its threshold for {card.positive} is a probability of {card.threshold:.4g}, and its answer {rule}."
+
+    def cases(self, predictions: Predictions) -> Cases:
+        label, predicted = (
+            pd.Categorical.from_codes(codes, predictions.classes)
+            for codes in (predictions.label, predictions.predicted)
+        )
+        table = {
+            "label": label.astype(str),
+            "predicted": predicted.astype(str),
+            "remark": [f"p = {value:.3f}" for value in predictions.confidence],
+            "wrong": predictions.label != predictions.predicted,
+            "confidence": predictions.confidence,
+            "suspicion": predictions.errors,
+            "suspect": predictions.errors >= _SUSPECT,
+        }
+        rule = f"A label is suspect if that model gives it a probability of {1 - _SUSPECT:.1f} or less."
+        return Cases(pd.DataFrame(table), {"Label": label, "Predicted": predicted}, rule)
+
+    def charts(self, predictions: Predictions) -> dict[str, bytes]:
         return prediction_charts(predictions)
 
     def panels(self, predictions: Predictions) -> dict[str, Panel]:
@@ -128,7 +202,7 @@ class ClassPresentation(Presentation[Results, Predictions]):
     def _at_threshold(self, results: Results) -> str:
         point = results.operating_point
         # Folds that share a test set are scored as one ensemble, at its one threshold.
-        is_pooled = results.before or (results.folds and results.folds[0].n < results.test.n)
+        is_pooled = results.before or results.is_out_of_fold
         where = "each fold's threshold" if is_pooled or not point else f"p ≥ {point.threshold:.3g}"
         return f"{results.positive} at {where}"
 

@@ -3,12 +3,25 @@
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 
+from chestlab.datamodules.attributes import subgroups
+from chestlab.datamodules.layouts.numbers import number_label
 from chestlab.experiments.metrics.number_predictions import COVERAGE, NumberPredictions
 from chestlab.experiments.metrics.number_verdict import rounded
 from chestlab.experiments.metrics.results import NumberResults
+from chestlab.experiments.model.card import ModelCard
 from chestlab.experiments.reporting.charts import GUIDE, chart
-from chestlab.experiments.reporting.presentation import Example, Gallery, Panel, Presentation, ResultRow, example_at
+from chestlab.experiments.reporting.presentation import (
+    Cases,
+    Example,
+    Gallery,
+    Panel,
+    Presentation,
+    ResultRow,
+    example_at,
+    with_interval,
+)
 
 _MOST_POINTS = 2000  # in a scatter plot
 
@@ -31,9 +44,24 @@ class NumberPresentation(Presentation[NumberResults, NumberPredictions]):
     compared = tuple(figures)
     contrasted = ("mae", "rmse")
     choose_by = ("mae", "Val. MAE")
-    side_by_side: ClassVar = [("mae", "rmse", "bias"), ("median_mae", "r2", "coverage", "interval_width")]
+    headline = against_shortcuts = "mae"
     in_subgroups = ("mae", "rmse", "bias", "coverage")
     in_forest = ("mae", "bias", "coverage")
+
+    def subject(self, results: NumberResults) -> str:
+        return f"estimating {results.classes[0]}"
+
+    def task(self, results: NumberResults) -> str:
+        return f"estimate {results.classes[0]}"
+
+    def outcome(self, results: NumberResults) -> str:
+        test = results.test
+        before = f" Before adapting, the error was {rounded(results.before.mae)}." if results.before else ""
+        return (
+            f"Mean absolute error {with_interval('mae', test)}, with its 95% interval, where always guessing the "
+            f"median gives {rounded(test.median_mae)}. {test.coverage:.0%} of the true values lie within "
+            f"{rounded(test.interval_width / 2)} of the estimate.{before}"
+        )
 
     def note(self, results: NumberResults) -> str:
         return (
@@ -43,10 +71,34 @@ class NumberPresentation(Presentation[NumberResults, NumberPredictions]):
         )
 
     def rows(self, results: NumberResults) -> list[ResultRow]:
-        return [ResultRow("Model", results.test)]
+        blocks = {"Model": results.test, "Before adapting": results.before}
+        return [ResultRow(title, block) for title, block in blocks.items() if block]
 
-    def charts(self, predictions: NumberPredictions) -> dict[str, str]:
-        charts, shown = dict[str, str](), _some_of(predictions)
+    def calibrated(self, results: NumberResults) -> str:
+        return (
+            f"A {COVERAGE:.0%} interval for each estimate was set on the validation set, by split conformal prediction."
+        )
+
+    def decision(self, card: ModelCard) -> str:
+        return f"Each estimate has a {COVERAGE:.0%} interval, which reaches {rounded(card.margin or 0)} to each side."
+
+    def cases(self, predictions: NumberPredictions) -> Cases:
+        ends = zip(predictions.predicted_low, predictions.predicted_high, strict=True)
+        table = pd.DataFrame(
+            {
+                "label": list(map(number_label, predictions.label)),
+                "predicted": list(map(rounded, predictions.predicted)),
+                "remark": [f"{rounded(low)} to {rounded(high)}" for low, high in ends],
+                "wrong": ~predictions.is_covered,
+                "suspicion": predictions.errors,
+                "suspect": predictions.errors > predictions.predicted_high - predictions.predicted_low,
+            }
+        )
+        rule = "An error is a label outside the estimate's interval, and a suspect label lies over twice as far out."
+        return Cases(table, {"Label": subgroups(table["label"])}, rule)
+
+    def charts(self, predictions: NumberPredictions) -> dict[str, bytes]:
+        charts, shown = dict[str, bytes](), _some_of(predictions)
         with chart(charts, "Predicted against true", f"True {shown.classes[0]}", "Predicted") as axes:
             ends = [shown.label.min(), shown.label.max()]
             axes.plot(ends, ends, **GUIDE)  # type: ignore[arg-type]

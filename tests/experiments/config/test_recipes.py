@@ -29,8 +29,10 @@ def test_the_demo_goes_through_every_stage_and_learns(demo):
         metrics = read_json(out / recipe / "metrics.json")
         assert metrics["test"]["auc"] > 0.9
         assert metrics["synthetic"]
-    for words in ("SYNTHETIC DATA", "Network + head", "Network alone", "covid against the rest"):
-        assert words in printed
+    assert printed.count("SYNTHETIC DATA") == 3
+    reports = "".join(file.read_text() for file in out.glob("*/report.html"))
+    for words in ("Network + head", "Network alone", "covid against the rest"):
+        assert words in reports
 
 
 def test_the_run_folder_holds_what_it_promises(small_run, ct):
@@ -50,7 +52,11 @@ def test_the_run_folder_holds_what_it_promises(small_run, ct):
         roc_auc_score(predictions["label"] == "covid", predictions["p_covid"])
     )
     assert metrics["intervals"].keys() == metrics["test"].keys() - {"n"}
-    assert sorted(path.name for path in (small_run / "model").iterdir()) == ["model.json", "weights.safetensors"]
+    assert sorted(path.name for path in (small_run / "model").iterdir()) == [
+        "README.md",
+        "model.json",
+        "weights.safetensors",
+    ]
     checkpoints = list(small_run.rglob("*.ckpt"))
     assert len(checkpoints) == 2  # one for each stage that trained
     assert all("optimizer_states" in torch.load(path, weights_only=True) for path in checkpoints)

@@ -1,0 +1,104 @@
+"""The images of review.html: for each sample a grey JPEG, and two small overlays that the browser lays over it."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.model.gradcam import grad_cams
+from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.precision import full_float32
+from chestlab.experiments.model.scan_answers import answer_scan
+from chestlab.terminal import progress
+
+# The samples that most need a look are drawn large. These limits keep the page below about 150 MB.
+MOST_DRAWN = 25_000
+_MOST_LARGE = 1_500
+_LARGE, _SMALL = (320, 80), (112, 28)  # the sides of an image and of its overlays
+_LEVELS = 16
+_PIXELS_ON_CPU = 4 * 224**2  # in a batch
+
+_STEPS = np.linspace(0, 1, _LEVELS)
+_HEAT = np.column_stack([matplotlib.colormaps["turbo"](_STEPS)[:, :3], 0.6 * _STEPS])
+_SHADE = np.column_stack([np.zeros((_LEVELS, 3)), 1 - _STEPS])
+
+
+def draw_samples(
+    images: ImageSet, samples: pd.DataFrame, models: Sequence[Model], device: torch.device
+) -> dict[str, list[str]]:
+    """Draw samples, each with what its model saw of it and where the evidence lies.
+
+    Args:
+        images: A set that holds the samples.
+        samples: Their `id`, the `fold` of their model and the output that the map is `about`, in order of importance.
+        models: The model of each fold, or the only one.
+        device: Where the models run. They are on the CPU afterwards.
+
+    Returns:
+        By id, for up to `MOST_DRAWN` samples: the JPEG, the PNG that hides what was not seen, and the PNG of the map,
+        each in base64, and then the path of the image or of a scan's deciding slice.
+    """
+    samples = samples[:MOST_DRAWN].reset_index(drop=True)
+    samples["position"] = pd.Index(images.rows["id"]).get_indexer(samples["id"])
+    at_once = max(1, _PIXELS_ON_CPU // images.preprocessing.image_size**2) if device.type == "cpu" else BATCH_SIZE
+
+    def each() -> Iterator[tuple[str, list[str]]]:
+        for fold, own in samples.groupby("fold"):
+            model = models[fold].to(device, memory_format=torch.channels_last)
+            for about, rows in own.groupby("about"):
+                for start in range(0, len(rows), at_once):
+                    yield from _draw(model, images, rows[start : start + at_once], about, device)
+            model.cpu()
+
+    with full_float32():
+        return dict(progress(each(), "  Drawing the maps for review.html", len(samples)))
+
+
+def deciding_slices(model: Model, pixels: np.ndarray, about: str, count: int) -> np.ndarray:
+    """Return the indices of the `count` slices in a scan's `pixels` that most make `model` answer `about`."""
+    executor = Executor(Cluster(next(model.parameters()).device))
+    ((_, slices),) = model.encode_batches([(None, pixels)], executor)
+    return answer_scan(model, slices, about).deciding(count)
+
+
+def _draw(
+    model: Model, images: ImageSet, rows: pd.DataFrame, about: str, device: torch.device
+) -> Iterator[tuple[str, list[str]]]:
+    if images.slices is None:
+        pixels, paths = images.pixels(rows["position"].to_numpy()), images.rows["path"].iloc[rows["position"]]
+    else:
+        places = []
+        for first, count in images.rows[["first", "count"]].iloc[rows["position"]].to_numpy():
+            places.append(
+                first + deciding_slices(model, images.slices.pixels(slice(first, first + count)), about, 1)[0]
+            )
+        pixels, paths = images.slices.pixels(places), images.slices.rows["path"].iloc[places]
+    maps = grad_cams(model, as_input(pixels, device), about)
+    for (rank, name), path, grey, heats, field in zip(rows["id"].items(), paths, pixels, *maps, strict=True):
+        side, overlay_side = (min(len(grey), one) for one in (_LARGE if rank < _MOST_LARGE else _SMALL))
+        image = Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR)
+        heat = heats.mean(axis=0)
+        overlays = _overlay(field, _SHADE, overlay_side), _overlay(heat / max(heat.max(), 1e-20), _HEAT, overlay_side)
+        yield name, [_encoded(image, "JPEG", quality=75, optimize=True), *overlays, path]
+
+
+def _overlay(values: np.ndarray, colours: np.ndarray, side: int) -> str:
+    small = np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.BILINEAR))
+    image = Image.fromarray(np.rint(small.clip(0, 1) * (_LEVELS - 1)).astype(np.uint8))
+    image.putpalette(np.rint(colours * 255).astype(np.uint8).tobytes(), "RGBA")
+    return _encoded(image, "PNG", bits=4)
+
+
+def _encoded(image: Image.Image, form: str, **options: object) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, form, **options)
+    return base64.b64encode(buffer.getvalue()).decode()
