@@ -91,7 +91,7 @@ def column_title(key: str, headings: Mapping[str, str]) -> str:
     """Return what a sentence calls the baseline `key`, such as "the column 'View'". `headings` are its columns'."""
     if key == TOGETHER:
         *others, last = headings
-        return f"{', '.join(others)} and {last} together"
+        return f"the table's {', '.join(others)} and {last}"
     return "the site" if key == SITE else f"the column '{headings[key]}'"
 
 

@@ -86,9 +86,8 @@ def _of_labels(audit: dict[str, Any], of_sites: list[str]) -> Iterator[tuple[str
         if key != "site" or not of_sites:
             yield (
                 "column",
-                f"The class can be told {shortcuts[key]:.0%} of the time from nothing but "
-                f"{column_title(key, headings)}, against {chance:.0%} by chance. A model can learn that in place of "
-                "the disease.",
+                f"The class can be told {shortcuts[key]:.0%} of the time from {column_title(key, headings)} alone, "
+                f"against {chance:.0%} by chance. A model can learn that in place of the disease.",
             )
 
 

@@ -21,7 +21,7 @@ from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.shares import mean_interval, share_of
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.framing import framed
-from chestlab.experiments.model.gradcam import field_of_view, grad_cam, lesion_map
+from chestlab.experiments.model.gradcam import grad_cams, lesion_map
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.segmenter import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
@@ -121,8 +121,8 @@ def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _M
 def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
     """Measure one image's Grad-CAM map. Areas and chance levels are fractions of what the network is shown."""
     size, image = pixels.shape[-1], as_input(pixels, next(model.parameters()).device)[0]
-    heat = np.mean([one for _, one in grad_cam(model, image, about)], axis=0)
-    seen, inside = field_of_view(model, image), lungs and lungs.at(size)
+    (heats,), (seen,) = grad_cams(model, image[None], about)
+    heat, inside = heats.mean(axis=0), lungs and lungs.at(size)
     if view := model.view_of(0):
         with torch.no_grad():
             inside = mask_at(view.finder(image[None])[0, 0].cpu().numpy(), (size, size))

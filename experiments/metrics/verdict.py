@@ -93,7 +93,7 @@ def column_doubt(results: AnyResults, key: str, score: str) -> Doubt:
         advice = f"Trust the report's figures by {names} more than those of the whole test set."
     return Doubt.of(
         "column",
-        f"Nothing but {shortcut_name(key, results)} gives {score}. The model may have learnt that as a shortcut.",
+        f"Guessing from {shortcut_name(key, results)} alone gives {score}. It may have learnt that shortcut.",
         advice,
     )
 

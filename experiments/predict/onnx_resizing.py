@@ -182,8 +182,7 @@ def _put_back(maps, sides, boxes):
     count = op.Gather(op.Shape(maps), 0)
     for number in range(count):
         origin = op.Gather(op.Gather(boxes, number), [0, 1])
-        # `Abs` changes no value. It stops onnxruntime from inferring the sizes as constants, which it gets wrong here.
-        inner = op.Abs(op.Gather(op.Gather(boxes, number), [2, 3]))
+        inner = op.Reshape(op.Gather(op.Gather(boxes, number), [2, 3]), [2])  # `Resize` must know the length
         stretched = _resized(op.Unsqueeze(op.Gather(maps, number), [0]), inner)
         margins = op.Concat(origin, sides - origin - inner, axis=0)
         wholes = op.SequenceInsert(wholes, op.Pad(stretched, margins, None, [2, 3]))

@@ -170,10 +170,11 @@ def _schedule(step: Step, folders: list[RunFolder]) -> str:
     epochs = _span([str(count) for count in sorted(len(one.history(step.name)) for one in folders)])
     kept = _span([str(epoch) for epoch in sorted(one.get("kept_epoch", 0) for one in records)])
     keeping = f"keeping the weights of epoch {kept}"
-    if done.get("averaged_from"):
+    if done.get("averaged_from") and done["averaged_from"] < done["kept_epoch"]:
         keeping = f"keeping the mean weights of epochs {done['averaged_from']} to {done['kept_epoch']}"
     return (
-        f"for {epochs} epochs ({_OPTIMIZERS.get(optimizer, optimizer)}, a peak learning rate of "
+        f"for {epochs} {'epoch' if epochs == '1' else 'epochs'} "
+        f"({_OPTIMIZERS.get(optimizer, optimizer)}, a peak learning rate of "
         f"{done['effective_lr']:.3g}, batches of {done['effective_batch_size']}), {keeping}"
     )
 

@@ -73,7 +73,7 @@ def model_card(
         decision=presentation.decision(card),
         methods=methods,
         members=population.members.drop(index=population.rare, errors="ignore"),
-        note=presentation.note(results),
+        note=presentation.note(results).replace("`", ""),
         tables=tables,
         fewest=FEWEST_IN_SUBGROUP,
         limits=limits,

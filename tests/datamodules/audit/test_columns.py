@@ -46,5 +46,5 @@ def test_the_audit_names_the_column_that_gives_the_class_away(ward, tmp_path):
     assert (audit.shortcuts.view, audit.shortcuts.site) == (pytest.approx(0.9), None)
     assert audit.shortcuts.sex < 0.6
     (problem,) = [one.text for one in audit.findings if one.kind == "column"]
-    assert "90% of the time from nothing but the column 'Aufnahme'" in problem
+    assert "90% of the time from the column 'Aufnahme' alone" in problem
     assert "Aufnahme" in (tmp_path / "audit.html").read_text()

@@ -22,7 +22,7 @@ def test_the_terminal_ends_in_the_lines_that_open_the_report(run):
     assert [line.split(":")[0] for line in lines] == ["Task", "Tested on", "Result", "Doubt", "Next"]
     assert report.startswith("Report: ")
     assert f"{read_json(out / 'metrics.json')['test']['auc']:.3f}" in lines[2]
-    assert "nothing but the column 'projection'" in lines[3].lower()
+    assert "from the column 'Projection' alone" in lines[3]
     assert "--evaluation.by Projection" in lines[4]
     page = (out / "report.html").read_text()
     order = ["/ward.csv</h1>", "<dt>Doubt", "Confusion", "ROC for", "Against shortcuts", "<h2>By site"]
