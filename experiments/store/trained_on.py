@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from chestlab.datamodules.duplicates.hashes import HASH_BYTES, have_hash_among, image_hashes
+from chestlab.datamodules.duplicates.kept import kept_matches
 from chestlab.datamodules.duplicates.scan_slices import scan_thumbnails
-from chestlab.datamodules.duplicates.search import find_matches, is_blank
+from chestlab.datamodules.duplicates.search import is_blank
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.patients.sites import PatientId, are_among, patients_of
 from chestlab.errors import ChestlabError
@@ -125,7 +126,7 @@ class Seen:
             asked.append(scan_thumbnails(images))
         thumbnails, owner = map(np.concatenate, zip(*asked, strict=True))
         hashes = np.frombuffer(bytes.fromhex("".join(self.hashes)), np.uint8).reshape(-1, HASH_BYTES)
-        is_known = (find_matches(thumbnails, self.thumbnails) >= 0) | have_hash_among(thumbnails, hashes)
+        is_known = (kept_matches(thumbnails, self.thumbnails, images.cache) >= 0) | have_hash_among(thumbnails, hashes)
         found = np.bincount(owner, is_known, len(images)) > 0
         if groups is None:
             return found
