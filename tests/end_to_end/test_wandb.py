@@ -1,6 +1,7 @@
 """With the real client, offline or against a server of our own."""
 
 import json
+import os
 import shutil
 import sys
 import threading
@@ -13,6 +14,7 @@ import torch
 import yaml
 from matplotlib import get_cachedir
 
+from chestlab.experiments.reporting import tracking
 from chestlab.experiments.reporting.workspace import build_workspace
 from chestlab.experiments.store.folder import find_runs
 from tests.support.running import (
@@ -292,3 +294,37 @@ def test_the_command_line_that_a_sweep_agent_builds(ct, small_run, tmp_path, mon
     splits, ordinary = (pd.read_csv(one / "splits.csv").set_index("id")["split"] for one in (run, small_run))
     assert set(splits.index[splits == "unused"]) == set(ordinary.index[ordinary == "test"])
     assert "chestlab run runs/sweep/trial1/config.yaml --split.nested false" in job.log
+
+
+@pytest.mark.slow
+def test_a_run_that_the_caller_has_open_is_left_alone(ct, tmp_path):
+    import wandb
+
+    try:
+        own = wandb.init(project="theirs", dir=tmp_path, settings=wandb.Settings(x_disable_meta=True, console="off"))
+        succeed(*smoke("probe", ct, tmp_path / "run", "--wandb", "lab"))
+        assert wandb.run is own
+        own.log({"later": 1})
+        own.finish()
+    finally:
+        wandb.teardown()
+    (theirs,), (ours,) = wandb_records(tmp_path), wandb_records(tmp_path / "run")
+    assert [key for key in summary(theirs) if key[0] != "_"] in ([], ["later"])
+    assert [row["item"].get("later") for row in of_kind(theirs, "history")] == [1]
+    assert (of_kind(ours, "run")[0]["config"]["update"]["recipe"], summary(ours)["test/n"]) == ("probe", 18)
+
+
+@pytest.mark.slow
+def test_folds_log_their_own_gpus_and_do_not_warn_of_the_environment(ct, tmp_path, monkeypatch):
+    listing = "GPU-theirs, 99, 9000\nGPU-ours, 75, 2048\nGPU-partitioned, [N/A], 512"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(tracking, "gpus_of", lambda hardware: ["GPU-ours", "GPU-partitioned"])
+    options = ["--folds", 2, "--wandb", "lab", "--hardware.accelerator", "cpu"]
+    outcome = chestlab(*smoke("probe", ct, tmp_path / "run", *options))
+    assert (outcome.code, "environment variables" in outcome.err, "wandb sync" in outcome.err) == (0, False, True)
+    (records,) = wandb_records(tmp_path / "run/folds/1")
+    first = next(row["item"] for row in of_kind(records, "history") if "gpu/minutes" in row["item"])
+    figures = {key: value for key, value in first.items() if key.count("/") == 2}
+    assert figures == {"gpu/0/utilisation": 0.75, "gpu/0/memory_gib": 2, "gpu/1/memory_gib": 0.5}

@@ -183,3 +183,9 @@ def test_a_nested_split_leaves_out_a_given_test_set(tmp_path):
     names = [f"{part}/{label}/{part}{label}{i}/1.png" for part in ("train", "test") for label in "ab" for i in range(6)]
     split = make_split(load(write_pictures(tmp_path, names)), SplitSettings(nested=True), 0)
     assert split.part("unused").rows["path"].tolist() == names[12:]
+
+
+def test_a_nested_split_divides_what_a_draw_trains_and_validates_on(ct):
+    draw = {"train": 20, "test": 6}
+    real, nested = (make_split(load(ct), SplitSettings(kind="random", draw=draw, nested=one), 0) for one in (0, 1))
+    assert set(nested.part("train", "val", "test").rows["id"]) == set(real.part("train", "val").rows["id"])

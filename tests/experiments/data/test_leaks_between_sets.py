@@ -164,3 +164,9 @@ def test_classes_named_0_and_1_are_scored_and_audited(trained, tmp_path):
     assert read_json(trained[0] / "metrics.json")["classes"] == ["0", "1"]
     succeed("audit", write_manifest(tmp_path / "data", range(20), 0), "--out", tmp_path / "out")
     assert read_json(tmp_path / "out/audit.json")["shortcuts"]["chance"] == 0.5
+
+
+def test_the_real_test_set_of_a_nested_run_does_not_come_back_as_unlabelled_images(ct):
+    settings = {"profile": "smoke", "data": {"path": ct, "unlabeled": ct}, "split": {"nested": True}}
+    data = make_plan(load_config("tsrnet", settings)).data
+    assert set(data.unlabeled.rows["id"]) == set(data.split.part("train").rows["id"])
