@@ -52,7 +52,10 @@ class Tracker:
             steps = plan.steps if self._run else []
             for step in steps:
                 with shielded():
-                    self._run.define_metric(stage_key(step.name, "*"), step_metric=stage_key(step.name, "step"))
+                    axis = stage_key(step.name, "step")
+                    for counter in (axis, stage_key(step.name, "epoch")):  # their charts would be straight lines
+                        self._run.define_metric(counter, hidden=True)
+                    self._run.define_metric(stage_key(step.name, "*"), step_metric=axis)
                 # Offline, wandb cannot resume, and a later sync replaces an earlier one. So each start resends all.
                 if not self._run.resumed:
                     self.replay(step)

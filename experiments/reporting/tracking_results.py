@@ -61,7 +61,7 @@ def log_overlap(run: Any, folder: RunFolder) -> None:
     results = SegmenterResults.read(folder / "metrics.json")
     low, high = results.test.intervals["dice"] or (np.nan, np.nan)
     figures = {"dice": results.test.dice, "dice_low": low, "dice_high": high, "n": results.test.n}
-    run.log({f"test/{name}": value for name, value in figures.items()} | {"unfamiliar": results.unfamiliar})
+    _log_final(run, {f"test/{name}": value for name, value in figures.items()} | {"unfamiliar": results.unfamiliar})
 
 
 def _log_backbone(run: Any, folder: RunFolder) -> None:
@@ -69,7 +69,14 @@ def _log_backbone(run: Any, folder: RunFolder) -> None:
     figures = {f"test/{name.replace('.', '_')}/{score.metric}": score.value for name, score in results.test.items()}
     for name, probe in results.probe.items():
         figures |= {f"probe/{name}_auc": probe.after, f"probe/{name}_gain": probe.after - probe.before}
-    run.log({name: value for name, value in figures.items() if value is not None})
+    _log_final(run, {name: value for name, value in figures.items() if value is not None})
+
+
+def _log_final(run: Any, figures: dict[str, Any]) -> None:
+    """In the history, each figure would get a chart of one point, and dozens of those bury the curves."""
+    run.summary.update(figures)
+    if in_sweep():  # its charts and early stopping read the history
+        run.log(figures)
 
 
 def _log_classifier(run: Any, plan: Plan, folder: RunFolder) -> None:
@@ -96,8 +103,8 @@ def log_scores(run: Any, folder: RunFolder, settings: WandbSettings, part: str =
 
     results = folder.results()
     figures = renamed(_summary(results.model_copy(update={"test": headline_scores(folder)})))
-    run.log(figures)  # a sweep's early stopping and charts read the history, and its table the summary
-    run.summary.update(figures | {"split": results.split_description, "positive": results.positive})
+    _log_final(run, figures)
+    run.summary.update({"split": results.split_description, "positive": results.positive})
 
     table = read_with_sites(folder)
     predictions = predictions_in(table, results.positive)

@@ -41,7 +41,7 @@ def wandb_run(settings: WandbSettings, folder: Path, used: Iterable[Path] = (), 
         settings: The project, and how to log to it.
         folder: The client writes into the `wandb` folder in it.
         used: The models that the work starts from. Those that were fetched from a hub are recorded as lineage.
-        **options: Further arguments of `wandb.init`. `id` is required.
+        **options: Further arguments of `wandb.init`. `id` is required, and `client` has further `wandb.Settings`.
 
     Yields:
         The W&B run, or None if there is no project, or W&B does not start even offline.
@@ -111,7 +111,8 @@ def _start(settings: WandbSettings, folder: Path, options: dict[str, Any], owns_
         name: os.environ.get(f"WANDB_{name.upper()}", limit) for name, limit in _PATIENCE_SECONDS.items()
     }
     options = options | settings.model_dump(include={"project", "entity", "group"})
-    options |= {"tags": settings.tags or None, "dir": folder, "settings": wandb.Settings(**_PRIVATE, **timeouts)}
+    client = wandb.Settings(**_PRIVATE, **timeouts, **options.pop("client", {}))
+    options |= {"tags": settings.tags or None, "dir": folder, "settings": client}
     options["reinit"] = "create_new"  # by default, `init` would hand back a run that the calling program has open
     if not is_offline(settings):
         try:

@@ -36,13 +36,19 @@ class SearchTracker:
         if settings.project is None or trial.is_logged:
             return
         config = flatten(self._shareable(trial)) | {"trial": trial.number}
-        options: dict[str, Any] = {"id": f"{self.wandb_id}-{trial.number}", "name": settings.name, "config": config}
+        options: dict[str, Any] = {"id": f"{self.wandb_id}-trial-{trial.number}", "name": settings.name, "config": config}
+        options |= {"job_type": "trial", "client": {"silent": True}}  # three lines of W&B's would follow each of ours
         folder = self.start.folder
-        with wandb_run(settings, folder.trial(trial.number).path, job_type="trial", **options) as run, shielded():
+        # All trials share the search's folder, so that `wandb leet` draws them together.
+        with wandb_run(settings, folder.path, **options) as run, shielded():
             if run:
+                run.define_metric("folds/fold", hidden=True)
+                run.define_metric("folds/*", step_metric="folds/fold")
+                for fold, score in enumerate(trial.scores):
+                    so_far = {f"folds/{metric}": score, "folds/difference": trial.minus(defaults, fold + 1)}
+                    run.log({"folds/fold": fold} | {key: one for key, one in so_far.items() if one is not None})
                 figures = {f"inner/{metric}": trial.score if trial.state == "complete" else None}
                 figures["inner/difference"] = trial.minus(defaults)
-                figures |= {f"inner/fold_{fold}": score for fold, score in enumerate(trial.scores)}
                 run.summary.update({key: one for key, one in figures.items() if one is not None})
                 run.summary["trial_state"] = trial.state
                 folder.save(trial.model_copy(update={"is_logged": True}))
@@ -66,6 +72,7 @@ class SearchTracker:
     def _log_course(self, run: Any, trials: list[Trial]) -> None:
         metric, scores = self.start.strategy.metric, list[float]()
         sent = run.summary.get("search/trial", -1)  # before the search was extended
+        run.define_metric("search/trial", hidden=True)
         run.define_metric("search/*", step_metric="search/trial")
         for trial in trials:
             figures = {"search/trial": trial.number, "search/difference": trial.minus(trials[0])}
