@@ -55,6 +55,7 @@ nav:
           - guides/numbers.md
           - guides/pretraining.md
           - guides/tuning.md
+          - guides/studies.md
       - Using a model:
           - guides/evaluating.md
           - guides/predicting.md
@@ -62,6 +63,7 @@ nav:
       - Clusters and W&B:
           - guides/clusters.md
           - guides/wandb.md
+          - guides/sharing.md
       - Extending:
           - guides/python.md
           - guides/extending.md
@@ -77,6 +79,7 @@ nav:
           - reference/splits.md
       - How the methods work:
           - reference/runs.md
+          - reference/searches.md
           - reference/models.md
           - reference/backbones.md
           - reference/intervals.md
@@ -89,6 +92,7 @@ nav:
       - evidence/pretraining.md
       - evidence/tasks.md
       - evidence/robust.md
+      - evidence/tuning.md
       - evidence/papers.md
       - evidence/data.md
       - evidence/duplicates.md

@@ -1,7 +1,6 @@
 """The files that go with a model when it leaves the machine. They hold no image, file name or patient id."""
 
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -11,8 +10,12 @@ from chestlab.experiments.store.tables import read_csv, write_csv
 from chestlab.experiments.store.trained_on import Seen
 from chestlab.storage import read_versioned_json, write_json
 
-# Notices quote files and patients, the verdict repeats notices, and a small subgroup may be named after its patient.
-_SENTENCES, _SUBGROUPS = ("notices", "verdict"), ("by", "members")
+# The entries of metrics.json that may go. Its sentences quote files and patients, and a subgroup may be one patient.
+_SHARED = (
+    *("format", "recipe", "split", "kept_together", "split_description", "synthetic", "fingerprint", "classes"),
+    *("positive", "level", "rule", "left_out", "sites_left_out", "test", "groups", "intervals", "pooled", "confusion"),
+    *("calibration", "operating_point", "findings", "folds", "val", "before"),
+)
 
 
 def write_shareable_record(run: RunFolder, out: Path) -> None:
@@ -25,11 +28,10 @@ def write_shareable_results(run: RunFolder, out: Path) -> None:
 
     A test image keeps its opaque id and its label. Its group becomes a number.
     """
-    metrics = _without_subgroups(read_versioned_json(run / "metrics.json"))
-    metrics.update({name: [] for name in _SENTENCES})
-    if "findings" in metrics:
-        metrics["findings"] = {name: _without_subgroups(one) for name, one in metrics["findings"].items()}
-    write_json(out / "metrics.json", metrics)
+    metrics = {key: value for key, value in read_versioned_json(run / "metrics.json").items() if key in _SHARED}
+    for finding in metrics.get("findings", {}).values():
+        finding.pop("by", None)
+    write_json(out / "metrics.json", metrics | {"notices": []})
 
     table = read_csv(run / "predictions.csv")
     answers = pd.DataFrame(type_of_table(table).stored_answers(table)).columns
@@ -38,7 +40,3 @@ def write_shareable_results(run: RunFolder, out: Path) -> None:
     tested = read_csv(run / "splits.csv", SPLIT_COLUMNS).query("split == 'test'")
     numbers = pd.factorize(tested["group"])[0]
     write_csv(out / "splits.csv", tested[SPLIT_COLUMNS].assign(path="", group=[f"group-{n}" for n in numbers]))
-
-
-def _without_subgroups(block: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in block.items() if key not in _SUBGROUPS}

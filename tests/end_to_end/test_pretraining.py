@@ -44,7 +44,9 @@ def test_pretraining_learns_each_task_and_logs_a_probe_at_a_site_it_never_saw(da
     assert metrics["test"]["ward"]["value"] > 0.75
     assert metrics["probe"]["across_sites"]["after"] > max(0.85, metrics["probe"]["across_sites"]["before"])
     assert metrics["probe"]["across_sites"]["after"] == pytest.approx(history["probe/across_sites_auc"].iloc[-1])
-    logged = {key for one in wandb_records(pretrained)[0] if one["type"] == "history" for key in one["history"]["item"]}
+    records = wandb_records(pretrained)[0]
+    logged = {key for one in records if one["type"] == "history" for key in one["history"]["item"]}
+    logged |= {key for one in records if one["type"] == "summary" for key in one["summary"].get("update", {})}
     assert {"moco/probe/across_sites_auc", "multitask/probe/across_sites_gain", "test/ward/auc"} <= logged
 
     module = MultiTask.load_from_checkpoint(pretrained / "stages/multitask" / CHECKPOINT)
