@@ -62,7 +62,9 @@ def main() -> None:
         print(folder, len(images), {name: f"{value:.1%}" for name, value in figures.items()})
         strips += [np.hstack(rows[:12].reshape(-1, 32, 32)) for rows in (pixels, guess)]
     if arguments.figure:
-        Image.fromarray(np.vstack(strips).clip(0, 255).astype(np.uint8).repeat(3, 0).repeat(3, 1)).save(arguments.figure)
+        Image.fromarray(np.vstack(strips).clip(0, 255).astype(np.uint8).repeat(3, 0).repeat(3, 1)).save(
+            arguments.figure
+        )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,11 @@ class SearchTracker:
         if settings.project is None or trial.is_logged:
             return
         config = flatten(self._shareable(trial)) | {"trial": trial.number}
-        options: dict[str, Any] = {"id": f"{self.wandb_id}-trial-{trial.number}", "name": settings.name, "config": config}
+        options: dict[str, Any] = {
+            "id": f"{self.wandb_id}-trial-{trial.number}",
+            "name": settings.name,
+            "config": config,
+        }
         options |= {"job_type": "trial", "client": {"silent": True}}  # three lines of W&B's would follow each of ours
         folder = self.start.folder
         # All trials share the search's folder, so that `wandb leet` draws them together.

@@ -41,7 +41,9 @@ def chain(server, tmp_path_factory):
     home = tmp_path_factory.mktemp("chain")
     data = [with_names(home / f"hospital-{seed}", seed) for seed in (1, 2, 3)]
     short = ["--stages.multitask.epochs", 1, "--stages.lungs.epochs", 1]
-    printed = succeed(*smoke("pretrain", data[0], home / "backbone", *short, "--wandb=lab", "--wandb.artifact=backbone"))
+    printed = succeed(
+        *smoke("pretrain", data[0], home / "backbone", *short, "--wandb=lab", "--wandb.artifact=backbone")
+    )
     options = ["--network.checkpoint", BACKBONE, "--evaluation.by", "kin", "--wandb=lab", "--wandb.artifact=covid"]
     printed += succeed(*smoke("probe", data[1], home / "model", *options))
     assert "W&B" not in printed.replace("--wandb", "")
