@@ -98,7 +98,7 @@ def test_lineage_runs_from_the_backbone_to_the_adapted_model_and_no_name_or_imag
 
 
 def test_an_alias_moves_and_the_whole_record_goes_up_on_request(server, chain, tmp_path):
-    home, data = chain
+    _, data = chain
     words = smoke("probe", data[1], tmp_path / "run", "--lungs=crop", "--mask-data", BACKBONE, "--wandb=other")
     succeed(*words, "--wandb.artifact=whole")
     assert server.runs[read_json(tmp_path / "run/run.json")["wandb_id"]].used == ["backbone:v0"]
