@@ -5,6 +5,9 @@ import io
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +17,46 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import load_file, save_file
 
-from benchmarks.contenders.timing import now
+from benchmarks.contenders.timing import StepClock
 from benchmarks.workload import INPUT_SIZE, Workload
-from chestlab import Predictor
+from chestlab import Predictor, __version__
 from chestlab.datamodules.phantoms import write_ct_phantoms
 from chestlab.experiments.cli import main
 
 _PREDICTED_FILES = 160
 _SHORT_EPOCHS = 50  # a stage's default
 _FOLDS = 4
+
+
+def _training(workload: Workload, recipe: str, stage: str, compiled: str = "false") -> None:
+    """Time the steps of the recipe's first stage, with ResNet-50, for as many rounds as are asked for."""
+    fit = Trainer.fit
+
+    def fit_with_clock(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        trainer.callbacks.append(StepClock(workload))
+        fit(trainer, *args, **kwargs)
+
+    Trainer.fit = fit_with_clock
+    options = {
+        "data": workload.data,
+        "out": tempfile.mkdtemp(dir=workload.scratch),
+        "data.cache": Path(workload.scratch, f"cache-{__version__}"),
+        "data.image_size": workload.image_size,
+        "network.backbones": "resnet50",
+        "network.pretrained": "false",
+        "hardware.accelerator": workload.accelerator,
+        "hardware.precision": workload.precision,
+        "hardware.compile": compiled,
+        f"stages.{stage}.epochs": 1000,
+        f"stages.{stage}.batch_size": workload.batch_size,
+    }
+    raise SystemExit(main(["run", recipe, *(f"--{key}={value}" for key, value in options.items())]))
+
+
+moco = partial(_training, recipe="tsrnet", stage="moco_target")
+finetuning = partial(_training, recipe="finetune", stage="finetune")
+moco_compiled, finetuning_compiled = (partial(one, compiled="true") for one in (moco, finetuning))
+moco_in_cuda_graphs, finetuning_in_cuda_graphs = (partial(one, compiled="cuda-graphs") for one in (moco, finetuning))
 
 
 def make_model(workload: Workload) -> dict[str, float]:
@@ -41,9 +75,9 @@ def make_model(workload: Workload) -> dict[str, float]:
 def predicting(workload: Workload) -> dict[str, float]:
     """From a stored model and files to a table. The first contender's probabilities are the others' reference."""
     files = sorted(Path(workload.data).rglob("*.png"))[:_PREDICTED_FILES]
-    started, on_cpu = now(), time.process_time()
+    started, on_cpu = workload.now(), time.process_time()
     table = Predictor(Path(workload.scratch, "trained"), workload.accelerator).predict(*files)
-    rates = {"images_per_second": now() - started, "images_per_cpu_second": time.process_time() - on_cpu}
+    rates = {"images_per_second": workload.now() - started, "images_per_cpu_second": time.process_time() - on_cpu}
     probabilities, reference = table.filter(regex="^p_").to_numpy(), Path(workload.scratch, "probabilities.npy")
     if not reference.exists():
         np.save(reference, probabilities)
@@ -57,7 +91,8 @@ def predicting(workload: Workload) -> dict[str, float]:
 class _StageClock(Callback):
     """Of the training steps: their time, their images, and in how many the host reads a tensor's value."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
         self.seconds, self.images, self.steps, self.steps_with_reads = 0.0, 0, 0, set[int]()
         self.in_steps = False
 
@@ -65,13 +100,13 @@ class _StageClock(Callback):
         self.started_at = time.time()
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        self._epoch_begun, self.in_steps = now(), True
+        self._epoch_begun, self.in_steps = self._now(), True
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, step: int) -> None:
         self.images, self.steps = self.images + len(batch.image), self.steps + 1
 
     def on_validation_start(self, *_: Any) -> None:
-        self.seconds, self.in_steps = self.seconds + (now() - self._epoch_begun) * self.in_steps, False
+        self.seconds, self.in_steps = self.seconds + (self._now() - self._epoch_begun) * self.in_steps, False
 
     on_train_epoch_end = on_validation_start  # of an epoch that is not validated
 
@@ -87,7 +122,10 @@ class _StageClock(Callback):
 
 def short_epochs(workload: Workload) -> dict[str, float]:
     """ResNet-50 on so few pictures that an epoch takes about a second: from the first step until the stage is done."""
-    clock, fit = _StageClock(), Trainer.fit
+    clock, fit = (
+        _StageClock(replace(workload, cores=0).now),
+        Trainer.fit,
+    )  # always by the wall clock, as is the file below
     for method in ("item", "__float__"):
         clock.watch(method)
 

@@ -1,7 +1,6 @@
 """chestlab with its defaults. Training goes through the very stage that `chestlab run` calls."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders.timing import loading_rate
+from benchmarks.contenders.timing import time_loading
 from benchmarks.workload import INPUT_SIZE, QUEUE_SIZE, TEMPERATURE, Workload
 from chestlab.datamodules import Batch, LunaDataModule, Preprocessing
 from chestlab.datamodules.image_set import ImageSet
@@ -30,13 +29,13 @@ from chestlab.lightning_modules import MoCo, MoCoSettings, create_backbone
 from chestlab.lightning_modules.networks.transfer import load_backbone, load_weights, read_checkpoint
 
 
-def loading(workload: Workload) -> dict[str, float]:
+def loading(workload: Workload) -> None:
     with tempfile.TemporaryDirectory(dir=workload.scratch) as cache:
-        started = time.perf_counter()
+        started = workload.now()
         options = {"batch_size": workload.batch_size, "preprocessing": Preprocessing(image_size=INPUT_SIZE)}
         data = LunaDataModule(workload.data, cache=Path(cache), **options)
         data.setup()
-        decoding = {"decoded_per_second": len(data.parts["train"]) / (time.perf_counter() - started)}
+        decoding = {"decoded_per_second": len(data.parts["train"]) / (workload.now() - started)}
 
         def views() -> Iterator[Any]:
             augment = ContrastiveAugmentation()
@@ -45,19 +44,12 @@ def loading(workload: Workload) -> dict[str, float]:
                     images = batch.image.to(workload.accelerator, non_blocking=True).float().div_(255)
                     yield augment(images), augment(images)
 
-        return loading_rate(views(), workload) | decoding
-
-
-def moco(workload: Workload) -> dict[str, float]:
-    return _stage(workload, "moco_target")
+        time_loading(views(), workload, **decoding)
 
 
 def finetuning(workload: Workload) -> dict[str, float]:
-    return _stage(workload, "finetune", {"stages.moco_target": None})
-
-
-def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None) -> dict[str, float]:
-    """Two epochs of `workload.steps` steps. The second is reported."""
+    """On any number of ranks: two epochs of `workload.steps` steps, of which the second is reported."""
+    name = "finetune"
     settings = {
         "data.path": workload.data,
         "data.cache": str(Path(workload.scratch, "cache")),
@@ -65,11 +57,11 @@ def _stage(workload: Workload, name: str, changes: dict[str, Any] | None = None)
         "network.backbones": ["resnet50"],
         "network.pretrained": False,
         "hardware.precision": workload.precision,
-        "hardware.compile": workload.compile,
+        "stages.moco_target": None,
         f"stages.{name}.epochs": 2,
         f"stages.{name}.batch_size": workload.batch_size,
     }
-    plan = make_plan(load_config("tsrnet", nest(settings | (changes or {}))))
+    plan = make_plan(load_config("tsrnet", nest(settings)))
     step = next(step for step in plan.steps if step.name == name)
     with join_cluster(workload.accelerator) as cluster, tempfile.TemporaryDirectory(dir=workload.scratch) as scratch:
         counts = {"train": workload.steps * workload.batch_size * cluster.size, "val": 8}

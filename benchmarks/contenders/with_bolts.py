@@ -10,7 +10,7 @@ from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
 from benchmarks.contenders.plain_torch import image_folder
-from benchmarks.contenders.timing import training_rate
+from benchmarks.contenders.timing import time_training
 from benchmarks.workload import MOMENTUM, QUEUE_SIZE, TEMPERATURE, Workload
 
 
@@ -31,10 +31,10 @@ def _moco(network: str) -> Moco_v2:
     )
 
 
-def moco(workload: Workload) -> dict[str, float]:
+def moco(workload: Workload) -> None:
     loader = image_folder(workload, MoCo2TrainImagenetTransforms(workload.image_size))
     precision = {"32-true": 32, "bf16-mixed": "bf16", "16-mixed": 16}[workload.precision]
-    return training_rate(_moco("resnet50"), workload, precision, datamodule=_Data(loader))
+    time_training(_moco("resnet50"), workload, precision, datamodule=_Data(loader))
 
 
 def reference_step(workload: Workload) -> dict[str, float]:

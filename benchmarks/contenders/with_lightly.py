@@ -12,7 +12,7 @@ from lightly.transforms import MoCoV2Transform
 from pytorch_lightning import LightningModule
 
 from benchmarks.contenders.plain_torch import image_folder
-from benchmarks.contenders.timing import training_rate
+from benchmarks.contenders.timing import time_training
 from benchmarks.workload import MOMENTUM, QUEUE_SIZE, TEMPERATURE, Workload
 
 
@@ -35,6 +35,6 @@ class _MoCo(LightningModule):
         return torch.optim.SGD(self.query_encoder.parameters(), lr=0.004, momentum=0.9, weight_decay=1e-4)
 
 
-def moco(workload: Workload) -> dict[str, float]:
+def moco(workload: Workload) -> None:
     loader = image_folder(workload, MoCoV2Transform(workload.image_size))
-    return training_rate(_MoCo(), workload, workload.precision, train_dataloaders=loader)
+    time_training(_MoCo(), workload, workload.precision, train_dataloaders=loader)
