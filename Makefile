@@ -4,8 +4,9 @@ READY := .venv/.installed
 
 TEST_WORKERS ?= 2
 BENCH_DATA ?= $(wildcard $(or $(CHESTLAB_TEST_DATA),../shared/data)/sarscov2-ct)
+GPU_BENCH = PIP_NO_INDEX=1 HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.bench --minutes 8 --out runs/gpu-check
 
-.PHONY: install demo test test-all lint docs reference bench gpu-check
+.PHONY: install demo test test-all lint docs reference bench peers gpu-check
 
 install: $(READY)
 
@@ -39,7 +40,12 @@ reference: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.bench $(if $(BENCH_DATA),--data "$(BENCH_DATA)") $(BENCH_OPTIONS)
 
+peers: $(READY)
+	$(BIN)/python -m benchmarks.bench --install
+
 gpu-check: $(READY)
 	$(BIN)/chestlab doctor
 	$(BIN)/pytest -m device
-	$(BIN)/python -m benchmarks.bench --only input loop predict epochs workers --rounds 1 --out runs/gpu-check
+	$(GPU_BENCH)/moco --only moco --without ours_again 0.1.0 0.3.0
+	$(GPU_BENCH)/loop --only loop
+	$(GPU_BENCH)/commands --only input predict epochs workers --rounds 1

@@ -10,7 +10,8 @@ from chestlab.datamodules.audit.columns import TableColumns
 from chestlab.datamodules.audit.overlap import Overlap, overlaps_of
 from chestlab.datamodules.audit.problems import list_problems
 from chestlab.datamodules.audit.shortcuts import border, cross_validate, file_properties, make_folds, thumbnail_lookup
-from chestlab.datamodules.duplicates.search import duplicate_sets, duplicates_within, find_matches
+from chestlab.datamodules.duplicates.kept import kept_duplicate_sets, kept_matches
+from chestlab.datamodules.duplicates.search import duplicates_within
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.site_classes import site_gives_away
 from chestlab.datamodules.splits.groups import find_groups
@@ -38,7 +39,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     Returns:
         The figures, and the problems that they reveal.
     """
-    sets = duplicate_sets(images.thumbnails)
+    sets = kept_duplicate_sets(images)
     groups = find_groups(images, sets)
     images = images.assign(group=groups.names)
     rows = images.rows
@@ -47,7 +48,7 @@ def audit_images(images: ImageSet, against: ImageSet | None = None) -> Audit:
     duplicate_numbers = duplicates_within(sets, images.thumbnails, images.pixels, images.boxes)
     duplicates = _members_of(duplicate_numbers, labels)
     similar = [members for members in _members_of(sets, labels) if len(set(duplicate_numbers[members])) > 1]
-    matches = find_matches(images.thumbnails, against.thumbnails) if against else np.full(len(rows), -1)
+    matches = kept_matches(images.thumbnails, against.thumbnails, images.cache) if against else np.full(len(rows), -1)
     other_paths = against.rows["path"].to_numpy() if against else paths
     overlaps = overlaps_of(images, duplicate_numbers, sets)
     given = rows[rows["split"] != ""]

@@ -84,7 +84,9 @@ def _inside_margin_at(image: np.ndarray, corner: int) -> Box:
 
 
 def _around(is_content: np.ndarray) -> Box:
-    (left, right), (top, bottom) = (_without_labels(np.count_nonzero(is_content, axis=axis)) for axis in (0, 1))
+    # Summing in the narrowest type that holds a line's count is several times as fast as `count_nonzero`.
+    counts = (is_content.sum(axis=axis, dtype=np.min_scalar_type(is_content.shape[axis])) for axis in (0, 1))
+    (left, right), (top, bottom) = (_without_labels(one.astype(int)) for one in counts)
     return Box(left, top, right, bottom)
 
 

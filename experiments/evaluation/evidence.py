@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +21,16 @@ from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.shares import mean_interval, share_of
 from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.features import FeatureStore, weights_digest
 from chestlab.experiments.model.framing import framed
 from chestlab.experiments.model.gradcam import grad_cams, lesion_map
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.segmenter import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
+from chestlab.storage import fingerprint
 from chestlab.terminal import progress
 
-_MOST_MAPS = 100
+_MOST_MAPS, _MOST_MAPS_OF_A_MEMBER = 100, 25
 _HITS = ("peak_in_lesion", "lesion_map_peak_in_lesion")  # each is 0 or 1 for an image
 
 
@@ -45,7 +48,13 @@ class LungEvidence(NamedTuple):
     notices: list[str]
 
 
-def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequence[Model]) -> LungEvidence:
+def lung_evidence(
+    images: ImageSet,
+    predictions: BasePredictions,
+    models: Sequence[Model],
+    store: FeatureStore | None = None,
+    is_member: bool = False,
+) -> LungEvidence:
     """Compare Grad-CAM maps with lung and lesion masks on a sample of the test images.
 
     The lung masks come from the model's segmenter if it has one, and otherwise from the set. A scan is judged by its
@@ -55,6 +64,8 @@ def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequen
         images: A set that includes the predicted images.
         predictions: The predictions, in the model's own classes.
         models: The model, or one model for each fold.
+        store: Keeps each measurement, so that an ensemble does not repeat those of its members.
+        is_member: Whether the model is one fold of an ensemble, which is judged on a smaller sample.
     """
     images, notices = images.where(images.rows["split"] != "unused"), list[str]()
     lungs = {} if models[0].views else _masks(images, LUNGS, notices)
@@ -66,17 +77,20 @@ def lung_evidence(images: ImageSet, predictions: BasePredictions, models: Sequen
         baselines = with_lung_masks(lambda some: np.stack([lungs[one].small for one in some.rows["id"]]))
 
     ids, rows = predictions.column("id"), pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
-    shuffled = np.random.default_rng(0).permutation(len(ids))
-    of_lungs = [place for place in shuffled if models[0].views or ids[place] in lungs][:_MOST_MAPS]
-    of_lesions = [place for place in shuffled if ids[place] in lesions and lesions[ids[place]].small.any()][:_MOST_MAPS]
+    # By their hashes, which is a random order in which the ensemble's sample is mostly that of its members.
+    shuffled, most = np.argsort([fingerprint(one) for one in ids]), _MOST_MAPS_OF_A_MEMBER if is_member else _MOST_MAPS
+    of_lungs = [place for place in shuffled if models[0].views or ids[place] in lungs][:most]
+    of_lesions = [place for place in shuffled if ids[place] in lesions and lesions[ids[place]].small.any()][:most]
     places, measured = list(dict.fromkeys(of_lungs + of_lesions)), {}
+    digests = [weights_digest(one, str(images.preprocessing)) for one in models] if store and places else []
     for place in progress(places, "  Grad-CAM", len(places)):
-        model = models[0 if predictions.fold is None else predictions.fold[place]]
+        member = 0 if predictions.fold is None else predictions.fold[place]
+        model = models[member]
         about = model.target.explained(predictions.probability[place], predictions.predicted[place])
         given = lungs.get(ids[place]), lesions.get(ids[place]) if place in of_lesions else None
-        measured[place] = _measure(model, images.pixels([rows[place]]), about, *given) | {
-            "group": predictions.group[place]
-        }
+        measure = partial(_measure, model, images.pixels([rows[place]]), about, *given)
+        figures = store.once([digests[member], ids[place], about, place in of_lesions], measure) if store else measure()
+        measured[place] = figures | {"group": predictions.group[place]}
     table = pd.DataFrame.from_dict(measured, "index")
     blocks = {
         "attention": _means(table.loc[of_lungs], ["in_lungs", "lung_area"]),

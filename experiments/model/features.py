@@ -1,6 +1,9 @@
 """Computing the features of images, and caching them in memory while a command runs."""
 
 import hashlib
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,6 +17,9 @@ from chestlab.experiments.model.executor import Executor
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.lung_view import LungView
+from chestlab.storage import fingerprint
+
+T = TypeVar("T")
 
 _MOST_BYTES = 2**31
 _SLICES_AT_ONCE = 10_000
@@ -30,11 +36,28 @@ class FeatureStore:
     def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
         self.cluster, self.executor = cluster, Executor(cluster, devices)
         self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the least recently used entry comes first
+        self._results: dict[str, Any] = {}
+        self._network: tuple[str, Network] | None = None
+
+    def frozen_network(self, name: object, build: Callable[[], Network]) -> Network:
+        """Return a copy of the network that `build` gives, which is called unless `name` was the latest asked for."""
+        if self._network is None or self._network[0] != fingerprint(name):
+            self._network = fingerprint(name), build()
+        return deepcopy(self._network[1])
+
+    def once(self, name: object, compute: Callable[[], T]) -> T:
+        """Return the result of `compute`, which is called only the first time that `name` is asked for.
+
+        It is for small results that folds would compute again. `name` is anything that JSON can hold.
+        """
+        if (key := fingerprint(name)) not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
 
     def on_this_rank(self) -> "FeatureStore":
         """Return a store with the same cached features, for work that this rank does without the others."""
         alone = FeatureStore(Cluster(self.cluster.device))
-        alone._known = dict(self._known)
+        alone._known, alone._results = dict(self._known), self._results
         return alone
 
     def features(

@@ -68,7 +68,9 @@ def finish(plan: Plan, context: Context, missing: list[str]) -> None:
 def write_results(plan: Plan, context: Context, scored: Scored, missing: list[str]) -> None:
     """Compute the results of `scored` for the run with this `plan`, and write the `missing` ones in its `context`."""
     config, split, model, predictions = plan.config, plan.data.split, scored.model, scored.test.predictions
-    evidence = lung_evidence(split.images, predictions, scored.members or [model])
+    evidence = lung_evidence(
+        split.images, predictions, scored.members or [model], context.features, config.split.member
+    )
     results = assess(
         predictions,
         split.images,

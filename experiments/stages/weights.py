@@ -24,13 +24,14 @@ def check_steps(steps: Iterable[Step]) -> None:
     Raises:
         ChestlabError: If weights cannot be loaded or downloaded, or a stage rejects its network or data.
     """
-    description, network = None, None
+    description, network, loaded = None, None, set[int]()
     for step in steps:
         step.stage.check_data(step)
         if not step.stage.uses_network:
             continue
-        needed = step.network, _fresh_backbones(step), step.classes
-        if network is None or needed != description:
+        needed = step.network, step.classes
+        if network is None or needed != description or not loaded.issuperset(_fresh_backbones(step)):
+            loaded = set(_fresh_backbones(step))
             description, network = needed, _first_network(step, with_output=True)
             _check_blocks(step, network)
             _note_other_image_size(step)
@@ -68,7 +69,7 @@ def _network(step: Step, context: Context, trained_in: Step | None, with_output:
     while step.source and not trained_in:
         step = step.source
 
-    def build() -> Blueprint | None:
+    def load() -> Network:
         torch.manual_seed(step.seed)
         if trained_in:
             network = step.network.build(step.config.data.image_size, len(step.classes), timm_vit_only=step.legacy)
@@ -83,8 +84,15 @@ def _network(step: Step, context: Context, trained_in: Step | None, with_output:
                 if earlier := step.starts.get(name):
                     weights = read_weights(context.folder.stage(earlier.name) / WEIGHTS)
                     load_weights(backbone, weights, f"backbones.{earlier.network.names.index(name)}.")
-        built.append(network)
-        return Blueprint.of(network)
+        return network
+
+    def build() -> Blueprint | None:
+        if trained_in or step.starts or step.stage.leaves_network:
+            built.append(load())
+        else:  # a network that nothing trains is the same in every fold, and copying it is faster than building it
+            name = [repr(step.network), step.weights_hash, step.config.data.image_size, step.seed, step.legacy]
+            built.append(context.features.frozen_network([*name, with_output and step.classes], load))
+        return Blueprint.of(built[0])
 
     blueprint = cluster.on_leader(build)
     network = cluster.everywhere(lambda: blueprint.network() if blueprint and not built else built[0])
