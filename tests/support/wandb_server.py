@@ -56,7 +56,7 @@ class WandbServer(ThreadingHTTPServer):
     def on_viewer(self, _):
         return {"viewer": {"id": "1", "entity": TEAM, "username": "someone", "flags": "{}", "teams": {"edges": []}}}
 
-    on_getviewer = on_viewer
+    on_getviewer = on_getdefaultentity = on_viewer
 
     def on_serverfeaturesquery(self, _):
         return {"serverInfo": {"features": []}}
