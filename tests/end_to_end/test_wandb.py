@@ -311,7 +311,8 @@ def test_a_run_that_the_caller_has_open_is_left_alone(ct, tmp_path):
     (theirs,), (ours,) = wandb_records(tmp_path), wandb_records(tmp_path / "run")
     assert [key for key in summary(theirs) if key[0] != "_"] in ([], ["later"])
     assert [row["item"].get("later") for row in of_kind(theirs, "history")] == [1]
-    assert (of_kind(ours, "run")[0]["config"]["update"]["recipe"], summary(ours)["test/n"]) == ("probe", 18)
+    assert of_kind(ours, "run")[0]["config"]["update"]["recipe"] == "probe"
+    assert summary(ours)["test/auc"] == read_json(tmp_path / "run/metrics.json")["test"]["auc"]
 
 
 @pytest.mark.slow
@@ -323,7 +324,7 @@ def test_folds_log_their_own_gpus_and_do_not_warn_of_the_environment(ct, tmp_pat
     monkeypatch.setattr(tracking, "gpus_of", lambda hardware: ["GPU-ours", "GPU-partitioned"])
     options = ["--folds", 2, "--wandb", "lab", "--hardware.accelerator", "cpu"]
     outcome = chestlab(*smoke("probe", ct, tmp_path / "run", *options))
-    assert (outcome.code, "environment variables" in outcome.err, "wandb sync" in outcome.err) == (0, False, True)
+    assert (outcome.code, "environment variables" in outcome.err, "offline" in outcome.err) == (0, False, True)
     (records,) = wandb_records(tmp_path / "run/folds/1")
     first = next(row["item"] for row in of_kind(records, "history") if "gpu/minutes" in row["item"])
     figures = {key: value for key, value in first.items() if key.count("/") == 2}
