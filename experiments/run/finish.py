@@ -10,17 +10,15 @@ from chestlab.experiments.evaluation.evidence import lung_evidence
 from chestlab.experiments.evaluation.scoring import Outputs, calibrate, run_model
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.model.node import NodeModel
 from chestlab.experiments.predict.drift import summarise_table
 from chestlab.experiments.reporting.examples import Examples
 from chestlab.experiments.reporting.methods import command_of, methods_of
 from chestlab.experiments.reporting.model_card import MODEL_CARD, model_card
 from chestlab.experiments.reporting.report import report_files, run_page
+from chestlab.experiments.run.assembly import assemble_model
 from chestlab.experiments.run.repair import write_missing, write_own
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import Plan
-from chestlab.experiments.stages.through_lungs import view_of
-from chestlab.experiments.stages.weights import final_network
 from chestlab.experiments.store.tables import write_csv
 
 
@@ -54,12 +52,7 @@ def finish(plan: Plan, context: Context, missing: list[str]) -> None:
     """
     config, settings = plan.config, plan.config.evaluation
     train, val, test = (plan.data.split.part(name) for name in ("train", "val", "test"))
-    nodes = [
-        NodeModel.assemble(final_network(step, context), step.stage.head(step, context), settings.mirror)
-        for step in plan.last_steps.values()
-    ]
-    views = [view_of(step, context) for step in plan.last_steps.values()]
-    model = Model.assemble(plan.target, plan.data.split, nodes, config.recipe, views).use_rule(settings.rule)
+    model = assemble_model(plan, context)
     validated = calibrate(model, train, val, context.features, settings.sensitivity, config.balance)
     scored = Scored(model, validated, run_model(model, test, context.features), [(train, test)])
     context.cluster.on_leader(lambda: write_results(plan, context, scored, missing))
