@@ -17,6 +17,8 @@ MAX_PIXELS = 80_000_000
 MAX_SLICES = 5_000
 MAX_VOXELS = 1_500_000_000
 
+_STRIP_ROWS = 128
+
 
 class Preprocessing(Settings):
     """The settings that turn a file into the pixels that a network sees."""
@@ -83,7 +85,15 @@ class DecodedImage:
 
 
 def _stretched(pixels: np.ndarray, size: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR))
+    """Resize across and then down, as Pillow does, but without its copies of a whole large image."""
+    if len(pixels) <= 4 * _STRIP_ROWS:
+        return _resized(pixels, size, size)
+    strips = (pixels[start : start + _STRIP_ROWS] for start in range(0, len(pixels), _STRIP_ROWS))
+    return _resized(np.concatenate([_resized(strip, size, len(strip)) for strip in strips]), size, size)
+
+
+def _resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def check_size(width: int, height: int, slices: int = 1) -> None:

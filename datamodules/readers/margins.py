@@ -101,11 +101,14 @@ def _without_labels(counts: np.ndarray) -> tuple[float, float]:
 
 
 def _inside_faint_lines(image: np.ndarray) -> Box:
-    (left, right), (top, bottom) = (
-        _without_labels(((image.mean(axis=axis) > FAINT_MEAN) | (image.max(axis=axis) > FAINT_PEAK)).astype(int))
-        for axis in (0, 1)
-    )
+    (left, right), (top, bottom) = (_without_labels(_are_not_faint(lines).astype(int)) for lines in (image.T, image))
     return Box(left, top, right, bottom)
+
+
+def _are_not_faint(lines: np.ndarray) -> np.ndarray:
+    shown = lines.max(axis=1) > FAINT_PEAK
+    shown[~shown] = lines[~shown].mean(axis=1) > FAINT_MEAN
+    return shown
 
 
 def _span(start: float, stop: float, length: int) -> slice:

@@ -43,6 +43,8 @@ def grey_on_black(image: Image.Image) -> Image.Image:
     """Return `image` in 8-bit grey, with its transparent parts black."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    if image.mode == "L":
+        return image
     return image.getchannel("L") if image.mode == "LAB" else image.convert("L")
 
 

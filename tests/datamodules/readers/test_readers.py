@@ -10,7 +10,7 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 from chestlab.datamodules import Preprocessing, read_image
-from chestlab.datamodules.readers import decode_file
+from chestlab.datamodules.readers import DecodedImage, decode_file
 from chestlab.errors import ChestlabError
 from tests.support.files import chest_volume, lung_window, picture, write_dicom, write_volume
 
@@ -170,3 +170,10 @@ def test_sizes_past_the_limits_are_refused_from_the_header(tmp_path):
 def test_reading_images_and_using_heads_do_not_import_torch():
     code = "import sys, chestlab.heads; from chestlab.datamodules import read_image; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("shape", [(513, 40), (1000, 700), (600, 224)])
+def test_a_large_image_is_resized_in_strips_to_exactly_what_pillow_gives(shape):
+    pixels = np.random.default_rng(0).random(shape, np.float32)
+    whole = np.asarray(Image.fromarray(pixels).resize((224, 224), Image.Resampling.BILINEAR))
+    assert np.array_equal(DecodedImage(pixels, "PNG", "L").resized(224), np.rint(whole * 255))
