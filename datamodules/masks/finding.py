@@ -154,23 +154,33 @@ class _Search:
 
     def __init__(self, top: Path, kind: MaskKind) -> None:
         self._top, self._kind = top, kind
-        self._mask_folders, self._by_name = cache(self._list_mask_folders), cache(self._list_files)
+        self._places, self._by_name = cache(self._list_places), cache(self._list_files)
+        self._mask_folders_around, self._ending = cache(self._list_mask_folders_around), re.compile(f"{kind.ending}$")
 
     def mask_of(self, image: Path) -> Path | None:
         """Return the mask beside `image`, or else the one in the nearest folder of masks, or None.
 
         A folder of masks may stand in place of the images' folder, or repeat the folders of the images beneath it.
         """
-        name = _name(image.name)
-        if beside := self._by_name(image.parent, True).get(name):
-            return beside
-        for above in (folder for folder in image.parents if folder.is_relative_to(self._top)):
-            below = image.parent.relative_to(above).parts
-            for folder in self._mask_folders(above):
-                for parts in (below, below[1:], ()):
-                    if mask := self._by_name(folder.joinpath(*parts), False).get(name):
-                        return mask
+        for masks in self._places(image.parent):
+            if mask := masks.get(_name(image.name)):
+                return mask
         return None
+
+    def _list_places(self, own: Path) -> list[dict[str, Path]]:
+        """List the masks, by name, of each place that may hold those of the images in `own`, the nearest first."""
+        places = [self._by_name(own, True)]
+        for above, folder in self._mask_folders_around(own):
+            below = own.relative_to(above).parts
+            places += [self._by_name(folder.joinpath(*parts), False) for parts in (below, below[1:], ())]
+        return list(filter(None, places))
+
+    def _list_mask_folders_around(self, folder: Path) -> list[tuple[Path, Path]]:
+        """List the folders of masks in `folder` and in those above it, each after the folder that it was found in."""
+        if folder.parts[: len(self._top.parts)] != self._top.parts:
+            return []
+        further = [] if folder == self._top else self._mask_folders_around(folder.parent)
+        return [(folder, found) for found in self._list_mask_folders(folder)] + further
 
     def _list_mask_folders(self, folder: Path) -> list[Path]:
         """List the folders of masks. One lung's may lie within another, as Montgomery's ManualMask/leftMask does."""
@@ -178,15 +188,18 @@ class _Search:
         return [found for holder in holders for found in _folders_named(holder, self._kind.folders)]
 
     def _list_files(self, folder: Path, needs_ending: bool) -> dict[str, Path]:
-        files = (path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() not in _NO_MASKS)
-        named = ((*re.subn(f"{self._kind.ending}$", "", _name(file.name)), file) for file in files)
-        return {name: file for name, ends, file in named if (ends or not needs_ending) and file.is_file()}
+        try:
+            names = sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each name would take most of a run's start)
+        except OSError:
+            return {}
+        named = ((*self._ending.subn("", _name(file)), file) for file in names if not file.startswith("."))
+        files = ((name, folder / file) for name, ends, file in named if ends or not needs_ending)
+        return {name: file for name, file in files if file.suffix.lower() not in _NO_MASKS and file.is_file()}
 
 
 def _folders_named(parent: Path, pattern: str) -> list[Path]:
-    return sorted(
-        path for path in parent.iterdir() if re.fullmatch(pattern, path.name, re.IGNORECASE) and path.is_dir()
-    )
+    names = filter(re.compile(pattern, re.IGNORECASE).fullmatch, os.listdir(parent))  # noqa: PTH208
+    return sorted(parent / name for name in names if (parent / name).is_dir())
 
 
 def _name(file: str) -> str:

@@ -28,6 +28,7 @@ __all__ = [
 ]
 
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".dicom", ".ima"}
+_KNOWN_SUFFIX = re.compile(rf"({'|'.join(map(re.escape, [*VOLUME_SUFFIXES, *_IMAGE_SUFFIXES]))})\Z", re.IGNORECASE)
 _RASTER_START = re.compile(rb"\x89PNG|\xff\xd8\xff|II\*\x00|MM\x00\*|BM.{4}\x00{4}", re.DOTALL)
 # "DICM" after the preamble or, in old files, a first tag of group 2 or 8
 _DICOM_START = re.compile(rb".{128}DICM|[\x02\x08]\x00[\x00-\x20]\x00", re.DOTALL)
@@ -125,8 +126,7 @@ def looks_like_image(path: Path) -> bool:
 
 def without_image_suffix(name: str) -> str:
     """Return `name` without a known image suffix. Others stay, since a DICOM file's name may be dotted numbers."""
-    suffix = next((one for one in (*VOLUME_SUFFIXES, *_IMAGE_SUFFIXES) if name.lower().endswith(one)), "")
-    return name[: len(name) - len(suffix)]
+    return _KNOWN_SUFFIX.sub("", name)
 
 
 def _first_bytes(path: Path) -> bytes:
