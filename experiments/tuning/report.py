@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 from rich.table import Table
 
 from chestlab.experiments.reporting.charts import GUIDE, chart
@@ -139,13 +139,17 @@ def _charts(search: Search, outcome: SearchResult) -> dict[str, bytes]:
     with chart(charts, "In the order of the trials", "Trial", label) as axes:
         _draw(axes, trials["trial"], trials, outcome.winner)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend(loc="lower right", handletextpad=0)
+        axes.legend(handletextpad=0, frameon=True, fontsize=8)
     for key in outcome.importances or search.space:
         dimension, values = search.space[key], trials[key]
         with chart(charts, key, key.rpartition(".")[2], label) as axes:
             if isinstance(dimension, Range):
                 _draw(axes, pd.to_numeric(values, errors="coerce"), trials, outcome.winner)
-                axes.set_xscale("log" if dimension.distribution.log else "linear")
+                if dimension.distribution.log:
+                    axes.set_xscale("log")
+                    # The default labels are formulas, which the charts do not parse.
+                    axes.xaxis.set_major_formatter("{x:g}")
+                    axes.xaxis.set_minor_formatter(NullFormatter())
             else:
                 places = _places([*dimension.values, *values])
                 _draw(axes, values.map(_as_typed).map(places), trials, outcome.winner)
@@ -160,7 +164,7 @@ def _places(values: list[Any]) -> Mapping[str, int]:
 
 def _draw(axes: Axes, places: pd.Series, trials: pd.DataFrame, winner: int) -> None:
     axes.axhline(0, **GUIDE)  # type: ignore[arg-type]
-    axes.set_position((0.22, 0.17, 0.74, 0.79))  # small differences have long labels
+    axes.set_position((0.25, 0.17, 0.71, 0.79))  # small differences have long labels
     for state, marker in _MARKERS.items():
         rows = trials["state"] == state
         axes.plot(places[rows], trials["difference"][rows], marker, markersize=4, alpha=0.8, label=state)

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 import chestlab
+from benchmarks.noise_search import search_on_noise
+from chestlab.datamodules.phantoms import write_xray_phantoms
 from chestlab.experiments.tuning import running
 from tests.support.running import chestlab as command
 from tests.support.running import read_json, succeed
@@ -120,3 +122,12 @@ def test_workers_score_trials_on_each_site_in_turn(hospitals, tmp_path):
         left_out.append(own)
     assert left_out == ["East", "North", "South"]
     assert not list(result.path.glob("trials/**/last.ckpt"))
+
+
+@pytest.mark.slow
+def test_on_random_labels_the_winner_looks_good_inside_and_is_at_chance_on_the_test_set(tmp_path):
+    images = write_xray_phantoms(tmp_path / "images", patients=200, classes=["normal"], size=48)
+    auc = search_on_noise(images, tmp_path / "noise", seed=0, trials=12)
+    assert auc["winner, inner"] > max(0.58, auc["winner, test"])
+    assert auc["winner, test"] == pytest.approx(0.5, abs=0.15)  # the standard error of 100 images is 0.06
+    assert not auc["claims a gain"]
