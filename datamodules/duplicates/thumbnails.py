@@ -11,6 +11,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from chestlab.cores import usable_cores
+from chestlab.terminal import progress
 
 SIDE = 32
 PIXEL = 2 / (SIDE - 1)
@@ -38,7 +39,8 @@ def in_portions(work: Callable[[slice], np.ndarray], count: int, size: int = 128
     if count <= size:
         return work(slice(0, count))
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "duplicates") as pool:
-        return np.concatenate(list(pool.map(work, portions(count, size))))
+        parts = list(portions(count, size))
+        return np.concatenate(list(progress(pool.map(work, parts), "Looking for duplicates", len(parts))))
 
 
 def is_blank(thumbnails: np.ndarray) -> np.ndarray:

@@ -64,7 +64,8 @@ class Executor:
         starts = range(0, len(images), self.batch_size)
         share = starts[self.cluster.rank :: self.cluster.size]
         batches = ((start, images.pixels(slice(start, start + self.batch_size))) for start in share)
-        results = progress(self.stream(module, compute, batches, prepare), "  Running the network", len(share))
+        description = f"  Running the network on {len(images):,} images"
+        results = progress(self.stream(module, compute, batches, prepare), description, len(share))
         own = {start: [output.cpu().numpy() for output in outputs] for start, outputs in results}
         by_start = {start: outputs for done in self.cluster.gather(own) for start, outputs in done.items()}
         return [np.concatenate(column) for column in zip(*(by_start[start] for start in starts), strict=True)]

@@ -23,7 +23,7 @@ class Maps(NamedTuple):
 
     Attributes:
         heats: Grad-CAM in [0, 1], of shape (B, backbones, H, W).
-        fields: The `field_of_view` of each image, of shape (B, H, W).
+        fields: The part of each image that any network is shown, in [0, 1] and of shape (B, H, W).
     """
 
     heats: np.ndarray
@@ -52,8 +52,8 @@ def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
     """Compute the maps of `grad_cam` for a batch of `images` (B, 1, H, W), all for the class `class_name`."""
     decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
-    sources, shown = model.sources, _shown_to_each(model, images)
-    heats = []
+    sources, heats = model.sources, []
+    shown = {source: _shown(model, source, images) for source in dict.fromkeys(sources)}
     # Members that share a frozen network share its feature maps too, which are nearly all of the work.
     for source in dict.fromkeys(sources[one] for one in places):
         framed, put_back = shown[source]
@@ -63,11 +63,6 @@ def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
             each = [put_back(one.relu()) for one in _shares(model, member, framed, maps, choice)]
             heats.append(_up_to_one(torch.stack(each, dim=1)))
     return Maps(_up_to_one(torch.stack(heats).mean(dim=0)).cpu().numpy(), _field(shown.values(), images))
-
-
-def field_of_view(model: Model, image: Tensor) -> np.ndarray:
-    """Return a mask of shape (H, W) in [0, 1] of the part of `image` that any network of `model` is shown."""
-    return _field(_shown_to_each(model, image[None]).values(), image[None])[0]
 
 
 @torch.no_grad()
@@ -129,10 +124,6 @@ def contributions(
         share + bias * network.pooling_weights(image, cast(Backbone, backbone), share.shape[-1]) / share[0].numel()
         for backbone, share in zip(network.backbones, shares, strict=True)
     ]
-
-
-def _shown_to_each(model: Model, images: Tensor) -> dict[int, _Shown]:
-    return {source: _shown(model, source, images) for source in dict.fromkeys(model.sources)}
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import to_csv
 from chestlab.ownership import remember
 from chestlab.storage import atomic_write
-from chestlab.terminal import notify, progress
+from chestlab.terminal import notify
 
 Row = dict[str, Any]
 
@@ -195,7 +195,7 @@ class Predictor:
                 for one in slice_file:
                     one.write(to_csv(pd.DataFrame(rows), header=not one.tell()).encode())
 
-            rows = iter(progress(self.rows(paths, failures.append, gradcam, write_slices, masks), "Predicting"))
+            rows = self.rows(paths, failures.append, gradcam, write_slices, masks)
             while portion := list(islice(rows, 1000)):
                 file.write(to_csv(pd.DataFrame(portion, columns=columns), header=not count).encode())
                 count += len(portion)

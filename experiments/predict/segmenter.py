@@ -18,7 +18,7 @@ from chestlab.experiments.predict.outputs import check_prediction_outputs
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.experiments.store.tables import write_csv
 from chestlab.ownership import remember
-from chestlab.terminal import notify, progress
+from chestlab.terminal import notify
 
 
 def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | None) -> tuple[int, list[str]]:
@@ -39,7 +39,7 @@ def predict_masks(run: Path, paths: Sequence[Path], out: Path, masks: Path | Non
     executor, model = Executor(Cluster(choose_device())), SegmenterModel.load(run)
     check_prediction_outputs([*map(locate_images, paths), *RunFolder(run).data_places()], [out], None, masks)
     rows, failures, notices = list[tuple[str, float, bool]](), list[str](), list[str]()
-    items = iter(progress(read_inputs(paths, model.card.preprocessing, failures.append, notices), "Predicting"))
+    items = read_inputs(paths, model.card.preprocessing, failures.append, notices)
     writer = MaskWriter(masks) if masks else None
     batches = iter(lambda: list(islice(items, executor.batch_size)), [])
     tagged = ((batch, np.stack([item.pixels for item in batch])) for batch in batches)
