@@ -58,6 +58,8 @@ nav:
           - guides/studies.md
       - Using a model:
           - guides/evaluating.md
+          - guides/reviewing.md
+          - guides/publishing.md
           - guides/predicting.md
           - guides/hospitals.md
       - Clusters and W&B:
@@ -88,6 +90,7 @@ nav:
       - evidence/index.md
       - evidence/accuracy.md
       - evidence/hospitals.md
+      - evidence/review.md
       - evidence/lungs.md
       - evidence/pretraining.md
       - evidence/tasks.md

@@ -35,6 +35,7 @@ _KEPT_TOGETHER = {
     "duplicates only": "with duplicates kept together, but without an id for every patient",
     "nothing": "at random, without regard to patients",
 }
+_NAMED_IN_TASK = 4  # outputs; the words for a task may name no more
 _OPTIONS = {key: name.replace("_", "-") for name, key in SHORT_NAMES.items()}
 
 
@@ -44,6 +45,7 @@ def methods_of(plan: Plan, folder: RunFolder, results: AnyResults, population: P
     unit = "patient" if results.kept_together == "patients" else "group of related images"
     sentences = [
         f"We trained a model to {presentation.task(results)}, with chestlab {__version__}.",
+        *([f"Its outputs are {', '.join(results.classes)}."] if len(results.classes) > _NAMED_IN_TASK else []),
         *_of_data(plan, results, population),
         *_of_network(plan),
         *_of_training(plan, folder),
