@@ -1,6 +1,6 @@
 """How well a head that is fitted at one hospital ranks the images of another, with and without pretraining.
 
-    python -m benchmarks.site_pairs sets.yaml --mask-data runs/lungs runs/pretrain
+    python -m benchmarks.site_pairs sets.yaml runs/pretrain --mask-data runs/lungs
 
 The sets must share two classes. The features are those of `robust`, from its own backbone and from each given run.
 Images that the segmenter or any of the runs saw are left out, so all backbones are scored on the same ones.
