@@ -8,7 +8,7 @@ from chestlab.experiments.metrics.results import AnyResults
 
 # The gravest comes first. What makes the figures wrong comes before what limits their meaning.
 Kind = Literal[
-    "labels changed", "random split", "chance", "site", "column", "shortcut", "unfamiliar", "data", "interval", "reach"
+    "labels changed", "random split", "site", "chance", "column", "shortcut", "unfamiliar", "data", "interval", "reach"
 ]
 
 _ADVICE: dict[Kind, str] = {

@@ -85,7 +85,10 @@ def export_onnx(run: Path, out: Path, trust: bool = False, rule: Rule | None = N
         onnx_ir.save(exported, draft, "protobuf", external_data=weights.name if is_large else None)
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
         with torch.no_grad():
-            expected = model(images)[0].numpy()
+            first = model(images)[0]
+        if isinstance(model, SegmenterModel):  # its own map has the size of its network
+            first = F.interpolate(first, (size, size), mode="bilinear", antialias=True)
+        expected = first.numpy()
         difference = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
         del session  # it holds the files open
         if not difference <= TOLERANCE * max(1, np.abs(expected).max()):  # relative, as a regressor has any scale
