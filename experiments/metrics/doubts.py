@@ -1,5 +1,6 @@
 """The reasons to doubt a result, ranked, so that a summary can give the gravest with what to do about it."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, Self, get_args
 
@@ -41,7 +42,7 @@ class Doubt(str):
 
 def gravest(verdict: Iterable[str], results: AnyResults) -> Doubt:
     """Return the gravest doubt or concern among the sentences of `verdict`, or else the `reach_of` its `results`."""
-    doubts = [Doubt.of("data", one) if isinstance(one, Concern) else one for one in verdict]
+    doubts = [_as_doubt(one) if isinstance(one, Concern) else one for one in verdict]
     found = [one for one in doubts if isinstance(one, Doubt)]
     return min([*found, reach_of(results)], key=lambda doubt: get_args(Kind).index(doubt.kind))
 
@@ -59,3 +60,8 @@ def reach_of(results: AnyResults) -> Doubt:
     if "site" in (results.by or {}):
         return Doubt.of("reach", sentence, "Go through the errors in review.html, and run again with --leave-out site.")
     return Doubt.of("reach", sentence)
+
+
+def _as_doubt(concern: Concern) -> Doubt:
+    """Where a concern goes on to name an option that mends it, that part is the advice."""
+    return Doubt.of("data", *re.split(r"(?<=\.) (?=--|To )", concern, maxsplit=1))

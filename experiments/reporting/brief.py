@@ -43,7 +43,7 @@ def _tested_on(results: AnyResults) -> str:
     elif results.left_out:
         how = f"each by a model that never saw its {results.left_out}"
     elif results.is_out_of_fold:
-        how = f"each by the one of {len(results.folds or [])} folds that did not train on it"
+        how = f"by {len(results.folds or [])}-fold cross-validation"
     else:
         how = "held out at random" if results.split == "random" else "held out from training"
     return f"{'SYNTHETIC DATA. ' if results.synthetic else ''}{who}, {how}."

@@ -5,7 +5,7 @@ const PAGE = 48;
 const NO_FINDING = "No Finding";
 const byId = (id) => document.getElementById(id);
 const content = JSON.parse(byId("content").textContent);
-const pictures = JSON.parse(byId("pictures").textContent);
+const pictures = new Map(JSON.parse(byId("pictures").textContent));
 const { columns, findings } = content;
 const everyRow = columns.id.map((_, row) => row);
 
@@ -102,7 +102,7 @@ function markControls(row, card) {
   const present = columns.label[row];
   const mark = marks.get(columns.id[row]);
   const [editor, readLabel] = editors[content.kind](row, mark?.label ?? present);
-  const action = choice([["", "Not marked"], ["right", "The label is right"], ["change", "Change the label to"], ["out", "Leave it out"]]);
+  const action = choice([["", "Not marked"], ["right", "The label is right"], ["change", "Change it to"], ["out", "Leave it out"]]);
   const note = element("input", { type: "text", placeholder: "Note", value: mark?.note ?? "", ariaLabel: "Note" });
   Object.assign(action, { className: "action", ariaLabel: "Mark" });
   editor.classList.add("editor");
@@ -135,7 +135,7 @@ function outcomeOf(row, finding) {
   return {
     known: truth >= 0,
     wrong: truth !== called,
-    suspect: suspicion >= findings.suspect_from,
+    suspect: findings.scored[finding] && suspicion >= findings.suspect_from,
     suspicion,
     confidence: called ? p : 1 - p,
     remark: `${content.outputs[finding]}: p = ${p.toFixed(3)}`,
@@ -155,12 +155,12 @@ const shows = {
 
 // Each gives a number for a row, and the lowest comes first.
 const orders = {
-  "Most suspect first": (outcome) => -outcome.suspicion,
+  "Most suspect": (outcome) => -outcome.suspicion,
   ...(columns.confidence && {
-    "Most confident first": (outcome) => -outcome.confidence,
-    "Least confident first": (outcome) => outcome.confidence,
+    "Most confident": (outcome) => -outcome.confidence,
+    "Least confident": (outcome) => outcome.confidence,
   }),
-  "Least suspect first": (outcome) => outcome.suspicion,
+  "Least suspect": (outcome) => outcome.suspicion,
   "As in the data": (_, row) => row,
 };
 
@@ -203,8 +203,11 @@ function refilter() {
 // Only one page of cases is in the document at a time, which keeps a large set quick.
 
 function panelsOf(row) {
-  if (!pictures[row]) return element("p", { className: "soft" }, "The page has no room for this image.");
-  const [grey, shade, heat] = pictures[row];
+  if (!pictures.get(columns.id[row])) {
+    const reason = document.readyState === "loading" ? "The image is loading…" : "The page has no room for this image.";
+    return element("p", { className: "soft undrawn" }, reason);
+  }
+  const [grey, shade, heat] = pictures.get(columns.id[row]);
   const layer = (type, data, alt = "") => element("img", { src: `data:image/${type};base64,${data}`, alt });
   const panel = (title, ...overlays) => element("div", { title }, layer("jpeg", grey, title), ...overlays.map((one) => layer("png", one)));
   const panels = [panel("The image"), panel("What the network saw", shade), panel(`The evidence for ${columns.about[row]}`, shade, heat)];
@@ -212,7 +215,7 @@ function panelsOf(row) {
 }
 
 function pathOf(row) {
-  const path = pictures[row]?.[3] ?? columns.path[row];
+  const path = pictures.get(columns.id[row])?.[3] ?? columns.path[row];
   if (!/\.(png|jpe?g|bmp|webp|gif)$/i.test(path)) return path; // a browser cannot show the others
   const escaped = path.replace(/[%#?\\:]/g, encodeURIComponent);
   return element("a", { href: new URL(escaped, content.root), target: "_blank", title: "Open the file" }, path);
@@ -260,6 +263,10 @@ byId("previous").onclick = () => turnBy(-1);
 byId("next").onclick = () => turnBy(1);
 byId("save").onclick = saveMarks;
 addEventListener("beforeunload", (event) => isRemembered || event.preventDefault());
+addEventListener("DOMContentLoaded", () => {
+  for (const [id, picture] of JSON.parse(byId("more-pictures").textContent)) pictures.set(id, picture);
+  if (document.querySelector(".undrawn")) turnTo(start);
+});
 addEventListener("storage", () => {
   recall();
   showMarkCount();

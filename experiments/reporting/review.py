@@ -15,7 +15,7 @@ from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.reporting.examples import Examples
 from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.reporting.rendering import render
-from chestlab.experiments.reporting.review_images import draw_samples
+from chestlab.experiments.reporting.review_images import MOST_LARGE, draw_samples
 from chestlab.storage import fingerprint
 
 
@@ -58,8 +58,16 @@ def review_page(
         "findings": cases.findings,
         "earlier": _earlier_corrections(examples.images),
     }
-    pictures = [drawn.get(name) for name in table["id"]]
-    return render("review.html", title=title, rule=cases.rule, content=content, pictures=pictures, results=results)
+    pictures = [(name, drawn[name]) for name in first["id"] if name in drawn]
+    return render(
+        "review.html",
+        title=title,
+        rule=cases.rule,
+        content=content,
+        first_pictures=pictures[:MOST_LARGE],
+        more_pictures=pictures[MOST_LARGE:],
+        results=results,
+    )
 
 
 def _subgroups(images: ImageSet, ids: pd.Series, by: list[str]) -> dict[str, pd.Categorical]:

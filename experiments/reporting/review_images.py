@@ -21,8 +21,8 @@ from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.terminal import progress
 
 # The samples that most need a look are drawn large. These limits keep the page below about 150 MB.
-MOST_DRAWN = 25_000
-_MOST_LARGE = 1_500
+_MOST_DRAWN = 25_000
+MOST_LARGE = 1_500
 _LARGE, _SMALL = (320, 80), (112, 28)  # the sides of an image and of its overlays
 _LEVELS = 16
 _PIXELS_ON_CPU = 4 * 224**2  # in a batch
@@ -44,10 +44,10 @@ def draw_samples(
         device: Where the models run. They are on the CPU afterwards.
 
     Returns:
-        By id, for up to `MOST_DRAWN` samples: the JPEG, the PNG that hides what was not seen, and the PNG of the map,
+        By id, for as many as fit a page: the JPEG, the PNG that hides what was not seen, and the PNG of the map,
         each in base64, and then the path of the image or of a scan's deciding slice.
     """
-    samples = samples[:MOST_DRAWN].reset_index(drop=True)
+    samples = samples[:_MOST_DRAWN].reset_index(drop=True)
     samples["position"] = pd.Index(images.rows["id"]).get_indexer(samples["id"])
     at_once = max(1, _PIXELS_ON_CPU // images.preprocessing.image_size**2) if device.type == "cpu" else BATCH_SIZE
 
@@ -84,7 +84,7 @@ def _draw(
         pixels, paths = images.slices.pixels(places), images.slices.rows["path"].iloc[places]
     maps = grad_cams(model, as_input(pixels, device), about)
     for (rank, name), path, grey, heats, field in zip(rows["id"].items(), paths, pixels, *maps, strict=True):
-        side, overlay_side = (min(len(grey), one) for one in (_LARGE if rank < _MOST_LARGE else _SMALL))
+        side, overlay_side = (min(len(grey), one) for one in (_LARGE if rank < MOST_LARGE else _SMALL))
         image = Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR)
         heat = heats.mean(axis=0)
         overlays = _overlay(field, _SHADE, overlay_side), _overlay(heat / max(heat.max(), 1e-20), _HEAT, overlay_side)

@@ -69,8 +69,8 @@ class ClassPresentation(Presentation[Results, Predictions]):
         binary = results.positive_vs_rest or test
         if results.positive and binary.recall is not None and binary.specificity is not None:
             sentences.append(
-                f"It finds {binary.recall:.0%} of {results.positive}, and wrongly calls {1 - binary.specificity:.0%} "
-                "of the rest so."
+                f"It finds {binary.recall:.0%} of {results.positive}, with a false alarm for "
+                f"{1 - binary.specificity:.0%} of the rest."
             )
         if results.before:
             before = format_figure("balanced_accuracy", results.before.balanced_accuracy)

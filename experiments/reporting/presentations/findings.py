@@ -65,18 +65,24 @@ class FindingPresentation(ClassPresentation):
         """Describe each sample by the finding on which the model and the label are furthest apart."""
         truth, called, probability = predictions.label, predictions.predicted.astype(int), predictions.probability
         is_known, rows, texts = truth != UNKNOWN, np.arange(len(truth)), predictions.to_table()
-        worst = np.where(is_known, np.abs(truth - probability), -1).argmax(axis=1)
+        # A finding that is too rare to score may never have been learnt, so the model is no judge of its labels.
+        is_scored = np.isin(predictions.classes, predictions.scored_findings)
+        gaps = np.where(is_known & is_scored, np.abs(truth - probability), -1)
+        worst, suspicion = gaps.argmax(axis=1), gaps.max(axis=1).clip(min=0)
         about, own = np.array(predictions.classes, object)[worst], probability[rows, worst]
         table = texts[["label", "predicted"]].assign(
             about=about,
             remark=[f"{name}: p = {value:.3f}" for name, value in zip(about, own, strict=True)],
             wrong=(is_known & (truth != called)).any(axis=1),
             confidence=np.where(called[rows, worst], own, 1 - own),
-            suspicion=predictions.errors,
-            suspect=predictions.errors >= _SUSPECT,
+            suspicion=suspicion,
+            suspect=suspicion >= _SUSPECT,
         )
         each = {"truth": truth, "called": called, "probability": probability.astype(float).round(3)}
-        findings = {name: values.T.tolist() for name, values in each.items()} | {"suspect_from": _SUSPECT}
+        findings = {name: values.T.tolist() for name, values in each.items()} | {
+            "suspect_from": _SUSPECT,
+            "scored": is_scored.tolist(),
+        }
         rule = f"A label is suspect if that model contradicts it on a finding with a probability of {_SUSPECT} or more."
         return Cases(table, {}, rule, findings)
 

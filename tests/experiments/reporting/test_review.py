@@ -39,15 +39,15 @@ def save(page, folder):
 
 
 def test_a_label_is_suspect_where_a_known_finding_or_a_number_is_far_off():
-    names, rows = pd.DataFrame({"id": list("abc"), "path": list("abc")}), np.arange(3)
-    truth, probability = np.array([[1, 0], [-1, 0], [0, 1]]), np.array([[0.9, 0.97], [0.99, 0.1], [0.6, 0.9]])
-    findings = FindingPredictions(["A", "B"], None, truth, probability > 0.5, probability, rows, attributes=names)
-    table = PRESENTATIONS["findings"].cases(findings).table
-    assert table[["about", "wrong", "suspect"]].to_numpy().tolist() == [
-        ["B", True, True],
-        ["B", False, False],
-        ["A", True, False],
-    ]
+    rows = np.arange(3)
+    truth = np.array([[1, 0, 0], [-1, 0, 1], [0, 1, 0], *[[1, 1, 0], [0, 0, 0]] * 2])  # C is too rare to score
+    probability = np.array([[0.9, 0.97, 0], [0.99, 0.1, 0], [0.6, 0.9, 0], *truth[3:]])
+    names = pd.DataFrame({"id": list("abcdefg"), "path": list("abcdefg")})
+    findings = FindingPredictions(
+        list("ABC"), None, truth, probability > 0.5, probability, np.arange(7), attributes=names
+    )
+    table = PRESENTATIONS["findings"].cases(findings).table[:3]
+    assert (table["about"].tolist(), table["suspect"].tolist()) == (["B", "B", "A"], [True, False, False])
     estimate = np.full(3, 50.0)
     number = NumberPredictions(["age"], np.array([52.0, 57, 39]), estimate, estimate - 5, estimate + 5, rows)
     table = PRESENTATIONS["number"].cases(number).table
@@ -61,7 +61,7 @@ def test_the_page_filters_and_sorts_every_prediction(browser, run):
     with opened(browser, run[0] / "review.html") as page:
         assert page.locator(".case").first.locator("img").count() == 6
         assert page.evaluate("Promise.all([...document.images].map(image => image.decode())).then(() => true)")
-        ids = choose(page, Order="Least confident first")
+        ids = choose(page, Order="Least confident")
         assert sorted(ids) == sorted(table.index)
         assert confidence[ids].round(4).is_monotonic_increasing
         assert set(choose(page, Show="Errors")) == set(table.query("label != predicted").index)
@@ -107,7 +107,8 @@ def test_saved_marks_correct_the_next_run_which_says_that_they_were_seen(browser
 
 
 @pytest.mark.slow
-def test_findings_and_numbers_are_corrected_too(browser, ward, tmp_path):
+def test_findings_and_numbers_are_corrected_too(browser, ward, tmp_path, monkeypatch):
+    monkeypatch.setattr("chestlab.experiments.reporting.review.MOST_LARGE", 3)  # so that most images load late
     rows = pd.read_csv(ward).drop(index=12)[["File", "Age"]]
     rows.assign(Findings=(["Mass|Edema", "Mass", "Edema", "No Finding"] * 30)[:119]).to_csv(
         tmp_path / "list.csv", index=False
@@ -120,6 +121,7 @@ def test_findings_and_numbers_are_corrected_too(browser, ward, tmp_path):
             if column == "Findings":
                 with_mass = choose(page, Finding="Mass", Labelled="With it")
                 assert set(with_mass) == set(table.query("y_Mass == '1'").index)
+            assert page.locator(".panels").count() == page.locator(".case").count() > 3
             card = page.locator(".case").first
             name = card.get_attribute("data-id")
             card.locator(".action").select_option("change")
