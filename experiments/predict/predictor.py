@@ -16,7 +16,6 @@ from chestlab.datamodules.scans import with_all_slices
 from chestlab.errors import ChestlabError, bullet_list
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.hubs.names import locate_run
-from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.encoding import Encoding
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.model import NO_GUARD, Model
@@ -267,7 +266,7 @@ class Predictor:
         self, inputs: Sequence[Input], on_failure: Callable[[str], None]
     ) -> Iterator[tuple[tuple[str, list[Item]], Encoding]]:
         items = self._items(inputs, on_failure, in_scans=False)
-        return self._encoded(("", batch) for batch in iter(lambda: list(islice(items, BATCH_SIZE)), []))
+        return self._encoded(("", batch) for batch in iter(lambda: list(islice(items, self._executor.batch_size)), []))
 
     def _encoded(self, batches: Iterable[tuple[str, list[Item]]]) -> Iterator[tuple[tuple[str, list[Item]], Encoding]]:
         tagged = ((batch, _pixels_of(batch[1])) for batch in batches)
