@@ -1,7 +1,7 @@
 """Showing the results of a model of several findings, each of which is scored as two classes."""
 
 from itertools import starmap
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pandas as pd
@@ -66,7 +66,7 @@ class FindingPresentation(ClassPresentation):
         truth, called, probability = predictions.label, predictions.predicted.astype(int), predictions.probability
         is_known, rows, texts = truth != UNKNOWN, np.arange(len(truth)), predictions.to_table()
         # A finding that is too rare to score may never have been learnt, so the model is no judge of its labels.
-        is_scored = np.isin(predictions.classes, predictions.scored_findings)
+        is_scored = np.isin(predictions.classes, cast(FindingPredictions, predictions).scored_findings)
         gaps = np.where(is_known & is_scored, np.abs(truth - probability), -1)
         worst, suspicion = gaps.argmax(axis=1), gaps.max(axis=1).clip(min=0)
         about, own = np.array(predictions.classes, object)[worst], probability[rows, worst]
