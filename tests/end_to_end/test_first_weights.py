@@ -14,6 +14,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.config.network import NetworkSettings
 from chestlab.experiments.config.recipes import load_config
 from chestlab.experiments.distributed.cluster import Cluster
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.first_weights import first_network
 from chestlab.experiments.stages.context import Context
 from chestlab.experiments.stages.plan import make_plan
@@ -46,8 +47,9 @@ def test_a_checkpoint_that_is_replaced_during_a_run_is_refused_by_name(ct, tmp_p
     step = make_plan(load_config("probe", {"profile": "smoke", "data": {"path": ct}, "network": network})).steps[0]
     assert step.key
     save_file(timm.create_model("resnet10t").state_dict(), file)
+    cluster = Cluster(torch.device("cpu"))
     with pytest.raises(ChestlabError, match=r"were changed.*start\.safetensors"):
-        starting_network(step, Context(None, Cluster(torch.device("cpu")), None, None))
+        starting_network(step, Context(None, cluster, None, FeatureStore(cluster)))
 
 
 def test_a_deeper_network_is_refused_and_a_transformer_of_another_size_is_resized(tmp_path):
