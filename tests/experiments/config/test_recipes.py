@@ -104,7 +104,7 @@ def test_the_paper_recipes_keep_the_papers_settings():
 @pytest.mark.parametrize("recipe", ["tsrnet-paper", "hierarchical-paper"])
 def test_a_paper_recipe_runs_and_says_that_its_split_is_random(recipe, ct, xray, tmp_path):
     printed = succeed(*smoke(recipe, ct if "tsrnet" in recipe else xray, tmp_path))
-    assert "random split (the papers' protocol" in printed
+    assert "Random split (the papers' protocol" in printed and "The split is random" in printed
     assert read_json(tmp_path / "metrics.json")["recipe"] == recipe
 
 
