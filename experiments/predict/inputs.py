@@ -111,8 +111,8 @@ def _read_files(
         # Volumes wait for their turn, because several at once would fill the memory.
         return entry, None if is_volume(entry[0]) else _read_file(*entry, preprocessing, patients)
 
-    files = list(_files(paths, on_failure, notices))  # all of them first, so that the time left is known
-    for (file, relative), read in progress(map_in_threads(read_ahead, files, _MOST_THREADS), "Predicting", len(files)):
+    reads = map_in_threads(read_ahead, _files(paths, on_failure, notices), _MOST_THREADS)
+    for (file, relative), read in progress(reads, "Predicting", _count_files(paths)):
         if read is None or read.preprocessing is not preprocessing:
             read = _read_file(file, relative, preprocessing, patients)
         if not surveyed and read.evidence and read.evidence.kind != "hounsfield":
@@ -187,9 +187,14 @@ def _files(
                 on_failure(f"{path} holds no images")
 
 
+def _count_files(paths: Sequence[Location]) -> int:
+    """Walk the folders once more to show the time left, because a list of all files would grow with the input."""
+    return sum(1 for _ in _files(paths, lambda failure: None, []))
+
+
 def _survey(paths: Sequence[Location], preprocessing: Preprocessing) -> Iterator[Evidence | None]:
     """Yield each file's evidence for its grey scale. Unreadable files are skipped here, and reported later."""
-    for file, _ in progress(list(_files(paths, lambda failure: None, [])), "Finding the grey scale"):
+    for file, _ in progress(_files(paths, lambda failure: None, []), "Finding the grey scale", _count_files(paths)):
         with suppress(UnreadableError):
             yield decode_file(file, preprocessing)[0].evidence
 
