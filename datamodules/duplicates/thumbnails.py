@@ -4,13 +4,12 @@ Places run from -1 to 1 between the centres of the outer pixels. A warp is a 3x3
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from chestlab.cores import usable_cores
+from chestlab.cores import map_in_threads
 from chestlab.terminal import progress
 
 SIDE = 32
@@ -38,9 +37,9 @@ def in_portions(work: Callable[[slice], np.ndarray], count: int, size: int = 128
     """
     if count <= size:
         return work(slice(0, count))
-    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "duplicates") as pool:
-        parts = list(portions(count, size))
-        return np.concatenate(list(progress(pool.map(work, parts), "Looking for duplicates", len(parts))))
+    parts = portions(count, size)
+    results = map_in_threads(work, parts, _MOST_THREADS)
+    return np.concatenate(list(progress(results, "Looking for duplicates", len(parts))))
 
 
 def is_blank(thumbnails: np.ndarray) -> np.ndarray:
