@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.model.batching import BATCH_SIZE, as_input, images_for_a_core
 from chestlab.experiments.model.precision import full_float32
 from chestlab.terminal import progress
 
@@ -29,7 +29,6 @@ Prepare = Callable[[np.ndarray, torch.device], Tensor]
 
 _GPU_BATCH_SIZE = 256
 _GPU_BYTES_PER_PIXEL = 4000  # of memory, so that 80 GB take a whole batch at 224 pixels, and 8 GB about 40 images
-_PIXELS_FOR_A_CORE = 4 * 224**2  # smaller batches reread the weights too often, and larger ones reuse no memory
 
 
 class Executor:
@@ -110,7 +109,7 @@ class Executor:
     def _portions(self, pixels: np.ndarray) -> list[np.ndarray]:
         size = BATCH_SIZE
         if self.devices[0].type == "cpu":
-            size = min(size, max(1, _PIXELS_FOR_A_CORE // pixels[0].size))
+            size = min(size, images_for_a_core(pixels[0].size))
         elif self.devices[0].type == "cuda":
             memory = min(torch.cuda.get_device_properties(device).total_memory for device in self.devices)
             size = min(self.batch_size, max(size, memory // _GPU_BYTES_PER_PIXEL // pixels[0].size))

@@ -12,7 +12,7 @@ from PIL import Image
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input
+from chestlab.experiments.model.batching import BATCH_SIZE, as_input, images_for_a_core
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.gradcam import grad_cams
 from chestlab.experiments.model.model import Model
@@ -25,7 +25,6 @@ _MOST_DRAWN = 25_000
 MOST_LARGE = 1_500
 _LARGE, _SMALL = (320, 80), (112, 28)  # the sides of an image and of its overlays
 _LEVELS = 16
-_PIXELS_ON_CPU = 4 * 224**2  # in a batch
 
 _STEPS = np.linspace(0, 1, _LEVELS)
 _HEAT = np.column_stack([matplotlib.colormaps["turbo"](_STEPS)[:, :3], 0.6 * _STEPS])
@@ -49,7 +48,7 @@ def draw_samples(
     """
     samples = samples[:_MOST_DRAWN].reset_index(drop=True)
     samples["position"] = pd.Index(images.rows["id"]).get_indexer(samples["id"])
-    at_once = max(1, _PIXELS_ON_CPU // images.preprocessing.image_size**2) if device.type == "cpu" else BATCH_SIZE
+    at_once = images_for_a_core(images.preprocessing.image_size**2) if device.type == "cpu" else BATCH_SIZE
 
     def each() -> Iterator[tuple[str, list[str]]]:
         for fold, own in samples.groupby("fold"):
