@@ -28,6 +28,7 @@ from tests.support.running import (
     wandb_ids,
     wandb_records,
 )
+from tests.support.wandb_server import WandbHandler
 
 PATIENT = "Planted-Patient-Name"
 
@@ -170,20 +171,13 @@ def test_every_key_of_the_workspace_is_one_that_real_runs_log(tracked, tree_by_s
     assert set(workspace.runset_settings.pinned_columns) <= columns
 
 
-class KeepsViews(BaseHTTPRequestHandler):
+class KeepsViews(WandbHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.views += [request["variables"]] if "upsertView" in request["query"] else []
         viewer = {"id": "1", "entity": "team", "username": "someone", "flags": "{}", "teams": {"edges": []}}
         data = {"viewer": viewer, "upsertView": {"view": {"id": "1", "name": "nw-abc-v"}, "inserted": True}}
-        body = json.dumps({"data": data}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+        self._send(json.dumps({"data": data}).encode())
 
 
 @pytest.mark.slow

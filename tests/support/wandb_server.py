@@ -40,7 +40,7 @@ class WandbServer(ThreadingHTTPServer):
     """Keeps `runs` by id, `artifacts`, uploaded `files` by path, and every request's body in `received`."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), WandbHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.artifacts, self.files, self.received, self.by_digest = {}, [], {}, [], {}
         self.lock, self.accepts_logins = threading.Lock(), True
@@ -135,7 +135,7 @@ def _membership(one):
     return shared | {"artifactCollection": collection, "artifact": artifact}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class WandbHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self._body())
         if not self.server.accepts_logins:
