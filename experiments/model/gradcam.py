@@ -30,7 +30,7 @@ class Maps(NamedTuple):
     fields: np.ndarray
 
 
-def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np.ndarray]]:
+def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
     """Compute Grad-CAM maps at the node that finally chooses a class.
 
     An ensemble's map is the mean of its members' maps. Gradients come from the network's own output layer where it has
@@ -38,18 +38,12 @@ def grad_cam(model: Model, image: Tensor, class_name: str) -> list[tuple[str, np
 
     Args:
         model: The model.
-        image: One image, of shape (1, H, W).
-        class_name: The class to explain.
+        images: A batch of shape (B, 1, H, W).
+        class_name: The class to explain in all of them.
 
     Returns:
-        For each backbone of the node, its name and a map of shape (H, W) in [0, 1].
+        Each image's maps, one for each of `backbones_deciding`.
     """
-    heats = grad_cams(model, image[None], class_name).heats[0]
-    return list(zip(backbones_deciding(model, class_name), heats, strict=True))
-
-
-def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
-    """Compute the maps of `grad_cam` for a batch of `images` (B, 1, H, W), all for the class `class_name`."""
     decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
     sources, heats = model.sources, []
@@ -157,7 +151,7 @@ def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
 
 
 def backbones_deciding(model: Model, class_name: str) -> list[str]:
-    """Return the names of the backbones of `model` that `grad_cam` gives a map for, for `class_name`."""
+    """Return the names of the backbones of `model` that `grad_cams` gives a map for, for `class_name`."""
     return list(map(str, model.nodes[_deciding(model, class_name)].card.network.backbones))
 
 

@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import chestlab
-from chestlab.experiments.model.gradcam import grad_cam
+from chestlab.experiments.model.gradcam import grad_cams
 from chestlab.lightning_modules.networks import Network, create_backbone
 from tests.end_to_end.test_using_a_model import model_input
 from tests.support.running import chestlab as command
@@ -51,7 +51,7 @@ def test_the_model_is_the_mean_of_the_folds_everywhere(folded, ct, xray, tmp_pat
     succeed("export", out, "--out", tmp_path / "m.onnx")
     (exported,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["probabilities"], {"images": images.numpy()})
     assert exported[:, 0] == pytest.approx(np.mean(members, axis=0), abs=1e-3)
-    assert [heat.shape for _, heat in grad_cam(predictor.model, images[0], "covid")] == [(32, 32)]
+    assert [heat.shape for heat in grad_cams(predictor.model, images[:1], "covid").heats[0]] == [(32, 32)]
     assert "trained on all" in command("evaluate", out, "--data", ct, "--out", tmp_path / "e").err
 
 

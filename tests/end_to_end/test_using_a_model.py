@@ -18,7 +18,7 @@ from chestlab.datamodules import read_image
 from chestlab.datamodules.readers import decode_file
 from chestlab.datamodules.readers.margins import content_box
 from chestlab.experiments.model.batching import as_input
-from chestlab.experiments.model.gradcam import grad_cam
+from chestlab.experiments.model.gradcam import grad_cams
 from chestlab.experiments.store.tables import read_csv, write_csv
 from tests.support.files import chest_volume, write_dicom, write_pictures, write_volume
 from tests.support.running import chestlab, smoke, succeed
@@ -101,7 +101,7 @@ def test_grad_cam_finds_the_lesions_far_above_chance(demo, recipe):
                 ],
                 axis=0,
             )
-            hits.append([near.flat[heat.argmax()] for _, heat in grad_cam(predictor.model, image, label)])
+            hits.append([near.flat[heat.argmax()] for heat in grad_cams(predictor.model, image[None], label).heats[0]])
             chance.append(near.mean())
     assert len(hits[0]) == {"tsrnet": 1, "hierarchical": 2}[recipe]
     assert np.mean(hits, axis=0).min() > max(0.6, 2.5 * np.mean(chance))
@@ -196,7 +196,7 @@ def test_mirror_and_view_reach_the_head_the_stored_model_grad_cam_and_onnx(ct, t
         torch.testing.assert_close(predictor.model(images.flip(-1))[0], probability)
     fitted_on = load_file(tmp_path / "run/stages/features/features.safetensors")["val"]
     torch.testing.assert_close(features, fitted_on, atol=1e-3, rtol=1e-2)
-    maps = np.stack([grad_cam(predictor.model, images[0], name)[0][1] for name in ("covid", "non_covid")])
+    maps = np.stack([grad_cams(predictor.model, images[:1], name).heats[0, 0] for name in ("covid", "non_covid")])
     assert 0 < maps[:, 4:-4, 4:-4].sum() == pytest.approx(maps.sum())
     succeed("export", tmp_path / "run", "--out", tmp_path / "model.onnx")
     exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images.numpy()})[0]
