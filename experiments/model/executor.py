@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from itertools import cycle
 from typing import TypeVar
@@ -17,6 +17,7 @@ from chestlab.errors import ChestlabError
 from chestlab.experiments.distributed.cluster import Cluster, choose_device
 from chestlab.experiments.model.batching import BATCH_SIZE, as_input, images_for_a_core
 from chestlab.experiments.model.precision import full_float32
+from chestlab.lightning_modules.networks.cpu_kernels import LinearAsConvolution
 from chestlab.terminal import progress
 
 M = TypeVar("M", bound=nn.Module)
@@ -89,7 +90,8 @@ class Executor:
 
         @torch.no_grad()
         def run(place: int, pixels: np.ndarray) -> list[Tensor]:
-            return [output.to(first) for output in compute(copies[place], prepare(pixels, self.devices[place]))]
+            with LinearAsConvolution() if first.type == "cpu" else nullcontext():
+                return [output.to(first) for output in compute(copies[place], prepare(pixels, self.devices[place]))]
 
         under_way = deque[tuple[T, list[Future[list[Tensor]]]]]()
         with ExitStack() as stack:

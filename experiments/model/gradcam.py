@@ -13,6 +13,7 @@ from torch import Tensor
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.model import Model
 from chestlab.lightning_modules.networks import Backbone, Network
+from chestlab.lightning_modules.networks.cpu_kernels import LinearAsConvolution
 from chestlab.lightning_modules.networks.network import visible_shares
 
 _Shown = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -51,7 +52,7 @@ def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
     # Members that share a frozen network share its feature maps too, which are nearly all of the work.
     for source in dict.fromkeys(sources[one] for one in places):
         framed, put_back = shown[source]
-        with torch.no_grad():
+        with torch.no_grad(), LinearAsConvolution():
             maps = model.nodes[source].network.feature_maps(framed)
         for member in (one for one in places if sources[one] == source):
             each = [put_back(one.relu()) for one in _shares(model, member, framed, maps, choice)]

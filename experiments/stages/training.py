@@ -40,6 +40,7 @@ from chestlab.experiments.training.keeping import Keeper
 from chestlab.experiments.training.probe import SiteProbe
 from chestlab.experiments.training.trainer import create_trainer, quiet_lightning
 from chestlab.lightning_modules import Network, Optimization
+from chestlab.lightning_modules.networks.cpu_kernels import unfused_attention
 from chestlab.lightning_modules.networks.transfer import save_weights
 from chestlab.lightning_modules.networks.tuning import tuned
 from chestlab.lightning_modules.restorable import RestorableModule
@@ -122,7 +123,9 @@ class FittingStage(Stage):
         if self.max_time:
             callbacks.append(TimeLimit(self.max_time))
         kernels = deterministic_kernels() if step.config.hardware.deterministic else nullcontext()
-        with quiet_lightning(), checkpoints, kernels:
+        is_bfloat16_on_cpu = cluster.device.type == "cpu" and step.precision == "bf16-mixed"
+        attention = unfused_attention(network) if is_bfloat16_on_cpu else nullcontext()
+        with quiet_lightning(), checkpoints, kernels, attention:
             trainer = create_trainer(
                 cluster,
                 folder,
