@@ -15,6 +15,9 @@ from chestlab.storage import FORMAT, read_versioned_json
 from chestlab.validation import validate
 
 _TAKEN_OVER = {"view", "blocks", "spread", "ignore_black", "lesion_output"}
+# Features that were learnt from labels hold disease in a few strong directions. A stronger penalty keeps a head to
+# those, and away from the many weak ones that fit only its own hospital. See docs/evidence/pretraining.md.
+_PENALTY_FACTOR = 10
 
 
 class BackboneCard(Settings):
@@ -47,6 +50,8 @@ def read_backbone_card(run: Path) -> BackboneCard | None:
 def settings_from_checkpoint(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that come with a pretrained backbone, so that it sees images as it did in pretraining.
 
+    If it learnt from labels, they also give a linear head a stronger penalty.
+
     Args:
         settings: All settings of the run, nested and not yet validated.
         own: Those among them that the user gave. They override the result, which overrides a built-in recipe.
@@ -64,11 +69,22 @@ def settings_from_checkpoint(settings: dict[str, Any], own: dict[str, Any]) -> d
     if not users_class(source) and _section(settings, "network").get("backbones") != [f"{RANET}{source}"]:
         network |= card.network.model_dump(include={"backbones"})
     taken: dict[str, Any] = {"network": network, "data": {"image_size": card.image_size}}
+    taken["stages"] = _with_stronger_penalties(_section(settings, "stages")) if card.tasks else {}
     if card.framing and own.get("lungs", "mask") not in ("off", False, None):
         taken["lungs"], taken["data"]["masks"] = card.framing.mode, checkpoint
         if card.framing.standardise:
-            taken["stages"] = {"lungs": {"kind": "segmenter", "standardise": True}}
+            taken["stages"]["lungs"] = {"kind": "segmenter", "standardise": True}
     return taken
+
+
+def _with_stronger_penalties(stages: dict[str, Any]) -> dict[str, Any]:
+    """Return a higher `alpha` for each linear head among `stages` that has a fixed one."""
+    linear = {name: head for name in stages if (head := _section(stages, name)).get("classifier") == "linear"}
+    return {
+        name: {"alpha": _PENALTY_FACTOR * head["alpha"]}
+        for name, head in linear.items()
+        if isinstance(head.get("alpha"), int | float)
+    }
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ data: {image_size: 336}
 split: {val: 0.02, test: 0.03}
 network:
   backbones: [vit_base_patch14_dinov2.lvd142m]
-  blocks: [6, 9, 12]
+  blocks: [9, 12]   # earlier blocks carry over to other hospitals less well
   spread: true
   ignore_black: true
 stages:
@@ -16,7 +16,8 @@ stages:
     epochs: 15
     batch_size: 64
     keep_patches: 0.7
-    optimizer: {lr: 4.0e-4, reference_batch: 32, backbone_share: 0.1, layer_decay: 0.85, weight_decay: 0.05, warmup: 0.1}
+    # A backbone that learns much faster than this forgets more of DINOv2 than the labels teach it.
+    optimizer: {lr: 4.0e-4, reference_batch: 32, backbone_share: 0.03, layer_decay: 0.85, weight_decay: 0.05, warmup: 0.1}
     augment:
       min_crop_area: 0.8
       rotation: 5
@@ -33,10 +34,10 @@ profiles:
   cpu:
     data: {image_size: 168}
     split: {val: 0.1, test: 0.1}
-    network: {backbones: [vit_small_patch14_dinov2.lvd142m], blocks: [4, 6, 8]}
+    network: {backbones: [vit_small_patch14_dinov2.lvd142m], blocks: [6, 8]}
     stages:
       moco: {epochs: 2, batch_size: 32}
-      multitask: {epochs: 5, batch_size: 32, optimizer: {lr: 5.0e-4, backbone_share: 0.14}}
+      multitask: {epochs: 4, batch_size: 32, optimizer: {lr: 5.0e-4}}
   smoke:
     data: {image_size: 32}
     split: {val: 0.2, test: 0.2}
