@@ -64,7 +64,7 @@ def test_each_short_option_is_an_argument_that_reaches_the_settings(function, mo
     def stop(settings, mapping, **options):
         raise InterruptedError(options)
 
-    monkeypatch.setattr(api, "_overrides", stop)
+    monkeypatch.setattr(api.training, "overrides_of", stop)
     given = {name: f"the {name}" for name in SHORT_NAMES}
     with pytest.raises(InterruptedError) as stopped:
         function("probe", **given)
