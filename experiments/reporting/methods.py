@@ -1,6 +1,5 @@
 """What a run really did, as a paragraph for a paper and as a command. Neither holds a path or a patient's id."""
 
-import json
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from chestlab.experiments.stages.plan import Plan
 from chestlab.experiments.stages.step import Step
 from chestlab.experiments.store.folder import RunFolder
 from chestlab.lightning_modules.networks.sources import without_path
+from chestlab.settings import as_typed
 
 _TRAINING = {
     "segmenter": "A U-Net was trained to segment the lungs",
@@ -69,7 +69,7 @@ def command_of(config: RunConfig) -> str:
     hidden |= {"data.patient_ids": data.patient_ids} if data.patient_ids != "auto" else {}
     changed = hidden | (_changed_from_recipe(config) if is_shipped else {})
     words += [
-        f"{shlex.quote('--' + _OPTIONS.get(key, key))} {shlex.quote(_typed(value))}" for key, value in changed.items()
+        f"{shlex.quote('--' + _OPTIONS.get(key, key))} {shlex.quote(as_typed(value))}" for key, value in changed.items()
     ]
     return " ".join(words)
 
@@ -92,10 +92,6 @@ def _changed_from_recipe(config: RunConfig) -> dict[str, Any]:
         if value != before.get(key):
             changed[key] = "CHECKPOINT" if key.endswith("checkpoint") else value
     return changed
-
-
-def _typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _of_data(plan: Plan, results: AnyResults, population: Population) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Showing a search: in the terminal as it goes, and at its end as report.html and trials.csv."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +20,7 @@ from chestlab.experiments.tuning.search import Search, Start
 from chestlab.experiments.tuning.space import Range
 from chestlab.experiments.tuning.strategy import FEWEST_FOR_IMPORTANCE, SIGNS
 from chestlab.ownership import make_way, remember
+from chestlab.settings import as_typed
 from chestlab.terminal import notify, say
 
 _MARKERS = {"complete": "o", "pruned": "x"}
@@ -40,7 +40,7 @@ def announce(search: Search, start: Start) -> None:
 def describe_trial(trial: Trial, defaults: Trial, start: Start) -> str:
     """Return a line that says how `trial` has ended, beside the trial `defaults` of the search with this `start`."""
     metric = start.strategy.metric
-    values = " ".join(f"--{key} {_as_typed(value)}" for key, value in trial.values.items())
+    values = " ".join(f"--{key} {_briefly(value)}" for key, value in trial.values.items())
     if trial.state == "failed":
         return f"Trial {trial.number} failed with {values}. {trial.cause}"
     beside = f", {_signed(metric, trial.minus(defaults))} on the recipe's own" if trial.number else ""
@@ -54,10 +54,10 @@ def report_search(search: Search, start: Start, outcome: SearchResult) -> None:
     """Write the trials.csv and report.html of the `search` with this `start`, and print its `outcome`."""
     table, page = outcome.path / "trials.csv", outcome.path / "report.html"
     make_way([table, page])
-    trials = outcome.trials.assign(**{key: outcome.trials[key].map(_as_typed) for key in search.space})
+    trials = outcome.trials.assign(**{key: outcome.trials[key].map(_briefly) for key in search.space})
     write_csv(table, trials)
     settings = [
-        (key, _as_typed(outcome.settings[key]), _as_typed(search.default_values[key]), outcome.importances.get(key))
+        (key, _briefly(outcome.settings[key]), _briefly(search.default_values[key]), outcome.importances.get(key))
         for key in outcome.importances or search.space
     ]
     write_page(
@@ -94,11 +94,8 @@ def _how_trials_are_scored(search: Search, start: Start) -> str:
     return f"A trial's score is its mean {name} over {folds}."
 
 
-def _as_typed(value: Any) -> str:
-    """Return a setting's value as it would be typed on the command line."""
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _briefly(value: Any) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else as_typed(value)
 
 
 def _signed(metric: str, difference: float | None) -> str:
@@ -152,14 +149,14 @@ def _charts(search: Search, outcome: SearchResult) -> dict[str, bytes]:
                     axes.xaxis.set_minor_formatter(NullFormatter())
             else:
                 places = _places([*dimension.values, *values])
-                _draw(axes, values.map(_as_typed).map(places), trials, outcome.winner)
+                _draw(axes, values.map(_briefly).map(places), trials, outcome.winner)
                 axes.set_xticks(list(places.values()), [text[-36 // len(places) :] for text in places])
                 axes.set_xlim(-0.5, len(places) - 0.5)
     return charts
 
 
 def _places(values: list[Any]) -> Mapping[str, int]:
-    return {text: place for place, text in enumerate(dict.fromkeys(map(_as_typed, values)))}
+    return {text: place for place, text in enumerate(dict.fromkeys(map(_briefly, values)))}
 
 
 def _draw(axes: Axes, places: pd.Series, trials: pd.DataFrame, winner: int) -> None:

@@ -1,6 +1,5 @@
 """A search in W&B: one group, with a run for each trial, for the final runs, and for the search as a whole."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from chestlab.experiments.tuning.outcome import SearchResult
 from chestlab.experiments.tuning.search import Search, Start
 from chestlab.experiments.tuning.space import value_in
 from chestlab.experiments.tuning.strategy import SIGNS
+from chestlab.settings import as_typed
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class SearchTracker:
         columns = {key: [value_in(settings, key) for settings in each] for key in self.search.space}
         for key, values in columns.items():
             if not all(type(value) in (int, float) for value in values):  # a column has one type
-                columns[key] = [value if isinstance(value, str) else json.dumps(value) for value in values]
+                columns[key] = list(map(as_typed, values))
         return wandb.Table(dataframe=outcome.trials.drop(columns="cause").assign(**columns))
 
     def _shareable(self, trial: Trial) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The base of every group of settings."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -16,6 +17,11 @@ def as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int | float | dict) else value
+
+
+def as_typed(value: Any) -> str:
+    """Return a setting's `value` as it would be typed on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 # On the command line a list may be typed as `a` or `a,b`, as well as `[a, b]`.
