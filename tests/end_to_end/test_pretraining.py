@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from chestlab.experiments.config.recipes import load_config
+from chestlab.experiments.config.recipes import dump_config, load_config
 from chestlab.experiments.store.folder import CHECKPOINT
 from chestlab.lightning_modules.multitask import MultiTask
 from tests.support.chests import write_sets_with_own_labels, write_xrays
@@ -89,6 +89,17 @@ def test_every_recipe_takes_the_backbones_settings_unless_the_user_gives_others(
     assert config.network.lesion_output == (recipe in ("probe", "robust"))  # the others train the network
     own = load_config(recipe, {"network": {"checkpoint": str(pretrained)}, "lungs": "off", "data": {"image_size": 96}})
     assert (own.lungs, own.data.masks, own.data.image_size) == ("off", None, 96)
+
+
+def test_a_linear_head_gets_a_stronger_penalty_on_a_backbone_that_learnt_labels(pretrained, tmp_path):
+    def alpha(recipe, **head):
+        settings = {"network": {"checkpoint": str(pretrained)}, "stages": {"head": head}}
+        return load_config(recipe, settings).stages["head"].alpha
+
+    assert (alpha("robust"), alpha("robust", alpha=7), alpha("tsrnet")) == (1000, 7, "auto")
+    stored = dump_config(load_config("robust", {"network": {"checkpoint": str(pretrained)}}))
+    (tmp_path / "config.yaml").write_text(stored)
+    assert load_config(str(tmp_path / "config.yaml")).stages["head"].alpha == 1000  # not raised again on a resume
 
 
 def test_a_backbone_is_no_classifier(data, pretrained, tmp_path):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from chestlab.datamodules import Augmentation, Batch, LunaDataModule
 from chestlab.errors import ChestlabError
@@ -154,6 +155,18 @@ def test_knn_accuracy_never_asks_the_same_patient():
     by_patient, label = nn.functional.one_hot(group).float(), group % 2
     assert knn_accuracy(by_patient + 0.01 * torch.randn(48, 8), label, group) < 0.8
     assert knn_accuracy(torch.cat([by_patient, 3 * label[:, None]], dim=1), label, group) == 1
+
+
+def test_the_work_of_knn_accuracy_grows_in_proportion_to_a_large_set(monkeypatch):
+    monkeypatch.setattr("chestlab.lightning_modules.moco._MOST_JUDGED", 50)
+
+    def work(count):
+        label = torch.arange(count) % 2
+        with FlopCounterMode(display=False) as counter:
+            assert knn_accuracy(nn.functional.one_hot(label).float(), label, torch.arange(count)) == 1
+        return counter.get_total_flops()
+
+    assert work(1000) == 10 * work(100) > 0
 
 
 @pytest.mark.parametrize(("groups", "is_logged"), [([0, 1, 2, 3], True), ([0, 1, 2, 2], False)])

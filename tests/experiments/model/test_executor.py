@@ -12,6 +12,7 @@ from chestlab import Predictor
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.executor import Executor
+from tests.support.pretend_gpu import pretend_gpus
 from tests.support.running import chestlab, succeed
 
 CPU = torch.device("cpu")
@@ -29,6 +30,21 @@ def test_devices_work_at_the_same_time_and_the_answers_keep_their_order():
     answers = Executor(Cluster(CPU), 2).stream(nn.Identity(), compute, batches)
     assert [(tag, round(255 * float(one[0]))) for tag, (one,) in answers] == [(n, n) for n in range(6)]
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's memory is pretended")
+@pytest.mark.parametrize(("gigabytes", "side", "largest"), [(80, 224, 256), (8, 224, 39), (8, 448, 32)])
+def test_a_gpu_gets_batches_as_large_as_its_memory_allows(gigabytes, side, largest):
+    sizes = []
+
+    def compute(module, images):
+        sizes.append(len(images))
+        return [images[:, 0, 0, 0]]
+
+    with pretend_gpus(1, gigabytes):
+        executor = Executor(Cluster(torch.device("cuda", 0)))
+        list(executor.stream(nn.Identity(), compute, [(None, np.zeros((300, side, side), np.uint8))]))
+    assert (max(sizes), sum(sizes)) == (largest, 300)
 
 
 @pytest.mark.device
