@@ -31,7 +31,8 @@ def read_raster(path: Path, preprocessing: Preprocessing) -> DecodedImage:
             white_is_zero = image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
             values = np.asarray(ImageOps.exif_transpose(image))
         else:
-            grey = np.asarray(grey_on_black(ImageOps.exif_transpose(image)))
+            ImageOps.exif_transpose(image, in_place=True)
+            grey = np.asarray(grey_on_black(image))
             return DecodedImage(np.divide(grey, 255, dtype=np.float32), file_format, mode)
     evidence = examine(values)
     pixels = choose_scale(evidence, preprocessing).apply(values, preprocessing)

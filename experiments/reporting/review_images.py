@@ -12,11 +12,10 @@ from PIL import Image
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.model.batching import BATCH_SIZE, as_input, images_for_a_core
+from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.executor import Executor
 from chestlab.experiments.model.gradcam import grad_cams
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.model.precision import full_float32
 from chestlab.experiments.model.scan_answers import answer_scan
 from chestlab.terminal import progress
 
@@ -48,18 +47,16 @@ def draw_samples(
     """
     samples = samples[:_MOST_DRAWN].reset_index(drop=True)
     samples["position"] = pd.Index(images.rows["id"]).get_indexer(samples["id"])
-    at_once = images_for_a_core(images.preprocessing.image_size**2) if device.type == "cpu" else BATCH_SIZE
+    executor = Executor(Cluster(device))
 
     def each() -> Iterator[tuple[str, list[str]]]:
         for fold, own in samples.groupby("fold"):
-            model = models[fold].to(device, memory_format=torch.channels_last)
+            model = models[fold].to(device)
             for about, rows in own.groupby("about"):
-                for start in range(0, len(rows), at_once):
-                    yield from _draw(model, images, rows[start : start + at_once], about, device)
+                yield from _draw(model, images, rows, about, executor)
             model.cpu()
 
-    with full_float32():
-        return dict(progress(each(), "  Drawing the maps for review.html", len(samples)))
+    return dict(progress(each(), "  Drawing the maps for review.html", len(samples)))
 
 
 def deciding_slices(model: Model, pixels: np.ndarray, about: str, count: int) -> np.ndarray:
@@ -70,24 +67,31 @@ def deciding_slices(model: Model, pixels: np.ndarray, about: str, count: int) ->
 
 
 def _draw(
-    model: Model, images: ImageSet, rows: pd.DataFrame, about: str, device: torch.device
+    model: Model, images: ImageSet, rows: pd.DataFrame, about: str, executor: Executor
 ) -> Iterator[tuple[str, list[str]]]:
-    if images.slices is None:
-        pixels, paths = images.pixels(rows["position"].to_numpy()), images.rows["path"].iloc[rows["position"]]
-    else:
-        places = []
-        for first, count in images.rows[["first", "count"]].iloc[rows["position"]].to_numpy():
-            places.append(
-                first + deciding_slices(model, images.slices.pixels(slice(first, first + count)), about, 1)[0]
-            )
-        pixels, paths = images.slices.pixels(places), images.slices.rows["path"].iloc[places]
-    maps = grad_cams(model, as_input(pixels, device), about)
-    for (rank, name), path, grey, heats, field in zip(rows["id"].items(), paths, pixels, *maps, strict=True):
-        side, overlay_side = (min(len(grey), one) for one in (_LARGE if rank < MOST_LARGE else _SMALL))
-        image = Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR)
-        heat = heats.mean(axis=0)
-        overlays = _overlay(field, _SHADE, overlay_side), _overlay(heat / max(heat.max(), 1e-20), _HEAT, overlay_side)
-        yield name, [_encoded(image, "JPEG", quality=75, optimize=True), *overlays, path]
+    def maps_of(model: Model, batch: torch.Tensor) -> list[torch.Tensor]:
+        return list(map(torch.from_numpy, grad_cams(model, batch, about)))
+
+    shown, places = images if images.slices is None else images.slices, rows["position"].to_numpy()
+    if images.slices is not None:
+        scans = images.rows[["first", "count"]].iloc[places].to_numpy()
+        places = np.array(
+            [first + deciding_slices(model, shown.pixels(slice(first, first + n)), about, 1)[0] for first, n in scans]
+        )
+    portions = (slice(start, start + BATCH_SIZE) for start in range(0, len(rows), BATCH_SIZE))
+    batches = ((portion, shown.pixels(places[portion])) for portion in portions)
+    for portion, maps in executor.stream(model, maps_of, batches):
+        ids, paths = rows["id"].iloc[portion].items(), shown.rows["path"].iloc[places[portion]]
+        arrays = shown.pixels(places[portion]), *(one.cpu().numpy() for one in maps)
+        for (rank, name), path, grey, heats, field in zip(ids, paths, *arrays, strict=True):
+            yield name, [*_pictures(grey, heats.mean(axis=0), field, is_large=rank < MOST_LARGE), path]
+
+
+def _pictures(grey: np.ndarray, heat: np.ndarray, field: np.ndarray, is_large: bool) -> list[str]:
+    side, overlay_side = (min(len(grey), one) for one in (_LARGE if is_large else _SMALL))
+    image = Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR)
+    overlays = _overlay(field, _SHADE, overlay_side), _overlay(heat / max(heat.max(), 1e-20), _HEAT, overlay_side)
+    return [_encoded(image, "JPEG", quality=75, optimize=True), *overlays]
 
 
 def _overlay(values: np.ndarray, colours: np.ndarray, side: int) -> str:
