@@ -3,6 +3,7 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -10,7 +11,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ["datamodules", "experiments", "heads", "lightning_modules"]
-pytestmark = pytest.mark.slow
+
+
+def test_every_package_is_listed_for_the_wheel():
+    folders = {path.parent.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")}
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {"chestlab", *(".".join(["chestlab", *folder.parts]) for folder in folders)}
 
 
 def run(*words, cwd):
@@ -39,6 +45,7 @@ def wheel(source):
     return next(source.parent.glob("dist/*.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_no_bare_package(source, wheel):
     files = [path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file()]
     expected = {f"chestlab/{path.relative_to(source)}" for path in files}
@@ -57,12 +64,14 @@ def install(requirement, tmp_path):
     return tmp_path / "env/bin/chestlab"
 
 
+@pytest.mark.slow
 def test_an_install_from_git_has_the_files_of_the_wheel(source, wheel, tmp_path):
     assert "predict" in run(install(f"git+file://{source}", tmp_path), "--help", cwd=tmp_path)
     installed = next(tmp_path.glob("env/lib/*/site-packages"))
     assert [name for name in zipfile.ZipFile(wheel).namelist() if not (installed / name).is_file()] == []
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_demo_predict_and_export(wheel, tmp_path):
     command = install(wheel, tmp_path)
     run(command, "demo", cwd=tmp_path)
