@@ -111,7 +111,10 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
     output.check(input_places(run, data, table))
     notices += labelled.notices if labelled else table.notices + images.notices
 
-    before = run_model(model, labelled.scored, store).predictions if labelled else None
+    before = None
+    if labelled:
+        store.will_explain(labelled.scored)
+        before = run_model(model, labelled.scored, store).predictions
     _widen_guard(model, images, store.cluster, notices)
     model.amend(
         split=f"{model.card.split.removesuffix(', adapted')}, adapted", recipe=model.card.recipe or "a stored model"
@@ -147,7 +150,7 @@ def adapt_run(run: Path, data: Data, out: Path, options: Adaptation) -> AdaptRes
     with output.writing() as staging:
         if labelled and results:
             page = other_set_page(data, labelled.images, results, [])
-            examples = Examples(labelled.scored, after, [model], store.cluster.device)
+            examples = Examples(labelled.scored, after, [model], store)
             write_outputs(staging, page, labelled.images, results, after, examples)
             write_file(
                 staging / MODEL_CARD, model_card(model.card, results, page.population, _methods(results), _COMMAND)

@@ -92,11 +92,12 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
         notify(notice)
 
     scored = with_centre_blanked(other.scored, blank) if blank else other.scored
-    device = choose_device()
-    raw = run_model(model, scored, FeatureStore(Cluster(device), options.devices)).predictions
+    store = FeatureStore(Cluster(choose_device()), options.devices)
+    store.will_explain(scored)
+    raw = run_model(model, scored, store).predictions
     predictions = labels.translate(raw, scored.rows["label"])
     blanked = f" with the central {blank:.0%} of each side blanked" if blank else ""
-    evidence = lung_evidence(scored, raw, [model])
+    evidence = lung_evidence(scored, raw, [model], store)
     results = assess(
         predictions,
         other.images,
@@ -114,7 +115,7 @@ def evaluate_run(run: Path, data: Data, out: Path, options: Evaluation) -> tuple
         **evidence.blocks,
     )
     with output.writing() as staging:
-        page, examples = other_set_page(data, other.images, results, options.by), Examples(scored, raw, [model], device)
+        page, examples = other_set_page(data, other.images, results, options.by), Examples(scored, raw, [model], store)
         write_outputs(staging, page, other.images, results, predictions, examples)
         write_skipped(out, other.images.skipped)
     return results, predictions

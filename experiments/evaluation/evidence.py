@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +19,11 @@ from chestlab.errors import ChestlabError, DataChangedError
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.metrics.shares import mean_interval, share_of
-from chestlab.experiments.model.batching import as_input
-from chestlab.experiments.model.features import FeatureStore, weights_digest
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.framing import framed
-from chestlab.experiments.model.gradcam import grad_cams, lesion_map
+from chestlab.experiments.model.gradcam import Maps
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.sample_maps import maps_of_samples
 from chestlab.experiments.model.segmenter import mask_at
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.storage import fingerprint
@@ -52,7 +51,7 @@ def lung_evidence(
     images: ImageSet,
     predictions: BasePredictions,
     models: Sequence[Model],
-    store: FeatureStore | None = None,
+    store: FeatureStore,
     is_member: bool = False,
 ) -> LungEvidence:
     """Compare Grad-CAM maps with lung and lesion masks on a sample of the test images.
@@ -64,7 +63,7 @@ def lung_evidence(
         images: A set that includes the predicted images.
         predictions: The predictions, in the model's own classes.
         models: The model, or one model for each fold.
-        store: Keeps each measurement, so that an ensemble does not repeat those of its members.
+        store: Gives the device, and any feature maps that scoring has kept.
         is_member: Whether the model is one fold of an ensemble, which is judged on a smaller sample.
     """
     images, notices = images.where(images.rows["split"] != "unused"), list[str]()
@@ -77,19 +76,21 @@ def lung_evidence(
         baselines = with_lung_masks(lambda some: np.stack([lungs[one].small for one in some.rows["id"]]))
 
     ids, rows = predictions.column("id"), pd.Index(images.rows["id"]).get_indexer(predictions.column("id"))
-    # By their hashes, which is a random order in which the ensemble's sample is mostly that of its members.
+    # By their hashes, which is a random order that is the same for every model.
     shuffled, most = np.argsort([fingerprint(one) for one in ids]), _MOST_MAPS_OF_A_MEMBER if is_member else _MOST_MAPS
     of_lungs = [place for place in shuffled if models[0].views or ids[place] in lungs][:most]
     of_lesions = [place for place in shuffled if ids[place] in lesions and lesions[ids[place]].small.any()][:most]
-    places, measured = list(dict.fromkeys(of_lungs + of_lesions)), {}
-    digests = [weights_digest(one, str(images.preprocessing)) for one in models] if store and places else []
-    for place in progress(places, "  Grad-CAM", len(places)):
-        member = 0 if predictions.fold is None else predictions.fold[place]
-        model = models[member]
-        about = model.target.explained(predictions.probability[place], predictions.predicted[place])
-        given = lungs.get(ids[place]), lesions.get(ids[place]) if place in of_lesions else None
-        measure = partial(_measure, model, images.pixels([rows[place]]), about, *given)
-        figures = store.once([digests[member], ids[place], about, place in of_lesions], measure) if store else measure()
+    places, measured, target = list(dict.fromkeys(of_lungs + of_lesions)), {}, models[0].target
+    samples = pd.DataFrame(
+        {
+            "position": rows[places],
+            "fold": 0 if predictions.fold is None else predictions.fold[places],
+            "about": [target.explained(predictions.probability[one], predictions.predicted[one]) for one in places],
+        },
+        index=places,
+    )
+    for place, _, maps in progress(maps_of_samples(images, samples, models, store), "  Grad-CAM", len(places)):
+        figures = _measure(maps, lungs.get(ids[place]), lesions.get(ids[place]) if place in of_lesions else None)
         measured[place] = figures | {"group": predictions.group[place]}
     table = pd.DataFrame.from_dict(measured, "index")
     blocks = {
@@ -132,22 +133,18 @@ def _masks(images: ImageSet, kind: MaskKind, notices: list[str]) -> dict[str, _M
         return {}
 
 
-def _measure(model: Model, pixels: np.ndarray, about: str, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
+def _measure(maps: Maps, lungs: _Mask | None, lesion: _Mask | None) -> dict[str, Any]:
     """Measure one image's Grad-CAM map. Areas and chance levels are fractions of what the network is shown."""
-    size, image = pixels.shape[-1], as_input(pixels, next(model.parameters()).device)[0]
-    (heats,), (seen,) = grad_cams(model, image[None], about)
-    heat, inside = heats.mean(axis=0), lungs and lungs.at(size)
-    if view := model.view_of(0):
-        with torch.no_grad():
-            inside = mask_at(view.finder(image[None])[0, 0].cpu().numpy(), (size, size))
+    heat, seen, size = maps.heats.mean(axis=0), maps.fields, len(maps.fields)
+    inside = mask_at(maps.lungs[0], (size, size)) if len(maps.lungs) else lungs and lungs.at(size)
     figures = dict[str, Any]()
     if inside is not None and heat.any():
         figures |= {"in_lungs": heat[inside].sum() / heat.sum(), "lung_area": seen[inside].sum() / seen.sum()}
     if lesion:
         spot = lesion.at(size)
         figures["peak_in_lesion"] = float(heat.any() and spot.flat[heat.argmax()])
-        if (marked := lesion_map(model, image)) is not None:
-            figures["lesion_map_peak_in_lesion"] = float(spot.flat[marked.argmax()])
+        if len(maps.lesions):
+            figures["lesion_map_peak_in_lesion"] = float(spot.flat[maps.lesions[0].argmax()])
         figures["chance"] = seen[spot].sum() / seen.sum()
         figures["chance_in_lungs"] = spot[inside].mean() if inside is not None and inside.any() else np.nan
     return figures

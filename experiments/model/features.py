@@ -1,9 +1,9 @@
 """Computing the features of images, and caching them in memory while a command runs."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Any, TypeVar
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,21 +12,26 @@ import torch
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.datamodules.loading.altering import Variation
 from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.model.batching import as_input
+from chestlab.experiments.model.batching import BATCH_SIZE, as_input
 from chestlab.experiments.model.executor import Executor
+from chestlab.experiments.model.kept_maps import KeptMaps, image_digest
 from chestlab.lightning_modules.networks import Network
 from chestlab.lightning_modules.networks.blueprint import Blueprint
 from chestlab.lightning_modules.networks.lung_view import LungView
 from chestlab.storage import fingerprint
 
-T = TypeVar("T")
+_OnMaps = Callable[[torch.Tensor, Sequence[torch.Tensor]], None]  # takes whole images and their feature maps
 
 _MOST_BYTES = 2**31
 _SLICES_AT_ONCE = 10_000
+_MOST_EXPLAINED = 10_000  # hashing more would be wasted, as their feature maps would not fit in memory
 
 
 class FeatureStore:
     """Computes and caches features, so that folds with the same frozen network, and scoring, reuse them.
+
+    Attributes:
+        kept_maps: The feature maps of the images given to `will_explain`, as far as they have been computed.
 
     Args:
         cluster: The ranks that share the work.
@@ -36,7 +41,7 @@ class FeatureStore:
     def __init__(self, cluster: Cluster, devices: int | None = None) -> None:
         self.cluster, self.executor = cluster, Executor(cluster, devices)
         self._known: dict[str, tuple[pd.Index, np.ndarray]] = {}  # the least recently used entry comes first
-        self._results: dict[str, Any] = {}
+        self.kept_maps, self._explained = KeptMaps(), set[str]()
         self._network: tuple[str, Network] | None = None
 
     def frozen_network(self, name: object, build: Callable[[], Network]) -> Network:
@@ -45,19 +50,15 @@ class FeatureStore:
             self._network = fingerprint(name), build()
         return deepcopy(self._network[1])
 
-    def once(self, name: object, compute: Callable[[], T]) -> T:
-        """Return the result of `compute`, which is called only the first time that `name` is asked for.
-
-        It is for small results that folds would compute again. `name` is anything that JSON can hold.
-        """
-        if (key := fingerprint(name)) not in self._results:
-            self._results[key] = compute()
-        return self._results[key]
+    def will_explain(self, images: ImageSet) -> None:
+        """Keep the feature maps of `images` from now on, for Grad-CAM. A GPU computes them again instead."""
+        if self.cluster.device.type == "cpu" and self.cluster.is_leader:
+            self._explained.update(images.rows["id"][:_MOST_EXPLAINED])
 
     def on_this_rank(self) -> "FeatureStore":
         """Return a store with the same cached features, for work that this rank does without the others."""
         alone = FeatureStore(Cluster(self.cluster.device))
-        alone._known, alone._results = dict(self._known), self._results
+        alone._known, alone.kept_maps, alone._explained = dict(self._known), self.kept_maps, self._explained
         return alone
 
     def features(
@@ -98,18 +99,27 @@ class FeatureStore:
         variation: Variation | None = None,
     ) -> np.ndarray:
         """Return the features of single images, without pooling. The arguments are those of `features`."""
-        key = f"{network_digest(network, leave_out=('pooling.', 'output.'))} {mirror} {images.preprocessing}"
-        key += f"{images.altered} {view and view_digest(view)} {variation}"
+        source = source_digest(network, view)
+        key = f"{source} {mirror} {images.preprocessing} {images.altered} {variation}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
-            extractor = _Extractor(network, mirror, view)
-            (added,) = self.executor.apply(extractor, _Extractor.forward, new, variation or as_input)
+            extract = partial(_Extractor.forward, on_maps=None if variation else self._keeping(source, new))
+            (added,) = self.executor.apply(_Extractor(network, mirror, view), extract, new, variation or as_input)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
             del self._known[next(iter(self._known))]
         if vectors.nbytes <= _MOST_BYTES:
             self._known[key] = ids, vectors
         return vectors[ids.get_indexer(images.rows["id"])]
+
+    def _keeping(self, source: str, images: ImageSet) -> _OnMaps | None:
+        """Return what keeps the feature maps of those of `images` that will be explained, or None if none will."""
+        places = np.flatnonzero(images.rows["id"].isin(self._explained))
+        if not len(places) or self.kept_maps.is_full:
+            return None
+        batches = (images.pixels(places[start : start + BATCH_SIZE]) for start in range(0, len(places), BATCH_SIZE))
+        wanted = {image_digest(image) for pixels in batches for image in as_input(pixels, self.cluster.device)}
+        return partial(self.kept_maps.keep, source, wanted=wanted)
 
 
 class _Extractor(torch.nn.Module):
@@ -119,8 +129,17 @@ class _Extractor(torch.nn.Module):
         super().__init__()
         self.network, self.mirror, self.view = network, mirror, view
 
-    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
-        return [self.network.features(self.view(images)[0] if self.view else images, self.mirror)]
+    def forward(self, images: torch.Tensor, on_maps: _OnMaps | None) -> list[torch.Tensor]:
+        framed = self.view(images)[0] if self.view else images
+        maps = self.network.feature_maps(framed)
+        if on_maps:
+            on_maps(images, maps)
+        return [self.network.features(framed, self.mirror, maps)]
+
+
+def source_digest(network: Network, view: LungView | None) -> str:
+    """Return a hash of all that decides the features of an image, when `network` sees it through `view`."""
+    return f"{network_digest(network, leave_out=('pooling.', 'output.'))} {view and view_digest(view)}"
 
 
 def view_digest(view: LungView) -> str:

@@ -1,37 +1,51 @@
 """Grad-CAM (Selvaraju et al. 2017): where the evidence for a class lies."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple, cast
 
-import matplotlib
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from chestlab.experiments.model.batching import as_input
 from chestlab.experiments.model.model import Model
 from chestlab.lightning_modules.networks import Backbone, Network
 from chestlab.lightning_modules.networks.cpu_kernels import LinearAsConvolution
 from chestlab.lightning_modules.networks.network import visible_shares
 
-_Shown = tuple[Tensor, Callable[[Tensor], Tensor]]
+# A node's index, whole images and that node's input -> the node's feature maps.
+FeatureMaps = Callable[[int, Tensor, Tensor], list[Tensor]]
 
 
 class Maps(NamedTuple):
-    """Where the evidence lies in some images.
+    """Where the evidence lies in a batch of images. The maps of one image lack the first axis.
 
     Attributes:
         heats: Grad-CAM in [0, 1], of shape (B, backbones, H, W).
         fields: The part of each image that any network is shown, in [0, 1] and of shape (B, H, W).
+        lesions: The probability of a lesion (B, 1, H, W), or (B, 0, H, W) unless the model was pretrained for it.
+            It shows where the backbone sees disease, which need not be what decided the model's answer.
+        lungs: The first segmenter's log odds (B, 1, h, w), or (B, 0, H, W) if the model has none.
     """
 
     heats: np.ndarray
     fields: np.ndarray
+    lesions: np.ndarray
+    lungs: np.ndarray
+
+    def each(self) -> Iterator["Maps"]:
+        """Return the maps of each image of the batch."""
+        return starmap(Maps, zip(*self, strict=True))
 
 
-def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
+class _Shown(NamedTuple):
+    framed: Tensor  # a node's input
+    lungs: Tensor  # as in `Maps`
+    put_back: Callable[[Tensor], Tensor]  # resizes maps (B, 1, h, w) of that input onto the whole images, as (B, H, W)
+
+
+def grad_cams(model: Model, images: Tensor, class_name: str, recall: FeatureMaps | None = None) -> Maps:
     """Compute Grad-CAM maps at the node that finally chooses a class.
 
     An ensemble's map is the mean of its members' maps. Gradients come from the network's own output layer where it has
@@ -41,38 +55,35 @@ def grad_cams(model: Model, images: Tensor, class_name: str) -> Maps:
         model: The model.
         images: A batch of shape (B, 1, H, W).
         class_name: The class to explain in all of them.
+        recall: Gives feature maps that may have been computed before. By default the networks compute them all.
 
     Returns:
-        Each image's maps, one for each of `backbones_deciding`.
+        Each image's maps, with a heat for each of `backbones_deciding`.
     """
     decisions, place = model.target.tree.decisions, _deciding(model, class_name)
     places, choice = range(place, len(model.nodes), len(decisions)), decisions[place].choices.index(class_name)
-    sources, heats = model.sources, []
+    sources, heats, lesions = model.sources, [], images[:, :0]
     shown = {source: _shown(model, source, images) for source in dict.fromkeys(sources)}
     # Members that share a frozen network share its feature maps too, which are nearly all of the work.
     for source in dict.fromkeys(sources[one] for one in places):
-        framed, put_back = shown[source]
+        network, (framed, _, put_back) = model.nodes[source].network, shown[source]
         with torch.no_grad(), LinearAsConvolution():
-            maps = model.nodes[source].network.feature_maps(framed)
+            maps = recall(source, images, framed) if recall else network.feature_maps(framed)
+        backbone = cast(Backbone, network.backbones[0])
+        if backbone.lesion_output and source == sources[place]:  # it is frozen, so one member stands for all
+            lesions = _lesions(backbone, shown[source], maps[0])
         for member in (one for one in places if sources[one] == source):
             each = [put_back(one.relu()) for one in _shares(model, member, framed, maps, choice)]
             heats.append(_up_to_one(torch.stack(each, dim=1)))
-    return Maps(_up_to_one(torch.stack(heats).mean(dim=0)).cpu().numpy(), _field(shown.values(), images))
+    heat, field = _up_to_one(torch.stack(heats).mean(dim=0)), _field(shown.values(), images)
+    return Maps(*(one.cpu().numpy() for one in (heat, field, lesions, shown[0].lungs)))
 
 
 @torch.no_grad()
-def lesion_map(model: Model, image: Tensor) -> np.ndarray | None:
-    """Return the probability of a lesion (H, W) in `image` (1, H, W), or None if the model was not pretrained for it.
-
-    It shows where the backbone sees disease, which need not be what decided the model's answer.
-    """
-    backbone = cast(Backbone, model.nodes[0].network.backbones[0])  # frozen, so all members have the same one
-    if backbone.lesion_output is None:
-        return None
-    shown, put_back = _shown(model, 0, image[None])
-    probabilities = backbone.lesion_output(backbone(shown)).sigmoid()
+def _lesions(backbone: Backbone, shown: _Shown, feature_map: Tensor) -> Tensor:
+    probabilities = cast(nn.Conv2d, backbone.lesion_output)(feature_map).sigmoid()
     # Black places had no part in the loss, so what the output says of them means nothing.
-    return put_back(probabilities * visible_shares(shown, backbone, probabilities.shape[-1]))[0].cpu().numpy()
+    return shown.put_back(probabilities * visible_shares(shown.framed, backbone, probabilities.shape[-1]))[:, None]
 
 
 def _shares(model: Model, place: int, shown: Tensor, maps: list[Tensor], choice: int) -> list[Tensor]:
@@ -88,9 +99,9 @@ def _up_to_one(heats: Tensor) -> Tensor:
     return heats / heats.amax(dim=(-2, -1), keepdim=True).clamp(min=1e-20)
 
 
-def _field(shown: Iterable[_Shown], images: Tensor) -> np.ndarray:
+def _field(shown: Iterable[_Shown], images: Tensor) -> Tensor:
     whole = torch.ones(len(images), 1, 1, 1, device=images.device)
-    return torch.stack([put_back(whole) for _, put_back in shown]).amax(dim=0).cpu().numpy()
+    return torch.stack([one.put_back(whole) for one in shown]).amax(dim=0)
 
 
 @torch.no_grad()
@@ -123,9 +134,8 @@ def contributions(
 
 @torch.no_grad()
 def _shown(model: Model, place: int, images: Tensor) -> _Shown:
-    """Return a node's input, and a function that resizes its maps (B, 1, h, w) back onto `images`, as (B, H, W)."""
     view = model.view_of(place)
-    shown, log_odds = view(images) if view else (images, images)
+    shown, log_odds = view(images) if view else (images, images[:, :0])
     size = shown.shape[-1]
     unseen = model.nodes[place].card.network.view.margin_pixels(size)
 
@@ -133,22 +143,7 @@ def _shown(model: Model, place: int, images: Tensor) -> _Shown:
         large = F.pad(F.interpolate(small, size - 2 * unseen, mode="bilinear"), [unseen] * 4)
         return (view.put_back(large, log_odds, images.shape[-1]) if view else large)[:, 0]
 
-    return shown, put_back
-
-
-def explain(model: Model, pixels: np.ndarray, class_name: str) -> Image.Image:
-    """Draw the evidence for `class_name` in uint8 images (n, H, W), with a row for each image.
-
-    A row has the image and then, for each backbone, what the network saw of it with Grad-CAM laid over that.
-    The model's `lesion_map`, if it has one, comes last.
-    """
-    rows = []
-    for one, image in zip(pixels, as_input(pixels, next(model.parameters()).device), strict=True):
-        grey = np.repeat(one[..., None] / 255, 3, axis=2)
-        maps = grad_cams(model, image[None], class_name)
-        seen, heats = grey * maps.fields[0][..., None], [*maps.heats[0], lesion_map(model, image)]
-        rows.append(np.hstack([grey, *(_tinted(seen, heat) for heat in heats if heat is not None)]))
-    return Image.fromarray(np.rint(np.vstack(rows) * 255).astype(np.uint8))
+    return _Shown(shown, log_odds, put_back)
 
 
 def backbones_deciding(model: Model, class_name: str) -> list[str]:
@@ -159,8 +154,3 @@ def backbones_deciding(model: Model, class_name: str) -> list[str]:
 def _deciding(model: Model, class_name: str) -> int:
     """The number of the decision that finally chooses that class."""
     return next(place for place, one in enumerate(model.target.tree.decisions) if class_name in one.choices)
-
-
-def _tinted(grey: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    opacity = 0.6 * heat[..., None]
-    return (1 - opacity) * grey + opacity * matplotlib.colormaps["turbo"](heat)[..., :3]

@@ -326,7 +326,7 @@ class Predictor:
         return dict(zip(self._columns(bool(gradcam)), cells, strict=True))
 
     def _write_overlay(self, items: list[Item], about: str, path: Path) -> str:
-        from chestlab.experiments.model.gradcam import explain
+        from chestlab.experiments.model.overlays import explain
 
         with atomic_write(path) as file:
             explain(self.model, _pixels_of(items), about).save(file, "PNG")

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+import pandas as pd
 
 from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.metrics.base_predictions import BasePredictions
-from chestlab.experiments.model.gradcam import backbones_deciding, explain
+from chestlab.experiments.model.features import FeatureStore
+from chestlab.experiments.model.gradcam import backbones_deciding
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.overlays import overlays
+from chestlab.experiments.model.sample_maps import maps_of_samples, with_deciding_slices
 from chestlab.experiments.reporting.presentation import Example
 from chestlab.experiments.reporting.rendering import image_url
-from chestlab.experiments.reporting.review_images import deciding_slices
 
 _SLICES_SHOWN = 2
 
@@ -23,20 +24,34 @@ class Examples(NamedTuple):
     images: ImageSet
     predictions: BasePredictions  # in the model's own classes
     models: Sequence[Model]  # one, or one for each fold
-    device: torch.device  # for the maps of the whole test set
+    store: FeatureStore  # gives the device, and any feature maps that scoring has kept
 
-    def rendered(self, example: Example) -> dict[str, Any]:
-        """Return the image, Grad-CAM and caption of `example`. For a scan, the most influential slices are shown."""
-        slices = self.images.where(self.images.rows["id"] == example.id).single_images()[0]
-        model = self.models[example.fold]
-        own = self.predictions.at(np.flatnonzero(self.predictions.column("id") == example.id))
-        about = example.about or model.target.explained(own.probability[0], own.predicted[0])
-        pixels, is_scan = slices.pixels(slice(None)), self.images.level == "scan"
-        shown = deciding_slices(model, pixels, about, _SLICES_SHOWN) if is_scan else np.zeros(1, int)
-        return example._asdict() | {
-            "image": image_url(explain(model, pixels[shown], about)),
-            "backbones": backbones_deciding(model, about),
-            "has_lesion_map": model.nodes[0].card.network.lesion_output,
-            "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
-            "path": ", ".join(slices.rows["path"][shown]),
-        }
+    def rendered(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """Return each example's image, Grad-CAM and caption. For a scan, the most influential slices are shown."""
+        samples = pd.DataFrame(
+            {
+                "example": range(len(examples)),
+                "position": pd.Index(self.images.rows["id"]).get_indexer([one.id for one in examples]),
+                "fold": [one.fold for one in examples],
+                "about": list(map(self._about, examples)),
+            }
+        )
+        shown, samples = with_deciding_slices(self.images, samples, self.models, self.store, _SLICES_SHOWN)
+        samples = samples.reset_index(drop=True)
+        explained = {row: (grey, maps) for row, grey, maps in maps_of_samples(shown, samples, self.models, self.store)}
+        rendered = []
+        for example, (_, rows) in zip(examples, samples.groupby("example"), strict=True):
+            model = self.models[example.fold]
+            drawn = {
+                "image": image_url(overlays(explained[row] for row in rows.index)),
+                "backbones": backbones_deciding(model, rows["about"].iloc[0]),
+                "has_lesion_map": model.nodes[0].card.network.lesion_output,
+                "is_masked": any(view.framing.mode == "mask" for view in model.card.lungs),
+                "path": ", ".join(shown.rows["path"].iloc[rows["position"]]),
+            }
+            rendered.append(example._asdict() | drawn)
+        return rendered
+
+    def _about(self, example: Example) -> str:
+        own, row = self.predictions, pd.Index(self.predictions.column("id")).get_loc(example.id)
+        return example.about or self.models[example.fold].target.explained(own.probability[row], own.predicted[row])

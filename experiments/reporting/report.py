@@ -100,7 +100,7 @@ def report_files(page: Page, results: AnyResults, predictions: BasePredictions, 
     charts, stages = presentation.charts(predictions), _training_table(page.stages)
     forests = {heading: forest_plot(rows, results.test, presentation) for heading, rows in subgroups.items()}
     flow = render("flow.svg", **page.population._asdict())
-    files = {}
+    rendered, files = examples.rendered([*gallery.errors, *gallery.hits]), {}
     if page.is_final:
         drawn = charts | forests | page.curves | {"flow": flow} | _drawn_tables(results)
         files = figure_files(results, drawn, page.population, stages)
@@ -118,8 +118,8 @@ def report_files(page: Page, results: AnyResults, predictions: BasePredictions, 
         stages=stages,
         subgroups={heading: (rows, forests[heading]) for heading, rows in subgroups.items()},
         error_count=gallery.error_count,
-        errors=list(map(examples.rendered, gallery.errors)),
-        hits=list(map(examples.rendered, gallery.hits)),
+        errors=rendered[: len(gallery.errors)],
+        hits=rendered[len(gallery.errors) :],
     )
     return files
 

@@ -41,7 +41,7 @@ def review_page(
     if "about" not in table:
         table["about"] = list(map(examples.models[0].target.explained, own.probability, own.predicted))
     first = table.sort_values(["suspect", "wrong", "unfamiliar", "suspicion"], ascending=False, kind="stable")
-    drawn = draw_samples(examples.images, first[["id", "fold", "about"]], examples.models, examples.device)
+    drawn = draw_samples(examples.images, first[["id", "fold", "about"]], examples.models, examples.store)
     filters = cases.filters | _subgroups(examples.images, table["id"], by)
     if own.fold is not None and not results.left_out:
         filters["Fold"] = pd.Categorical(own.fold)

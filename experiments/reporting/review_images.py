@@ -2,21 +2,17 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image
 
 from chestlab.datamodules.image_set import ImageSet
-from chestlab.experiments.distributed.cluster import Cluster
-from chestlab.experiments.model.batching import BATCH_SIZE
-from chestlab.experiments.model.executor import Executor
-from chestlab.experiments.model.gradcam import grad_cams
+from chestlab.experiments.model.features import FeatureStore
 from chestlab.experiments.model.model import Model
-from chestlab.experiments.model.scan_answers import answer_scan
+from chestlab.experiments.model.sample_maps import maps_of_samples, with_deciding_slices
 from chestlab.terminal import progress
 
 # The samples that most need a look are drawn large. These limits keep the page below about 150 MB.
@@ -31,7 +27,7 @@ _SHADE = np.column_stack([np.zeros((_LEVELS, 3)), 1 - _STEPS])
 
 
 def draw_samples(
-    images: ImageSet, samples: pd.DataFrame, models: Sequence[Model], device: torch.device
+    images: ImageSet, samples: pd.DataFrame, models: Sequence[Model], store: FeatureStore
 ) -> dict[str, list[str]]:
     """Draw samples, each with what its model saw of it and where the evidence lies.
 
@@ -39,7 +35,7 @@ def draw_samples(
         images: A set that holds the samples.
         samples: Their `id`, the `fold` of their model and the output that the map is `about`, in order of importance.
         models: The model of each fold, or the only one.
-        device: Where the models run. They are on the CPU afterwards.
+        store: Gives the device, and any feature maps that scoring has kept.
 
     Returns:
         By id, for as many as fit a page: the JPEG, the PNG that hides what was not seen, and the PNG of the map,
@@ -47,44 +43,13 @@ def draw_samples(
     """
     samples = samples[:_MOST_DRAWN].reset_index(drop=True)
     samples["position"] = pd.Index(images.rows["id"]).get_indexer(samples["id"])
-    executor = Executor(Cluster(device))
-
-    def each() -> Iterator[tuple[str, list[str]]]:
-        for fold, own in samples.groupby("fold"):
-            model = models[fold].to(device)
-            for about, rows in own.groupby("about"):
-                yield from _draw(model, images, rows, about, executor)
-            model.cpu()
-
-    return dict(progress(each(), "  Drawing the maps for review.html", len(samples)))
-
-
-def deciding_slices(model: Model, pixels: np.ndarray, about: str, count: int) -> np.ndarray:
-    """Return the indices of the `count` slices in a scan's `pixels` that most make `model` answer `about`."""
-    executor = Executor(Cluster(next(model.parameters()).device))
-    ((_, slices),) = model.encode_batches([(None, pixels)], executor)
-    return answer_scan(model, slices, about).deciding(count)
-
-
-def _draw(
-    model: Model, images: ImageSet, rows: pd.DataFrame, about: str, executor: Executor
-) -> Iterator[tuple[str, list[str]]]:
-    def maps_of(model: Model, batch: torch.Tensor) -> list[torch.Tensor]:
-        return list(map(torch.from_numpy, grad_cams(model, batch, about)))
-
-    shown, places = images if images.slices is None else images.slices, rows["position"].to_numpy()
-    if images.slices is not None:
-        scans = images.rows[["first", "count"]].iloc[places].to_numpy()
-        places = np.array(
-            [first + deciding_slices(model, shown.pixels(slice(first, first + n)), about, 1)[0] for first, n in scans]
-        )
-    portions = (slice(start, start + BATCH_SIZE) for start in range(0, len(rows), BATCH_SIZE))
-    batches = ((portion, shown.pixels(places[portion])) for portion in portions)
-    for portion, maps in executor.stream(model, maps_of, batches):
-        ids, paths = rows["id"].iloc[portion].items(), shown.rows["path"].iloc[places[portion]]
-        arrays = shown.pixels(places[portion]), *(one.cpu().numpy() for one in maps)
-        for (rank, name), path, grey, heats, field in zip(ids, paths, *arrays, strict=True):
-            yield name, [*_pictures(grey, heats.mean(axis=0), field, is_large=rank < MOST_LARGE), path]
+    shown, samples = with_deciding_slices(images, samples, models, store, count=1)
+    ids, paths = samples["id"].to_numpy(), shown.rows["path"].to_numpy()[samples["position"]]
+    explained = maps_of_samples(shown, samples, models, store)
+    return {
+        ids[rank]: [*_pictures(grey, maps.heats.mean(axis=0), maps.fields, is_large=rank < MOST_LARGE), paths[rank]]
+        for rank, grey, maps in progress(explained, "  Drawing the maps for review.html", len(samples))
+    }
 
 
 def _pictures(grey: np.ndarray, heat: np.ndarray, field: np.ndarray, is_large: bool) -> list[str]:

@@ -19,8 +19,8 @@ from chestlab.experiments.metrics.results import AnyResults
 from chestlab.experiments.metrics.segmentation import SegmenterResults
 from chestlab.experiments.metrics.stored import predictions_in
 from chestlab.experiments.metrics.verdict import FEWEST_IN_SUBGROUP
-from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.overlays import explain
 from chestlab.experiments.reporting.presentation import Panel
 from chestlab.experiments.reporting.presentations import PRESENTATIONS
 from chestlab.experiments.reporting.tracking_models import upload_run

@@ -54,6 +54,7 @@ def finish(plan: Plan, context: Context, missing: list[str]) -> None:
     train, val, test = (plan.data.split.part(name) for name in ("train", "val", "test"))
     model = assemble_model(plan, context)
     validated = calibrate(model, train, val, context.features, settings.sensitivity, config.balance)
+    context.features.will_explain(test)
     scored = Scored(model, validated, run_model(model, test, context.features), [(train, test)])
     context.cluster.on_leader(lambda: write_results(plan, context, scored, missing))
 
@@ -83,7 +84,7 @@ def write_results(plan: Plan, context: Context, scored: Scored, missing: list[st
     )
     folder, table = context.folder, predictions.to_table()
     page = run_page(plan, folder, results)
-    examples = Examples(split.images, predictions, scored.members or [model], context.cluster.device)
+    examples = Examples(split.images, predictions, scored.members or [model], context.features)
 
     def write_model() -> None:
         model.amend(at_home=summarise_table(model.card, table)).save(folder / "model")

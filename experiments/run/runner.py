@@ -226,6 +226,7 @@ def _run_folds(prepared: Prepared, store: FeatureStore, run_id: str, workers: Wo
         if any(map(Path.exists, result_files(folder))) and models() != before:
             make_way(result_files(folder), folder.path)
 
+    store.will_explain(plan.data.split.part("test"))  # a frozen network meets most of them first in training
     before = store.cluster.on_leader(models)
     runs = {f"fold {number}": partial(fold, number) for number in range(len(folds))}
     run_each(runs, folder.path, store.cluster, workers, store, drop_stale_ensemble)

@@ -118,9 +118,12 @@ class Network(nn.Module):
             shares = shares * kept
         return shares / shares.mean(dim=(2, 3), keepdim=True)
 
-    def features(self, images: Tensor, mirror: bool = False) -> Tensor:
-        """Return the features (B, `num_features`) of images; with `mirror`, averaged with their mirror images'."""
-        features = self.embed(self.feature_maps(images), images)
+    def features(self, images: Tensor, mirror: bool = False, maps: Sequence[Tensor] | None = None) -> Tensor:
+        """Return the features (B, `num_features`) of images; with `mirror`, averaged with their mirror images'.
+
+        `maps` are the images' `feature_maps`, if they have been computed already.
+        """
+        features = self.embed(maps or self.feature_maps(images), images)
         return (features + self.features(images.flip(-1))) / 2 if mirror else features
 
     def forward(self, images: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from chestlab.datamodules.phantoms import write_scan_phantoms
 from chestlab.datamodules.snapshot import Snapshot
 from chestlab.experiments.config.documents import shipped
 from chestlab.experiments.config.recipes import load_config
-from chestlab.experiments.model.gradcam import explain
 from chestlab.experiments.model.model import Model
+from chestlab.experiments.model.overlays import explain
 from chestlab.experiments.run.lungs_choice import settle_lungs
 from chestlab.experiments.stages.plan import make_plan
 from chestlab.experiments.store.folder import RunFolder
