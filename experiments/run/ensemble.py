@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from chestlab.datamodules.attributes import column_of
-from chestlab.experiments.evaluation.scoring import Outputs, add_guard, limit_opacity, run_model, settle_decision
+from chestlab.datamodules.image_set import ImageSet
+from chestlab.experiments.evaluation.scoring import (
+    Outputs,
+    add_guard,
+    features_of,
+    limit_opacity,
+    node_logits,
+    predictions_from,
+    run_model,
+    settle_decision,
+)
 from chestlab.experiments.metrics.base_predictions import BasePredictions
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.run.finish import Scored, write_results
@@ -38,10 +48,11 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     views = [member.view_of(place) for member in members for place in range(len(member.nodes))]
     model = Model.assemble(plan.target, split, nodes, config.recipe, views).use_rule(config.evaluation.rule)
 
-    def each_on_its_own(part: str) -> list[Outputs]:
-        return [run_model(member, one.part(part), store) for member, one in zip(members, splits, strict=True)]
+    def validated(member: Model, images: ImageSet) -> BasePredictions:
+        return predictions_from(member, node_logits(member, features_of(member, images, store)), images)
 
-    val = BasePredictions.joined([one.predictions for one in each_on_its_own("val")])
+    trained = list(zip(members, splits, strict=True))
+    val = BasePredictions.joined([validated(member, one.part("val")) for member, one in trained])
     settle_decision(model, val, config.evaluation.sensitivity)
     trained_on = split.part("train") if split.given else split.part("train", "test")
     add_guard(model, trained_on, None, store.cluster)
@@ -50,9 +61,10 @@ def _score(plan: Plan, folders: Sequence[RunFolder], context: Context) -> Scored
     if split.given:
         test = split.part("test")
         return Scored(model, val, run_model(model, test, store), [(split.part("train"), test)], facts=facts)
+    tested = [run_model(member, one.part("test"), store) for member, one in trained]
     folds = [
         replace(one, predictions=one.predictions.but(fold=np.full(len(one.predictions.label), number)))
-        for number, one in enumerate(each_on_its_own("test"))
+        for number, one in enumerate(tested)
     ]
     pairs = [(one.part("train"), one.part("test")) for one in splits]
     outputs = Outputs.joined(folds)
