@@ -44,7 +44,7 @@ def end_round(figures: dict[str, float]) -> None:
     """Hand in a round's figures, and wait while the other contenders have their turns. Exit if no round follows."""
     from benchmarks.memory import peak_gb
 
-    figures = figures | {"peak_gb": peak_gb()}
+    figures = {"peak_gb": peak_gb()} | figures  # a contender that starts a command gives that command's peak
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         figures["peak_gpu_gb"] = torch.cuda.max_memory_allocated() / 1e9
     print(f"\n{FIGURES_MARK}{json.dumps(figures)}", file=sys.__stdout__, flush=True)

@@ -59,4 +59,6 @@ def _timed(workload: Workload, module: str, *words: object) -> dict[str, float]:
     started = now()
     subprocess.run([sys.executable, "-m", module, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
     seconds = now() - started
-    return {"images_per_second": len(list(Path(workload.data).rglob("*.*g"))) / seconds, "seconds": seconds}
+    count = len(list(Path(workload.data).rglob("*.*g")))
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9  # also of a fit that came first
+    return {"images_per_second": count / seconds, "seconds": seconds, "peak_gb": peak}
