@@ -59,7 +59,8 @@ def completed_for_each_set(
             splits = ["train", *str(names).split(" and ")]
             parts = assign(rows["group"][pool], rows["label"][pool], [shares[name] for name in splits])
             split[pool] = np.array(splits)[parts]
-            sources = f"any labelled images of {some_of(members.index)}"  # pretraining trains on all that have none
+            # It says "labelled" because pretraining later moves unlabelled images back to the training set.
+            sources = f"any labelled images of {some_of(members.index)}"
             notices.append(f"The given splits are kept, and {names} images are drawn from {sources}.")
     return split
 

@@ -99,11 +99,11 @@ class FeatureStore:
         variation: Variation | None = None,
     ) -> np.ndarray:
         """Return the features of single images, without pooling. The arguments are those of `features`."""
-        source = source_digest(network, view)
-        key = f"{source} {mirror} {images.preprocessing} {images.altered} {variation}"
+        digest = extractor_digest(network, view)
+        key = f"{digest} {mirror} {images.preprocessing} {images.altered} {variation}"
         ids, vectors = self._known.pop(key, (pd.Index([]), np.empty((0, network.num_features), np.float32)))
         if len(new := images.where(ids.get_indexer(images.rows["id"]) < 0)):
-            extract = partial(_Extractor.forward, on_maps=None if variation else self._keeping(source, new))
+            extract = partial(_Extractor.forward, on_maps=None if variation else self._keeping(digest, new))
             (added,) = self.executor.apply(_Extractor(network, mirror, view), extract, new, variation or as_input)
             ids, vectors = ids.append(pd.Index(new.rows["id"])), np.concatenate([vectors, added])
         while self._known and vectors.nbytes + sum(one.nbytes for _, one in self._known.values()) > _MOST_BYTES:
@@ -112,14 +112,14 @@ class FeatureStore:
             self._known[key] = ids, vectors
         return vectors[ids.get_indexer(images.rows["id"])]
 
-    def _keeping(self, source: str, images: ImageSet) -> _OnMaps | None:
+    def _keeping(self, digest: str, images: ImageSet) -> _OnMaps | None:
         """Return what keeps the feature maps of those of `images` that will be explained, or None if none will."""
         places = np.flatnonzero(images.rows["id"].isin(self._explained))
         if not len(places) or self.kept_maps.is_full:
             return None
         batches = (images.pixels(places[start : start + BATCH_SIZE]) for start in range(0, len(places), BATCH_SIZE))
         wanted = {image_digest(image) for pixels in batches for image in as_input(pixels, self.cluster.device)}
-        return partial(self.kept_maps.keep, source, wanted=wanted)
+        return partial(self.kept_maps.keep, digest, wanted=wanted)
 
 
 class _Extractor(torch.nn.Module):
@@ -137,7 +137,7 @@ class _Extractor(torch.nn.Module):
         return [self.network.features(framed, self.mirror, maps)]
 
 
-def source_digest(network: Network, view: LungView | None) -> str:
+def extractor_digest(network: Network, view: LungView | None) -> str:
     """Return a hash of all that decides the features of an image, when `network` sees it through `view`."""
     return f"{network_digest(network, leave_out=('pooling.', 'output.'))} {view and view_digest(view)}"
 

@@ -15,7 +15,7 @@ from chestlab.lightning_modules.networks.cpu_kernels import LinearAsConvolution
 from chestlab.lightning_modules.networks.network import visible_shares
 
 # A node's index, whole images and that node's input -> the node's feature maps.
-FeatureMaps = Callable[[int, Tensor, Tensor], list[Tensor]]
+GetFeatureMaps = Callable[[int, Tensor, Tensor], list[Tensor]]
 
 
 class Maps(NamedTuple):
@@ -45,7 +45,7 @@ class _Shown(NamedTuple):
     put_back: Callable[[Tensor], Tensor]  # resizes maps (B, 1, h, w) of that input onto the whole images, as (B, H, W)
 
 
-def grad_cams(model: Model, images: Tensor, class_name: str, recall: FeatureMaps | None = None) -> Maps:
+def grad_cams(model: Model, images: Tensor, class_name: str, get_maps: GetFeatureMaps | None = None) -> Maps:
     """Compute Grad-CAM maps at the node that finally chooses a class.
 
     An ensemble's map is the mean of its members' maps. Gradients come from the network's own output layer where it has
@@ -55,7 +55,7 @@ def grad_cams(model: Model, images: Tensor, class_name: str, recall: FeatureMaps
         model: The model.
         images: A batch of shape (B, 1, H, W).
         class_name: The class to explain in all of them.
-        recall: Gives feature maps that may have been computed before. By default the networks compute them all.
+        get_maps: Gives feature maps that may have been computed before. By default the networks compute them all.
 
     Returns:
         Each image's maps, with a heat for each of `backbones_deciding`.
@@ -68,7 +68,7 @@ def grad_cams(model: Model, images: Tensor, class_name: str, recall: FeatureMaps
     for source in dict.fromkeys(sources[one] for one in places):
         network, (framed, _, put_back) = model.nodes[source].network, shown[source]
         with torch.no_grad(), LinearAsConvolution():
-            maps = recall(source, images, framed) if recall else network.feature_maps(framed)
+            maps = get_maps(source, images, framed) if get_maps else network.feature_maps(framed)
         backbone = cast(Backbone, network.backbones[0])
         if backbone.lesion_output and source == sources[place]:  # it is frozen, so one member stands for all
             lesions = _lesions(backbone, shown[source], maps[0])

@@ -14,8 +14,8 @@ _MOST_BYTES = 2**30  # about 1,600 images for `robust`; the maps of further imag
 class KeptMaps:
     """Feature maps on a CPU, where the backbones are most of the cost of a report.
 
-    An image is recognised by its pixels, because an `Executor` hands out images without their ids. A `source` is any
-    text that changes whenever the maps would: it names the network's weights and the lung view.
+    An image is recognised by its pixels, because an `Executor` hands out images without their ids. An `extractor` is
+    the `extractor_digest` of the network and lung view that gave the maps.
     """
 
     def __init__(self) -> None:
@@ -30,16 +30,16 @@ class KeptMaps:
         """Whether the limit of memory is reached."""
         return self._bytes >= _MOST_BYTES
 
-    def keep(self, source: str, images: Tensor, maps: Sequence[Tensor], wanted: Collection[bytes]) -> None:
-        """Keep `source`'s `maps` of those whole `images` (B, 1, H, W) whose `image_digest` is among the `wanted`."""
+    def keep(self, extractor: str, images: Tensor, maps: Sequence[Tensor], wanted: Collection[bytes]) -> None:
+        """Keep the `maps` of those whole `images` (B, 1, H, W) whose `image_digest` is among the `wanted`."""
         for place, digest in enumerate(map(image_digest, images)):
             if digest in wanted and not self.is_full:
-                self._maps[source, digest] = own = [one[place].clone() for one in maps]
+                self._maps[extractor, digest] = own = [one[place].clone() for one in maps]
                 self._bytes += sum(one.nbytes for one in own)
 
-    def feature_maps(self, source: str, network: Network, images: Tensor, framed: Tensor) -> list[Tensor]:
+    def feature_maps(self, extractor: str, network: Network, images: Tensor, framed: Tensor) -> list[Tensor]:
         """Return `network.feature_maps(framed)`, computing only those that were not kept for the whole `images`."""
-        each = [self._maps.get((source, image_digest(image))) for image in images]
+        each = [self._maps.get((extractor, image_digest(image))) for image in images]
         missing = [place for place, maps in enumerate(each) if maps is None]
         computed = zip(*(network.feature_maps(framed[missing]) if missing else []), strict=True)
         return [torch.stack(column) for column in zip(*(maps or next(computed) for maps in each), strict=True)]

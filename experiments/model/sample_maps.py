@@ -12,8 +12,8 @@ from chestlab.datamodules.image_set import ImageSet
 from chestlab.experiments.distributed.cluster import Cluster
 from chestlab.experiments.model.batching import BATCH_SIZE
 from chestlab.experiments.model.executor import Executor
-from chestlab.experiments.model.features import FeatureStore, source_digest
-from chestlab.experiments.model.gradcam import FeatureMaps, Maps, grad_cams
+from chestlab.experiments.model.features import FeatureStore, extractor_digest
+from chestlab.experiments.model.gradcam import GetFeatureMaps, Maps, grad_cams
 from chestlab.experiments.model.kept_maps import KeptMaps
 from chestlab.experiments.model.model import Model
 from chestlab.experiments.model.scan_answers import answer_scan
@@ -31,18 +31,16 @@ def maps_of_samples(
         store: Gives the device, and any feature maps that scoring has kept.
 
     Yields:
-        A sample's label in the index of `samples`, its uint8 pixels and its maps, in no particular order.
+        A sample's index in `samples`, its uint8 pixels and its maps, in no particular order.
     """
     executor = Executor(Cluster(store.cluster.device))
     for fold, own in samples.groupby("fold"):
         model = models[fold]
-        recall = _recalling(model, store.kept_maps) if store.kept_maps else None
+        get_maps = _from_kept_maps(model, store.kept_maps) if store.kept_maps else None
         for about, rows in own.groupby("about"):
-            portions = (rows["position"].iloc[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
-            read = ((portion.index, images.pixels(portion.to_numpy())) for portion in portions)
-            batches = (((labels, pixels), pixels) for labels, pixels in read)
-            for (labels, pixels), outputs in executor.stream(model, partial(_as_tensors, about, recall), batches):
-                yield from zip(labels, pixels, Maps(*(one.cpu().numpy() for one in outputs)).each(), strict=True)
+            compute = partial(_as_tensors, about, get_maps)
+            for (index, pixels), outputs in executor.stream(model, compute, _batches(images, rows["position"])):
+                yield from zip(index, pixels, Maps(*(one.cpu().numpy() for one in outputs)).each(), strict=True)
         model.cpu()
 
 
@@ -68,10 +66,18 @@ def with_deciding_slices(
     return images.slices, samples.assign(position=positions).explode("position").astype({"position": int})
 
 
-def _recalling(model: Model, kept: KeptMaps) -> FeatureMaps:
-    digests = {one: source_digest(model.nodes[one].network, model.view_of(one)) for one in set(model.sources)}
+def _batches(images: ImageSet, positions: pd.Series) -> Iterator[tuple[tuple[pd.Index, np.ndarray], np.ndarray]]:
+    """Yield batches for an executor. The tag holds the pixels too, so that they need not be read again for drawing."""
+    for start in range(0, len(positions), BATCH_SIZE):
+        batch = positions.iloc[start : start + BATCH_SIZE]
+        pixels = images.pixels(batch.to_numpy())
+        yield (batch.index, pixels), pixels
+
+
+def _from_kept_maps(model: Model, kept: KeptMaps) -> GetFeatureMaps:
+    digests = {one: extractor_digest(model.nodes[one].network, model.view_of(one)) for one in set(model.sources)}
     return lambda place, images, framed: kept.feature_maps(digests[place], model.nodes[place].network, images, framed)
 
 
-def _as_tensors(about: str, recall: FeatureMaps | None, model: Model, images: Tensor) -> list[Tensor]:
-    return list(map(torch.from_numpy, grad_cams(model, images, about, recall)))
+def _as_tensors(about: str, get_maps: GetFeatureMaps | None, model: Model, images: Tensor) -> list[Tensor]:
+    return list(map(torch.from_numpy, grad_cams(model, images, about, get_maps)))

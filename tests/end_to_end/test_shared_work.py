@@ -18,7 +18,7 @@ def test_folds_load_a_frozen_network_once_and_run_it_once_on_each_image(tmp_path
     succeed(*smoke("probe", films, tmp_path / "run", "--folds", 2))
     results = read_json(tmp_path / "run/metrics.json")
     assert len(loads) == 2 + 1  # each fold checks it before the run begins
-    assert sum(counts) == results["test"]["n"] == 24
+    assert sum(counts) == results["test"]["n"] == results["lesions"]["n"] * 2 == 24
 
     monkeypatch.setattr(kept_maps, "_MOST_BYTES", 0)
     succeed(*smoke("probe", films, tmp_path / "afresh", "--folds", 2))
